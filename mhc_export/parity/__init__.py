@@ -1,0 +1,1 @@
+"""Checks of exported models and kernels against PyTorch and fp64."""

@@ -1,0 +1,75 @@
+"""Seeded inputs for one op, chosen so that known kinds of fault show."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mhc_export.spec import DType, Recipe, Slot, Spec
+from mhc_export.tensors import TORCH_DTYPES
+
+# Every attribute differs from the others, and enough to show if one is used for another.
+DISTINCT_RECIPE = Recipe(
+    rms_eps=1e-6,
+    pre_eps=3e-3,
+    post_mult=1.5,
+    post_eps=7e-3,
+    softmax_eps=2e-2,
+    sinkhorn_eps=1e-3,
+    sinkhorn_iters=3,
+    norm_eps=2e-5,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    magnitude: float = 1.0  # of the streams
+    logit_deviation: float = 3.0  # at initialisation scale, a wrong Sinkhorn hides below 1e-6
+    decades: float = 0.0  # tokens' magnitudes spread over this many powers of ten
+
+
+TYPICAL = Case("typical")
+
+
+def hard_cases(spec: Spec) -> list[Case]:
+    """The cases for this op; one has streams as small as rms_eps, so that the eps matters."""
+    floor = 1e-3 if spec.size.dtype is DType.FP16 else 1e-11
+    return [
+        TYPICAL,
+        Case("sharp logits", logit_deviation=10.0),
+        Case("small streams", magnitude=max(math.sqrt(abs(spec.recipe.rms_eps)), floor)),
+        Case("uneven tokens", decades=4.0),
+    ]
+
+
+def make_inputs(
+    spec: Spec, tokens: tuple[int, ...], case: Case = TYPICAL, seed: int = 0, device: str = "cpu"
+) -> dict[Slot, Tensor]:
+    """Distinct streams, an asymmetric C, a norm weight that is not 1, and an `fn` in full fp32."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def uniform(shape: tuple[int, ...]) -> Tensor:
+        return torch.rand(shape, generator=generator, device=device)
+
+    magnitude = case.magnitude * 10 ** (case.decades * (uniform(tokens) - 0.5))
+    inputs = {}
+    for slot in spec.op.inputs:
+        shape = spec.shape(slot, tokens)
+        value = torch.randn(shape, generator=generator, device=device)
+        match slot:
+            case Slot.X | Slot.RESIDUAL:
+                value *= magnitude.view(tokens + (1,) * (len(shape) - len(tokens)))
+            case Slot.PRE:
+                value = value.sigmoid()
+            case Slot.POST:
+                value = 2 * value.sigmoid()
+            case Slot.COMB:
+                value = (2 * value).softmax(-1)
+            case Slot.FN:
+                value *= case.logit_deviation / math.sqrt(shape[-1])
+            case Slot.SCALE | Slot.NORM_WEIGHT:
+                value = 0.7 + 0.6 * uniform(shape)
+        inputs[slot] = value.to(TORCH_DTYPES[spec.dtype(slot)])
+    return inputs

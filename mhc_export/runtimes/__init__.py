@@ -1,0 +1,39 @@
+"""Runs ONNX files on each backend, through numpy arrays and without torch."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Backend(StrEnum):
+    PORTABLE = "portable"  # stock ONNX Runtime on the CPU, running the function bodies
+    CPU = "cpu"  # ONNX Runtime with our CPU kernels
+    CUDA = "cuda"  # ONNX Runtime's CUDA provider with our CUDA kernels
+    TENSORRT = "tensorrt"  # TensorRT with our plugins
+
+
+class Runner(Protocol):
+    def run(self, feeds: Mapping[str, "np.ndarray"]) -> dict[str, "np.ndarray"]:
+        """All outputs by name, in the model's order. bf16 is `ml_dtypes.bfloat16`."""
+        ...
+
+
+def open_runner(
+    model: Path, backend: Backend, library: Path | None = None, threads: int | None = None
+) -> Runner:
+    """Load `model`. With no `library`, the kernels that it needs are built or taken from the cache.
+
+    Raises UnavailableError if the backend cannot run here, or cannot run this model's standard
+    ops in their dtype.
+    """
+    if backend is Backend.TENSORRT:
+        from mhc_export.runtimes.tensorrt import TensorRtRunner
+
+        return TensorRtRunner(model, library)
+    from mhc_export.runtimes.onnxruntime import OrtRunner
+
+    return OrtRunner(model, backend, library, threads)

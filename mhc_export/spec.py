@@ -1,0 +1,334 @@
+"""The one declaration of every op: its name, tensors and attributes.
+
+The torch ops, the ONNX nodes and function bodies, the C++ tables and the docs follow from it.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from enum import Enum, StrEnum
+from functools import cached_property
+from typing import Literal, Self, TypeVar
+
+from mhc_export.errors import InputError
+
+DOMAIN = "mhc"
+DOMAIN_VERSION = 1
+
+MAX_STREAMS = 16
+MAX_WIDTH = 1 << 17
+MAX_ROUNDS = 1000
+
+_Dim = TypeVar("_Dim")
+
+
+class DType(StrEnum):
+    """How streams are stored. Arithmetic is always fp32."""
+
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+    @property
+    def long_name(self) -> str:
+        """The name that torch and numpy use."""
+        return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[self.value]
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self is DType.FP32 else 2
+
+
+@dataclass(frozen=True, order=True)
+class Size:
+    """All that is compiled into a kernel: `m` streams of width `h`."""
+
+    m: int
+    h: int
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.m <= MAX_STREAMS:
+            raise InputError(f"M = {self.m} is outside the supported 1 to {MAX_STREAMS} streams.")
+        if not 1 <= self.h <= MAX_WIDTH:
+            raise InputError(f"H = {self.h} is outside the supported widths, 1 to {MAX_WIDTH}.")
+
+    def __str__(self) -> str:
+        return f"M={self.m} H={self.h} {self.dtype}"
+
+    @property
+    def namespace(self) -> str:
+        """A node's `plugin_namespace`, and a C++ identifier."""
+        return f"mhc_m{self.m}_h{self.h}_{self.dtype}"
+
+    @classmethod
+    def from_namespace(cls, text: str) -> Self:
+        match = re.fullmatch(r"mhc_m([0-9]{1,9})_h([0-9]{1,9})_(fp32|bf16|fp16)", text)
+        if not match:
+            raise InputError(f"plugin_namespace {text!r} is not of the form mhc_m4_h4096_bf16.")
+        return cls(int(match[1]), int(match[2]), DType(match[3]))
+
+
+class Kind(StrEnum):
+    PRE = "Pre"
+    POST = "Post"
+    HEAD = "Head"
+    POST_PRE = "PostPre"
+    POST_HEAD = "PostHead"
+
+
+@dataclass(frozen=True)
+class Sinkhorn:
+    """How logits become C: a start, then normalisations along alternating axes.
+
+    A row normalisation divides by the sums over the last axis. The "softmax" start is
+    softmax over the last axis + softmax_eps. The "log" start normalises in the log domain,
+    with no eps, and exponentiates at the end.
+    """
+
+    start: Literal["softmax", "exp", "log"]
+    rows_first: bool
+    skipped_steps: int = 0
+
+    def steps(self, rounds: int) -> int:
+        return 2 * rounds - self.skipped_steps
+
+
+class Mix(StrEnum):
+    """Where C comes from. The value is the variant word."""
+
+    DEEPSEEK = ""
+    EXP = "Exp"
+    LOG = "Log"
+    SOFT_ROWS = "SoftRows"
+    SOFT_COLUMNS = "SoftColumns"
+    IDENTITY = "Identity"  # there is no C
+
+
+SINKHORN = {
+    Mix.DEEPSEEK: Sinkhorn("softmax", rows_first=False, skipped_steps=1),
+    Mix.EXP: Sinkhorn("exp", rows_first=True),
+    Mix.LOG: Sinkhorn("log", rows_first=True),
+    Mix.SOFT_ROWS: Sinkhorn("softmax", rows_first=True),
+    Mix.SOFT_COLUMNS: Sinkhorn("softmax", rows_first=False),
+}
+
+
+class Gate(StrEnum):
+    """What weighs the streams in the collapse. The value is the variant word."""
+
+    OWN = ""  # the pre gate that this op computes
+    DELAYED = "Delayed"  # the input `pre`; a PRE returns its own gate for the next site
+    MEAN = "Mean"  # 1 / M
+
+
+class Slot(Enum):
+    """A tensor of an op. Outputs that replace an input end in `_out`."""
+
+    X = "x"
+    RESIDUAL = "residual"
+    POST = "post"
+    COMB = "comb"
+    PRE = "pre"
+    FN = "fn"
+    SCALE = "scale"
+    BASE = "base"
+    NORM_WEIGHT = "norm_weight"
+    RESIDUAL_OUT = "residual_out"
+    POST_OUT = "post_out"
+    COMB_OUT = "comb_out"
+    PRE_OUT = "pre_out"
+    LAYER_INPUT = "layer_input"
+    HIDDEN = "hidden"
+
+    @property
+    def is_parameter(self) -> bool:
+        """Parameters have no token axes."""
+        return self in (Slot.FN, Slot.SCALE, Slot.BASE, Slot.NORM_WEIGHT)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it has the streams' dtype. All other tensors are fp32."""
+        return self in (Slot.X, Slot.RESIDUAL, Slot.RESIDUAL_OUT, Slot.LAYER_INPUT, Slot.HIDDEN)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The attributes, read at run time. The defaults are DeepSeek V4's."""
+
+    rms_eps: float = 1e-6
+    pre_eps: float = 1e-6
+    post_mult: float = 2.0
+    post_eps: float = 0.0
+    softmax_eps: float = 1e-6
+    sinkhorn_eps: float = 1e-6
+    sinkhorn_iters: int = 20
+    transpose_comb: int = 0  # 1: C is transposed after Sinkhorn
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.sinkhorn_iters <= MAX_ROUNDS:
+            raise InputError(
+                f"{self.sinkhorn_iters} rounds are outside the supported 1 to {MAX_ROUNDS}."
+            )
+
+
+ATTRIBUTE_TYPES: Mapping[str, type] = {f.name: type(f.default) for f in fields(Recipe)}
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op type: one of the five kinds, and its variant."""
+
+    kind: Kind
+    mix: Mix = Mix.DEEPSEEK
+    gate: Gate = Gate.OWN
+    equal: bool = False  # all input streams are equal, and `residual` is one of them: [..., H]
+    norm: bool = False  # an RMSNorm of the last output is fused
+
+    @cached_property
+    def name(self) -> str:
+        return f"Mhc{self.kind}{self.mix}{self.gate}{'Equal' * self.equal}{'Norm' * self.norm}"
+
+    @cached_property
+    def torch_name(self) -> str:
+        """The name under `torch.ops.mhc`, such as `post_pre_norm`."""
+        return "_".join(re.findall("[A-Z][a-z]*", self.name)[1:]).lower()
+
+    @property
+    def has_post(self) -> bool:
+        return self.kind in (Kind.POST, Kind.POST_PRE, Kind.POST_HEAD)
+
+    @property
+    def has_pre(self) -> bool:
+        return self.kind in (Kind.PRE, Kind.POST_PRE)
+
+    @property
+    def has_head(self) -> bool:
+        return self.kind in (Kind.HEAD, Kind.POST_HEAD)
+
+    @property
+    def has_comb(self) -> bool:
+        return self.mix is not Mix.IDENTITY
+
+    @property
+    def sinkhorn(self) -> Sinkhorn | None:
+        return SINKHORN.get(self.mix) if self.has_pre else None
+
+    @property
+    def groups(self) -> int:
+        """How many of the row groups pre | post | comb `fn` has; the length of `scale`."""
+        if self.has_pre:
+            return 3 if self.has_comb else 2
+        return int(self.has_head and self.gate is Gate.OWN)
+
+    def group_rows(self, m: int) -> tuple[int, ...]:
+        return (m, m, m * m)[: self.groups]
+
+    @cached_property
+    def inputs(self) -> tuple[Slot, ...]:
+        return _present(
+            (Slot.X, self.has_post),
+            (Slot.RESIDUAL, True),
+            (Slot.POST, self.has_post),
+            (Slot.COMB, self.has_post and self.has_comb),
+            (Slot.PRE, self.gate is Gate.DELAYED),
+            *((slot, self.groups > 0) for slot in (Slot.FN, Slot.SCALE, Slot.BASE)),
+            (Slot.NORM_WEIGHT, self.norm),
+        )
+
+    @cached_property
+    def outputs(self) -> tuple[Slot, ...]:
+        return _present(
+            (Slot.RESIDUAL_OUT, self.has_post and not self.has_head),
+            (Slot.POST_OUT, self.has_pre),
+            (Slot.COMB_OUT, self.has_pre and self.has_comb),
+            (Slot.PRE_OUT, self.has_pre and self.gate is Gate.DELAYED),
+            (Slot.LAYER_INPUT, self.has_pre),
+            (Slot.HIDDEN, self.has_head),
+        )
+
+    @cached_property
+    def attributes(self) -> tuple[str, ...]:
+        """The fields of `Recipe` that this op reads."""
+        start = self.sinkhorn.start if self.sinkhorn else None
+        return _present(
+            ("rms_eps", self.groups > 0),
+            ("pre_eps", self.groups > 0),
+            ("post_mult", self.has_pre),
+            ("post_eps", self.has_pre),
+            ("softmax_eps", start == "softmax"),
+            ("sinkhorn_eps", start in ("softmax", "exp")),
+            ("sinkhorn_iters", start is not None),
+            ("transpose_comb", start is not None),
+            ("norm_eps", self.norm),
+        )
+
+    def shape(
+        self, slot: Slot, m: int, h: int, tokens: tuple[_Dim, ...] = ()
+    ) -> tuple[_Dim | int, ...]:
+        """The shape of a tensor, given the leading (token) axes."""
+        rows = sum(self.group_rows(m))
+        match slot:
+            case Slot.FN:
+                return (rows, m * h)
+            case Slot.SCALE:
+                return (self.groups,)
+            case Slot.BASE:
+                return (rows,)
+            case Slot.NORM_WEIGHT:
+                return (h,)
+            case Slot.RESIDUAL if self.equal:
+                return (*tokens, h)
+            case Slot.RESIDUAL | Slot.RESIDUAL_OUT:
+                return (*tokens, m, h)
+            case Slot.POST | Slot.POST_OUT | Slot.PRE | Slot.PRE_OUT:
+                return (*tokens, m, 1)
+            case Slot.COMB | Slot.COMB_OUT:
+                return (*tokens, m, m)
+            case _:
+                return (*tokens, h)
+
+
+def _present(*candidates: tuple[_Dim, bool]) -> tuple[_Dim, ...]:
+    return tuple(item for item, present in candidates if present)
+
+
+def _variants(kind: Kind) -> list[Op]:
+    plain = Op(kind)
+    mixes, gates = [Mix.DEEPSEEK], [Gate.OWN]
+    if plain.has_pre:
+        mixes, gates = list(Mix), [Gate.OWN, Gate.DELAYED]
+    elif plain.has_post:
+        mixes.append(Mix.IDENTITY)
+    if plain.has_head:
+        gates = list(Gate)
+    equal = [False] if plain.has_head else [False, True]
+    norm = [False] if kind is Kind.POST else [False, True]
+    return [Op(kind, *variant) for variant in itertools.product(mixes, gates, equal, norm)]
+
+
+OPS: Mapping[str, Op] = {op.name: op for kind in Kind for op in _variants(kind)}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One use of an op."""
+
+    op: Op
+    size: Size
+    recipe: Recipe = Recipe()
+
+    @property
+    def attributes(self) -> dict[str, float | int]:
+        """The op's attributes, each with its declared type."""
+        return {
+            name: ATTRIBUTE_TYPES[name](getattr(self.recipe, name)) for name in self.op.attributes
+        }
+
+    def shape(self, slot: Slot, tokens: tuple[_Dim, ...] = ()) -> tuple[_Dim | int, ...]:
+        return self.op.shape(slot, self.size.m, self.size.h, tokens)
+
+    def dtype(self, slot: Slot) -> DType:
+        return self.size.dtype if slot.is_stream else DType.FP32
