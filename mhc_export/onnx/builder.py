@@ -1,0 +1,40 @@
+"""A short way to write standard ONNX nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+OPSET = 20
+IR_VERSION = 10
+
+
+class Builder:
+    """Records nodes: `op.Add(a, b)`, `op.Softmax(x, axis=-1)`. Values are named `prefix` + count."""
+
+    def __init__(self, prefix: str) -> None:
+        self.nodes: list[ir.Node] = []
+        self._prefix = prefix
+        self._constants: dict[tuple[str, Any], ir.Value] = {}
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **attributes: self.node(op_type, inputs, 1, **attributes)[0]
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        name = f"{self._prefix}{len(self.nodes)}"
+        values = [ir.Value(name=f"{name}_{index}" if index else name) for index in range(outputs)]
+        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=values, name=name))
+        return values
+
+    def constant(self, kind: str, value: Any) -> ir.Value:
+        """A Constant with the attribute `kind`, such as value_int. Equal ones are shared."""
+        if (kind, value) not in self._constants:
+            self._constants[kind, value] = self.Constant(**{kind: value})
+        return self._constants[kind, value]
+
+    def ints(self, *values: int) -> ir.Value:
+        return self.constant("value_ints", values)

@@ -1,0 +1,149 @@
+"""Reads ONNX files safely, and writes them so that an earlier one is whole at every instant."""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from mhc_export.errors import InputError
+from mhc_export.files import staging_dir
+from mhc_export.progress import step
+
+# Above this many bytes of weights they go to a data file, which is written and read with no copy.
+INLINE_LIMIT = 256 << 20
+# Shape inference cannot read external tensors, so those that may hold shapes stay in the file.
+_SMALL_TENSOR = 1024
+_PAGE = 4096
+
+
+def load(path: Path) -> ir.Model:
+    """Read a model. External data is checked to lie whole in its folder, and mapped on use."""
+    model = _parse(path)
+    for tensor in _external_tensors(model):
+        data = Path(tensor.path)
+        if not data.resolve().is_relative_to(path.parent.resolve()):
+            raise InputError(
+                f"{path}: the external data {str(tensor.location)!r} lies outside the model's "
+                "folder. Put the data itself, not a link, beside the model."
+            )
+        if not data.is_file() or data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(
+                f"{path}: the external data {data.name!r} is missing or cut short. "
+                "Copy it with the model, or export again."
+            )
+    return model
+
+
+def save(model: ir.Model, path: Path) -> None:
+    with staged(model, path):
+        pass
+
+
+@contextmanager
+def staged(model: ir.Model, path: Path) -> Iterator[Path]:
+    """Write `model` beside `path` and yield that draft. It becomes `path` if the block succeeds.
+
+    A data file never takes the name of an earlier one, so renaming the model file is the one
+    step that switches from old to new. The old data is removed after it.
+    """
+    check_target(path)
+    with staging_dir(path) as folder:
+        draft = folder / path.name
+        data = _unused_data_name(path) if weight_bytes(model) > INLINE_LIMIT else None
+        write(model, draft, data)
+        yield draft
+        earlier = [file for file in data_files(path) if _is_own_data(file, path)]
+        if data:
+            (path.parent / data).touch(exist_ok=False)
+        try:
+            if data:
+                (folder / data).replace(path.parent / data)
+            draft.replace(path)
+        finally:
+            unpublished = [path.parent / data] if data else []
+            for file in unpublished if draft.exists() else earlier:
+                file.unlink(missing_ok=True)
+
+
+def check_target(path: Path) -> None:
+    """Refuse an output that cannot be written, or that must not be replaced."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is not a regular file. Give a file name such as model.onnx.")
+    with staging_dir(path):
+        pass
+
+
+def write(model: ir.Model, path: Path, data: str | None = None) -> None:
+    """Write in place: weights go to the file `data` beside `path`, or else into `path`."""
+    if data is None and any(_external_tensors(model)):
+        model = ir.external_data.load_to_model(model.clone())
+    with step("Writing weights", weight_bytes(model)) as advance:
+        ir.save(
+            model,
+            path,
+            format="protobuf",
+            external_data=data,
+            size_threshold_bytes=_SMALL_TENSOR,
+            alignment=_PAGE,  # runtimes compute on the mapped file
+            align_threshold=0,
+            callback=lambda tensor, _: advance(tensor.nbytes),
+        )
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _initializers(model))
+
+
+def data_files(path: Path) -> list[Path]:
+    """The external data that the model at `path` names; none if there is no readable model."""
+    with suppress(InputError):
+        return sorted({path.parent / t.location for t in _external_tensors(_parse(path))})
+    return []
+
+
+def _parse(path: Path) -> ir.Model:
+    not_onnx = f"{path}: is not an ONNX model, or is cut short. Export the model again."
+    try:
+        # With a bare file name, onnx-ir would skip its own checks of external paths.
+        model = ir.load(path.absolute(), format="protobuf")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise InputError(not_onnx) from error
+    if not model.graph.outputs:
+        raise InputError(not_onnx)
+    for function in model.functions.values():
+        ir.external_data.set_base_dir(function.graph, path.absolute().parent)
+    return model
+
+
+def _initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
+
+
+def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    tensors = list(_initializers(model))
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            tensors += [
+                a.value for a in node.attributes.values() if a.type is ir.AttributeType.TENSOR
+            ]
+    return (tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+
+
+def _unused_data_name(path: Path) -> str:
+    plain = f"{path.name}.data"
+    if path.exists() or (path.parent / plain).exists():
+        return f"{path.name}.{secrets.token_hex(4)}.data"
+    return plain
+
+
+def _is_own_data(file: Path, path: Path) -> bool:
+    """Data under any other name may serve another model too."""
+    pattern = re.escape(path.name) + r"(\.[0-9a-f]{8})?\.data"
+    return file.parent == path.parent and bool(re.fullmatch(pattern, file.name))

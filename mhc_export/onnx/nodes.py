@@ -1,0 +1,86 @@
+"""Between a `Spec` and its ONNX node."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from mhc_export.errors import InputError
+from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.onnx.functions import PLUGIN_NAMESPACE, PLUGIN_VERSION, function
+from mhc_export.spec import DOMAIN, DOMAIN_VERSION, OPS, DType, Recipe, Size, Slot, Spec
+
+ONNX_DTYPES: Mapping[DType, ir.DataType] = {
+    DType.FP32: ir.DataType.FLOAT,
+    DType.BF16: ir.DataType.BFLOAT16,
+    DType.FP16: ir.DataType.FLOAT16,
+}
+TOKENS = "tokens"
+
+
+def make_node(spec: Spec, inputs: Sequence[ir.Value], name: str | None = None) -> ir.Node:
+    """The node for `spec`, with typed outputs. Its model needs `add_functions`."""
+    identity = {PLUGIN_NAMESPACE: spec.size.namespace, PLUGIN_VERSION: str(DOMAIN_VERSION)}
+    outputs = [ir.Value(type=ir.TensorType(ONNX_DTYPES[spec.dtype(s)])) for s in spec.op.outputs]
+    attributes = {**spec.attributes, **identity}
+    return ir.node(spec.op.name, inputs, attributes, domain=DOMAIN, outputs=outputs, name=name)
+
+
+def spec_of(node: ir.Node) -> Spec:
+    """What `node` computes. Its float attributes have been rounded to fp32."""
+    op = OPS.get(node.op_type)
+    if op is None:
+        raise InputError(
+            f"Node {node.name!r} is a {node.op_type!r}, which this version of mhc-export lacks. "
+            "Export the model again with this version."
+        )
+    values = {}
+    for name in (*op.attributes, PLUGIN_NAMESPACE):
+        if name not in node.attributes:
+            raise InputError(
+                f"Node {node.name!r} lacks the attribute {name}. Export the model again."
+            )
+        values[name] = node.attributes[name].value
+    return Spec(op, Size.from_namespace(values.pop(PLUGIN_NAMESPACE)), Recipe(**values))
+
+
+def mhc_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """The model's mHC nodes in execution order, those in subgraphs included."""
+    return (node for node in model.graph.all_nodes() if node.domain == DOMAIN)
+
+
+def add_functions(model: ir.Model) -> None:
+    """Give `model` the portable body of each mHC op that it uses."""
+    for op in dict.fromkeys(spec_of(node).op for node in mhc_nodes(model)):
+        body = function(op, model.opset_imports[""])
+        model.functions[body.identifier()] = body
+        model.opset_imports[DOMAIN] = DOMAIN_VERSION
+
+
+def site_model(spec: Spec, constants: Mapping[Slot, np.ndarray] | None = None) -> ir.Model:
+    """A model of one node, whose tensors are named by slot and have one axis of tokens.
+
+    `constants` become initializers; the other slots are inputs.
+    """
+    constants = constants or {}
+    given = {
+        slot: ir.val(slot.value, ONNX_DTYPES[spec.dtype(slot)], spec.shape(slot, (TOKENS,)))
+        for slot in spec.op.inputs
+    }
+    for slot, array in constants.items():
+        given[slot].const_value = ir.tensor(array, name=slot.value)
+        given[slot].shape = ir.Shape(array.shape)
+    node = make_node(spec, list(given.values()), name="site")
+    for slot, value in zip(spec.op.outputs, node.outputs, strict=True):
+        value.name, value.shape = slot.value, ir.Shape(spec.shape(slot, (TOKENS,)))
+    graph = ir.Graph(
+        [value for slot, value in given.items() if slot not in constants],
+        node.outputs,
+        nodes=[node],
+        initializers=[given[slot] for slot in constants],
+        opset_imports={"": OPSET},
+        name=spec.op.name,
+    )
+    model = ir.Model(graph, ir_version=IR_VERSION)
+    add_functions(model)
+    return model

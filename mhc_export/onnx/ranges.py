@@ -1,0 +1,39 @@
+"""The sizes that a file's named axes may take, as recorded in its metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from mhc_export.errors import InputError
+
+KEY = "mhc_export.ranges"
+
+
+class Range(NamedTuple):
+    """Both ends are included."""
+
+    lower: int
+    upper: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.lower} or more" if self.upper is None else f"{self.lower} to {self.upper}"
+
+    def holds(self, size: int) -> bool:
+        return self.lower <= size and (self.upper is None or size <= self.upper)
+
+
+def read(model: ir.Model) -> dict[str, Range]:
+    """By axis name. Empty if all shapes are static, or if another tool wrote the file."""
+    try:
+        return {
+            axis: Range(int(lower), None if upper is None else int(upper))
+            for axis, (lower, upper) in json.loads(model.metadata_props.get(KEY, "{}")).items()
+        }
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"The metadata {KEY} is damaged. Export the model again.") from error
+
+
+def write(model: ir.Model, ranges: Mapping[str, tuple[int, int | None]]) -> None:
+    model.metadata_props[KEY] = json.dumps(ranges)
