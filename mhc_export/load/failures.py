@@ -1,0 +1,59 @@
+"""Short accounts of exceptions from users' code and from torch."""
+
+import contextlib
+import io
+import logging
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from mhc_export.progress import log
+
+_MAX_LENGTH = 300
+_NOT_MODEL_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_model_code(filename: str) -> bool:
+    standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    return not standard and not filename.startswith(_NOT_MODEL_CODE)
+
+
+def first_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:_MAX_LENGTH]
+    return "".join(c if c.isprintable() else "?" for c in text).rstrip(".") or type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """The cause, and the line of the model's code at which it arose."""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        cause = (
+            "Python code depends on a tensor's values, which a graph cannot record. "
+            "Use torch.where or torch.cond there."
+        )
+    else:
+        cause = f"{type(error).__name__}: {first_line(error)}."
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+    if not frames:
+        return cause
+    return f"{cause}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """torch prints whole graphs and its own tracebacks on a failure; --debug lets it."""
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,18 @@
+"""What a user can say about a model. Importing this does not import torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mhc_export.spec import DType
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    code: tuple[Path, ...] = ()  # Python files that define the model's classes
+    factory: str | None = None  # "my_model.py:build": makes the module for a state dict
+    input_specs: tuple[str, ...] = ()  # such as "x:float32[batch,seq,4,64]"
+    sample_inputs: Path | None = None  # a file of example tensors
+    dtype: DType | None = None  # convert to this; mHC parameters stay fp32
+    trust_pickle: bool = False  # run whatever code the model file asks for
+    kv_cache: bool = False
+    only_mhc: bool = False

@@ -1,0 +1,114 @@
+"""Which sizes to trace at, and which axes a trace left dynamic."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from mhc_export.load.dry_run import failure_on
+from mhc_export.load.loaded import Axes, Loaded, Range
+from mhc_export.spec import MAX_STREAMS
+
+_MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too
+
+
+def weight_sizes(module: nn.Module) -> set[int]:
+    """The lengths of the weights' axes, and each M that they suggest."""
+    sizes = {size for weight in module.parameters() for size in weight.shape}
+    return sizes | {m for m in range(1, MAX_STREAMS + 1) if {2 * m + m * m, m * m} & sizes}
+
+
+def telling_sizes(loaded: Loaded) -> dict[str, int]:
+    """New sizes for axes that torch would take for constants, or for each other."""
+    taken = {0, 1} | weight_sizes(loaded.module) | set(loaded.trace_sizes.values())
+    taken |= {axis for axes in loaded.axes for axis in axes if isinstance(axis, int)}
+    moved = dict(loaded.trace_sizes)
+    for name, size in loaded.sizes.items():
+        if name in moved:
+            continue
+        if size in taken:
+            avoided = taken | set(loaded.sizes.values())
+            lower, upper = loaded.ranges.get(name, Range(1, None))
+            size = next(n for n in itertools.count(max(lower, 3) | 1, 2) if n not in avoided)
+            if upper is None or size <= upper:
+                moved[name] = size
+        taken.add(size)
+    return {name: size for name, size in moved.items() if size != loaded.sizes[name]}
+
+
+def workable_moves(loaded: Loaded, moves: Mapping[str, int]) -> dict[str, int]:
+    """As many of `moves` as the model runs with. An axis of size 1 may still take 2."""
+    kept: dict[str, int] = {}
+    for name, size in moves.items():
+        for candidate in (size, 2) if loaded.sizes[name] < 2 else (size,):
+            tensors = loaded.sample(kept | {name: candidate})
+            with loaded.tracing():
+                if failure_on(loaded.module, loaded.forward, tensors) is None:
+                    kept[name] = candidate
+                    break
+    return kept
+
+
+def input_values(program: ExportedProgram) -> list[Tensor]:
+    """The fake tensors, with symbolic shapes, that stand for the inputs."""
+    values = {n.name: n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")}
+    return [values[name] for name in program.graph_signature.user_inputs]  # type: ignore[index,misc]
+
+
+def expression(size: int | torch.SymInt) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _named(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
+    for names, value in zip(axes, input_values(program), strict=True):
+        for axis, size in zip(names, value.shape, strict=True):
+            if isinstance(axis, str):
+                yield axis, expression(size)
+
+
+def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
+    return {name for name, size in _named(program, axes) if size.is_number}
+
+
+def traced_axes(
+    program: ExportedProgram, axes: Sequence[Axes], limits: Mapping[str, Range]
+) -> tuple[tuple[Axes, ...], dict[str, Range]]:
+    """Axes that the trace froze become numbers, and those that it tied share a name."""
+    named = list(_named(program, axes))
+    final: dict[str, int | str] = {name: int(size) for name, size in named if size.is_number}
+    first: dict[Any, int | str] = {}
+    for name, size in named:
+        first.setdefault(size, final.setdefault(name, first.get(size, name)))
+    ranges: dict[str, Range] = {}
+    for name, size in named:
+        if isinstance(axis := final[name], str):
+            known = [r for r in (ranges.get(axis), limits.get(name)) if r]
+            known.append(_traced_range(program, size))
+            uppers = [r.upper for r in known if r.upper is not None]
+            ranges[axis] = Range(max(r.lower for r in known), min(uppers, default=None))
+    renamed = tuple(tuple(final[a] if isinstance(a, str) else a for a in names) for names in axes)
+    return renamed, ranges
+
+
+def _traced_range(program: ExportedProgram, size: Any) -> Range:
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    bounds = program.range_constraints.get(size) or bound_sympy(size, program.range_constraints)
+    # torch assumes sizes of 2 or more while tracing, whatever range it was given.
+    lower = max(int(bounds.lower), 2) if bounds.lower > 0 else 2
+    return Range(lower, int(bounds.upper) if bounds.upper < _MAX_SIZE else None)
+
+
+def tied_sizes(
+    program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
+) -> dict[str, int]:
+    """`sizes`, with each axis that the trace derives from others set to match them."""
+    named = list(_named(program, axes))
+    symbols = {size: sizes[name] for name, size in reversed(named) if size.is_Symbol}
+    values = {name: size.subs(symbols) for name, size in named}
+    tied = dict(sizes) | {name: int(size) for name, size in values.items() if size.is_number}
+    return tied | {name: int(size) for name, size in named if size.is_number}

@@ -1,0 +1,119 @@
+"""torch.export of a loaded model, with every axis dynamic that the model allows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from mhc_export.errors import InputError, MhcError
+from mhc_export.load import shapes
+from mhc_export.load.failures import describe, quiet
+from mhc_export.load.loaded import Loaded, inference, shape_at
+from mhc_export.load.trees import Path, output_names, tensors_in
+from mhc_export.progress import log, step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced(Loaded):
+    """A model and its graph. `axes` and `ranges` are those that the graph is valid for."""
+
+    program: ExportedProgram  # positional tensors in, a tuple of tensors out
+    output_names: tuple[str, ...]
+
+    @property
+    def shape_env(self) -> ShapeEnv | None:
+        """Holds the guards that tracing added. None if no axis is dynamic."""
+        sizes = (size for value in shapes.input_values(self.program) for size in value.shape)
+        return next((s.node.shape_env for s in sizes if isinstance(s, torch.SymInt)), None)
+
+
+def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) -> Traced:
+    """Narrow the axes and ranges of `loaded` to what `program` holds for."""
+    axes, ranges = shapes.traced_axes(program, loaded.axes, loaded.ranges)
+    given = {field.name: getattr(loaded, field.name) for field in fields(Loaded)}
+    sizes = loaded.sizes
+
+    def sampler(asked: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
+        return loaded.sampler(shapes.tied_sizes(program, loaded.axes, sizes | dict(asked)), seed)
+
+    return Traced(
+        **given | {"axes": axes, "ranges": ranges, "sampler": sampler},
+        program=program,
+        output_names=output_names(outputs, loaded.input_names),
+    )
+
+
+def trace_loaded(loaded: Loaded) -> Traced:
+    """Trace at sizes that tell the axes apart, and keep the example's where the model needs it."""
+    own = loaded.sizes
+    moved = shapes.telling_sizes(loaded)
+    with step("Tracing"):
+        try:
+            program, outputs = _export(loaded, own | moved)
+        except InputError:
+            workable = shapes.workable_moves(loaded, moved)
+            if workable == moved:
+                raise
+            moved = workable
+            program, outputs = _export(loaded, own | moved)
+        frozen = shapes.frozen_axes(program, loaded.axes)
+        if frozen & moved.keys():
+            moved = {name: size for name, size in moved.items() if name not in frozen}
+            program, outputs = _export(loaded, own | moved)
+    for name in sorted(shapes.frozen_axes(program, loaded.axes) & {"batch", "seq", "tokens"}):
+        log.warning(
+            "The model's code fixes %s, so the export takes %s = %d only. "
+            "For another size, give it with --input.",
+            *(name, name, own[name]),
+        )
+    return with_program(loaded, program, outputs)
+
+
+def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, list[Path]]:
+    tensors = loaded.example if sizes == loaded.sizes else loaded.sample(sizes)
+    # Copies, because torch takes one tensor given twice for one input, and guards on strides.
+    tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    dynamic = tuple(
+        {i: Dim.AUTO for i, axis in enumerate(axes) if isinstance(axis, str) and sizes[axis] > 1}
+        for axes in loaded.axes
+    )
+    outputs: list[Path] = []
+
+    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+        found = tensors_in(loaded.forward(*inputs))
+        outputs[:] = found
+        return tuple(found.values())
+
+    try:
+        with inference(loaded.module), loaded.tracing(), quiet():
+            program = torch.export.export(
+                _stand_in(loaded.module, forward), tensors, dynamic_shapes=(dynamic,), strict=False
+            )
+    except MhcError:
+        raise
+    except Exception as error:
+        shown = ", ".join(
+            f"{name}{list(shape_at(axes, sizes))}"
+            for name, axes in zip(loaded.input_names, loaded.axes, strict=True)
+        )
+        raise InputError(f"cannot be traced on {shown}: {describe(error)}") from error
+    if not outputs:
+        raise InputError("forward returns no tensor. Return tensors, alone or in tuples or dicts.")
+    return program, outputs
+
+
+def _stand_in(module: nn.Module, function: Any) -> nn.Module:
+    """A root with `module`'s own attributes, so that weights keep their names, and a flat call."""
+
+    class Root(nn.Module):
+        # Properties win over the shared attributes. Calls skip the root's hooks, which
+        # `function` runs itself.
+        forward = _compiled_call_impl = property(lambda self: function)  # type: ignore[assignment]
+
+    root = Root()
+    root.__dict__ = module.__dict__
+    return root

@@ -1,0 +1,62 @@
+"""Tensors inside tuples, lists, dicts and dataclasses, and their flat names."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from mhc_export.errors import InputError
+
+MAX_DEPTH = 32
+
+Path = tuple[str | int, ...]
+
+
+def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any, path: Path = ()) -> Any:
+    """A copy of `tree` with each tensor replaced. Other leaves stay."""
+
+    def mapped(key: Any, child: Any) -> Any:
+        return map_tensors(function, child, (*path, key))
+
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"Inputs and outputs may be nested at most {MAX_DEPTH} deep.")
+    if isinstance(tree, Tensor):
+        return function(path, tree)
+    if isinstance(tree, Mapping):
+        return {key: mapped(key, child) for key, child in tree.items()}
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*map(mapped, tree._fields, tree))
+    if isinstance(tree, tuple | list):
+        children = [mapped(index, child) for index, child in enumerate(tree)]
+        return children if isinstance(tree, list) else tuple(children)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        result = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(result, field.name, mapped(field.name, getattr(tree, field.name)))
+        return result
+    return tree
+
+
+def tensors_in(tree: Any) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+    map_tensors(found.setdefault, tree)
+    return found
+
+
+def flat_name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def output_names(paths: list[Path], taken: tuple[str, ...]) -> tuple[str, ...]:
+    """Keys and fields name outputs; the others are `output`, or `output_0`, `output_1`, ..."""
+    names: list[str] = []
+    for path in paths:
+        name = flat_name(path)
+        if not path or not isinstance(path[0], str):
+            name = "output" if len(paths) == 1 else f"output_{name}"
+        while name in taken or name in names:
+            name += "_out"
+        names.append(name)
+    return tuple(names)
