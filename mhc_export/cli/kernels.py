@@ -1,0 +1,55 @@
+"""`mhc-export kernels`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mhc_export.cli.output import JsonFlag, print_json
+from mhc_export.codegen.plan import Target
+from mhc_export.spec import DType
+
+
+def command(
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the project.")],
+    model: Annotated[
+        Path | None, typer.Argument(help="An exported ONNX file. Or give -M and -H.")
+    ] = None,
+    target: Annotated[Target, typer.Option(help="cpu and cuda are for ONNX Runtime.")] = Target.CPU,
+    m: Annotated[int | None, typer.Option("-M", help="The number of streams.")] = None,
+    h: Annotated[int | None, typer.Option("-H", help="The width of a stream.")] = None,
+    dtype: Annotated[
+        DType | None, typer.Option(help="The streams' dtype, with -M and -H.  [default: fp32]")
+    ] = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(help="A GPU architecture such as sm_90; repeatable.  [default: this GPU's]"),
+    ] = None,
+    build: Annotated[bool, typer.Option(help="Build the library as well.")] = True,
+    tensorrt_include: Annotated[
+        Path | None, typer.Option(help="The folder that holds NvInfer.h.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Generate kernels as a stand-alone CMake project, and build them."""
+    from mhc_export.codegen.kernels import kernels
+
+    report = kernels(
+        model,
+        out=out,
+        target=target,
+        m=m,
+        h=h,
+        dtype=dtype,
+        archs=arch or (),
+        build=build,
+        tensorrt_include=tensorrt_include,
+    )
+    if as_json:
+        print_json(report)
+        return
+    sizes = ", ".join(map(str, report.sizes))
+    if report.library:
+        print(f"{report.library}: {report.target} kernels for {sizes}")
+    else:
+        print(f"{report.project}: sources of {report.target} kernels for {sizes}; not built")

@@ -1,0 +1,1 @@
+"""From a plan to C++ sources, and from those to a cached library."""

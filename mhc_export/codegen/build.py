@@ -1,0 +1,105 @@
+"""Builds a project into the cache.
+
+A library appears there by one rename, under a hash of its sources, compilers and flags. So
+whatever is found in the cache is whole, whoever else is building and whenever they were killed.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mhc_export.codegen.plan import Part, Plan
+from mhc_export.codegen.render import parts_of, render
+from mhc_export.errors import UnavailableError
+from mhc_export.files import cache_dir
+from mhc_export.progress import log, step
+
+_SHOWN_LINES = 40
+
+
+def library(plan: Plan) -> Path:
+    """The plan's library in the cache, built first if it is not there."""
+    parts = parts_of(plan)
+    return build(plan, parts, render(plan, parts))
+
+
+def build(plan: Plan, parts: Sequence[Part], project: Mapping[str, bytes]) -> Path:
+    toolchains = [part.toolchain() for part in parts]
+    key = hashlib.sha256(repr(toolchains).encode())
+    for name, content in project.items():
+        key.update(name.encode() + hashlib.sha256(content).digest())
+    built = cache_dir().absolute() / "kernels" / key.hexdigest()[:32] / plan.library_file
+    if built.exists():
+        return built
+    with cache_entry(built) as scratch:
+        if not built.exists():
+            description = f"Building {plan.target} kernels for {', '.join(map(str, plan.sizes))}"
+            log.info("%s", description)
+            for name, content in project.items():
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / name).write_bytes(content)
+            with step(description):
+                _cmake(scratch, {k: v for tools in toolchains for k, v in tools.defines.items()})
+            result = scratch / "build" / built.name
+            with result.open("rb") as file:
+                os.fsync(file.fileno())
+            result.replace(built)
+    return built
+
+
+@contextmanager
+def cache_entry(entry: Path) -> Iterator[Path]:
+    """The sole right to make `entry`, and a scratch folder beside it."""
+    from filelock import FileLock
+
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.parent / "lock"):
+            for abandoned in entry.parent.glob("scratch-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            # A new name each time: the compilers of a killed build may still be writing.
+            with tempfile.TemporaryDirectory(
+                prefix="scratch-", dir=entry.parent, ignore_cleanup_errors=True
+            ) as scratch:
+                yield Path(scratch)
+    except OSError as error:
+        raise UnavailableError(
+            f"{entry.parent}: the cache cannot be written: {error.strerror or error}. "
+            "Set MHC_EXPORT_CACHE to a writable folder with free space."
+        ) from error
+
+
+def _cmake(source: Path, defines: Mapping[str, str]) -> None:
+    import cmake
+    import ninja
+
+    program = str(Path(cmake.CMAKE_BIN_DIR, "cmake"))
+    defines = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_MAKE_PROGRAM": str(Path(ninja.BIN_DIR, "ninja")),
+        **defines,
+    }
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+    configure = ["-S", ".", "-B", "build", "-G", "Ninja"]
+    configure += [f"-D{name}={value}" for name, value in defines.items()]
+    for arguments in (configure, ["--build", "build", "--parallel", jobs]):
+        result = subprocess.run(
+            [program, *arguments],
+            cwd=source,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        log.debug("%s", result.stdout)
+        if result.returncode:
+            ending = "\n".join(result.stdout.splitlines()[-_SHOWN_LINES:])
+            raise UnavailableError(
+                f"The kernels did not build:\n{ending}\n"
+                "Check the compiler with `mhc-export doctor`; --debug shows its whole output."
+            )

@@ -1,0 +1,7 @@
+"""The CPU kernels."""
+
+from mhc_export.codegen.plan import Part, Plan
+
+
+def part(plan: Plan) -> Part:
+    return Part("cpu", ("kernels/cpu",))

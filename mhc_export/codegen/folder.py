@@ -1,0 +1,60 @@
+"""Writes a project into the user's folder, replacing only what an earlier run left there."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from mhc_export.errors import InputError
+from mhc_export.files import atomic_file
+
+# Lists what we wrote, in the format of sha256sum.
+MANIFEST = ".mhc-export.sha256"
+
+
+def check(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Refuse if writing `files` would replace a file that is the user's, or that they edited."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is not a folder. Give --out a folder for the project.")
+    ours = _recorded(folder) | {_entry(name, content) for name, content in files.items()}
+    for name in files:
+        if (folder / name).exists() and _found(folder, name) not in ours:
+            raise InputError(
+                f"{folder / name}: would be replaced, but mhc-export did not write it, or it was "
+                "edited since. Move it away, or choose another --out folder."
+            )
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    check(folder, files)
+    old = _recorded(folder)
+    new = {name: _entry(name, content) for name, content in files.items()}
+    # Both are recorded first, so that a run that is killed half way can be repeated.
+    _record(folder, [*old, *new.values()])
+    for entry in old:
+        name = entry.partition("  ")[2]
+        inside = (folder / name).resolve().is_relative_to(folder.resolve())
+        if name not in files and inside and _found(folder, name) == entry:
+            (folder / name).unlink(missing_ok=True)
+    for name, content in files.items():
+        if _found(folder, name) != new[name]:
+            with atomic_file(folder / name) as path:
+                path.write_bytes(content)
+    _record(folder, new.values())
+
+
+def _entry(name: str, content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()}  {name}"
+
+
+def _found(folder: Path, name: str) -> str | None:
+    return _entry(name, (folder / name).read_bytes()) if (folder / name).is_file() else None
+
+
+def _recorded(folder: Path) -> set[str]:
+    path = folder / MANIFEST
+    return set(path.read_text("utf-8", "replace").splitlines()) if path.is_file() else set()
+
+
+def _record(folder: Path, entries: Iterable[str]) -> None:
+    with atomic_file(folder / MANIFEST) as path:
+        path.write_text("".join(f"{entry}\n" for entry in entries), "utf-8")

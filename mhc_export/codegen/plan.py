@@ -1,0 +1,80 @@
+"""What to build, as data."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from mhc_export.errors import InputError
+from mhc_export.spec import OPS, Op, Size
+
+MAX_SIZES = 64
+
+
+class Target(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+    TENSORRT = "tensorrt"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One library. Its kernel tables follow the order of `sizes`."""
+
+    target: Target
+    sizes: tuple[Size, ...]
+    ops: tuple[Op, ...] = tuple(OPS.values())
+    archs: tuple[str, ...] = ()  # such as "sm_90"; none means this machine's GPUs
+    c_abi: bool = False  # the plain C interface, in place of ONNX Runtime's
+    tensorrt_include: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.sizes) <= MAX_SIZES:
+            raise InputError(
+                f"A library holds 1 to {MAX_SIZES} sizes (M, H, dtype), not {len(self.sizes)}."
+            )
+
+    @property
+    def part_names(self) -> tuple[str, ...]:
+        """The modules of this package whose `part(plan)` make up the library."""
+        if self.target is Target.TENSORRT:
+            return ("common", "cuda", "tensorrt")
+        devices = ("cpu", "cuda") if self.target is Target.CUDA else ("cpu",)
+        return ("common", *devices, "c" if self.c_abi else "onnxruntime")
+
+    @property
+    def library_name(self) -> str:
+        return {"tensorrt": "mhc_trt", "onnxruntime": "mhc_ort", "c": "mhc_c"}[self.part_names[-1]]
+
+    @property
+    def library_file(self) -> str:
+        return f"lib{self.library_name}.so"
+
+
+def distinct(sizes: Iterable[Size]) -> tuple[Size, ...]:
+    """Sizes in one order, so that equal sets share a cached library."""
+    return tuple(sorted(set(sizes)))
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """What a part needs from this machine. All of it goes into the cache key."""
+
+    defines: Mapping[str, str] = field(default_factory=dict)  # given to CMake as -DNAME=value
+    identity: str = ""  # such as a compiler's version
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a generated project.
+
+    Each `templates/<name>/FILE.j2` becomes `generated/FILE`. One of them is `<name>.cmake`, which
+    adds the part's sources to the CMake target `mhc`.
+    """
+
+    name: str
+    folders: tuple[str, ...] = ()  # under plugins/; their files are copied
+    variables: Mapping[str, object] = field(default_factory=dict)  # for templates, beside `plan`
+    files: Mapping[str, Path] = field(default_factory=dict)  # more to copy, by place in the project
+    exports: tuple[str, ...] = ()  # the library's entry points
+    toolchain: Callable[[], Toolchain] = Toolchain  # called only to build

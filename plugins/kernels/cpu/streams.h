@@ -1,0 +1,184 @@
+// The steps that run along one token's streams: POST, the collapse and its norm.
+//
+// Where H is no multiple of the vector length, the last vector is moved back to end at H. Its
+// first lanes then repeat columns: stores write the same values again, and sums drop them.
+#pragma once
+
+#include "kernels/cpu/routines.h"
+#include "kernels/cpu/storage.h"
+
+namespace mhc::cpu {
+namespace {
+
+enum class Post { kNone, kIdentity, kComb };
+
+// One token's streams, after the op's POST.
+template <int M, DType kDType, Post kPost>
+class Streams {
+ public:
+  using Stored = Storage<kDType>;
+  using Element = typename Stored::Element;
+
+  MHC_INLINE Streams(const Call& call, const void* residual, bool equal, int h, int64_t token)
+      : residual_(static_cast<const Element*>(residual) + token * (equal ? h : M * h)),
+        stride_(equal ? 0 : h) {
+    if constexpr (kPost != Post::kNone) {
+      x_ = static_cast<const Element*>(call.x) + token * h;
+#pragma GCC unroll 4
+      for (int j = 0; j < M; ++j) post_[j] = call.post[token * M + j];
+    }
+    if constexpr (kPost == Post::kComb) {
+#pragma GCC unroll 16
+      for (int ij = 0; ij < M * M; ++ij) comb_[ij] = call.comb[token * M * M + ij];
+    }
+  }
+
+  // Calls use(j, exact, rounded) with a vector of each stream j.
+  template <class Use>
+  MHC_INLINE void Visit(int64_t column, Use use) const {
+    if constexpr (kPost == Post::kComb) {
+      Vec in[M];
+#pragma GCC unroll 16
+      for (int i = 0; i < M; ++i) in[i] = Load(i, column);
+      const Vec x = Stored::Load(x_ + column);
+#pragma GCC unroll 4
+      for (int j = 0; j < M; ++j) {
+        Vec mixed = post_[j] * x;
+#pragma GCC unroll 16
+        for (int i = 0; i < M; ++i) mixed = Fma(Splat(comb_[i * M + j]), in[i], mixed);
+        use(j, mixed, Stored::Round(mixed));
+      }
+    } else if constexpr (kPost == Post::kIdentity) {
+      const Vec x = Stored::Load(x_ + column);
+#pragma GCC unroll 4
+      for (int j = 0; j < M; ++j) {
+        const Vec mixed = Fma(Splat(post_[j]), x, Load(j, column));
+        use(j, mixed, Stored::Round(mixed));
+      }
+    } else {
+#pragma GCC unroll 4
+      for (int j = 0; j < M; ++j) use(j, Load(j, column), Load(j, column));
+    }
+  }
+
+ private:
+  MHC_INLINE Vec Load(int stream, int64_t column) const {
+    return Stored::Load(residual_ + stream * stride_ + column);
+  }
+
+  const Element* residual_;
+  int64_t stride_;
+  const Element* x_;
+  float post_[M];
+  float comb_[M * M];
+};
+
+// `packed` is [M, vectors in the panel, kGroup, kLanes], and points at this token's first vector.
+template <int M, DType kDType, Post kPost>
+float PackAs(const Call& call, int h, int64_t token, Panel panel, float* packed) {
+  using Stored = Storage<kDType>;
+  const Streams<M, kDType, kPost> streams(call, call.residual, call.variant.equal, h, token);
+  auto* out = static_cast<typename Stored::Element*>(call.residual_out);
+  if (out) out += token * M * h;
+  const int64_t stride = (panel.end - panel.begin + kLanes - 1) / kLanes * kLanes * kGroup;
+  Vec squares{};
+  const auto step = [&](int64_t column, int repeated) MHC_LAMBDA {
+    Vec these{};
+    streams.Visit(column, [&](int64_t j, Vec exact, Vec rounded) MHC_LAMBDA {
+      if (kPost != Post::kNone && out) Stored::Store(out + j * h + column, exact);
+      if (repeated) rounded = DropLanes(rounded, repeated);
+      Write(packed + j * stride, rounded);
+      these = Fma(rounded, rounded, these);
+    });
+    squares += these;
+    packed += kGroup * kLanes;
+  };
+  int64_t column = panel.begin;
+  for (; column + kLanes <= panel.end; column += kLanes) step(column, 0);
+  if (column < panel.end) step(h - kLanes, column + kLanes - h);
+  return Sum(squares);
+}
+
+template <int M, DType kDType>
+float Pack(const Call& call, int h, int64_t token, Panel panel, float* packed) {
+  const auto pack = !call.variant.has_post  ? PackAs<M, kDType, Post::kNone>
+                    : call.variant.has_comb ? PackAs<M, kDType, Post::kComb>
+                                            : PackAs<M, kDType, Post::kIdentity>;
+  return pack(call, h, token, panel, packed);
+}
+
+template <int M, DType kDType, Post kPost>
+void MixAs(const Call& call, int h, int64_t token, Panel panel) {
+  using Stored = Storage<kDType>;
+  const Streams<M, kDType, kPost> streams(call, call.residual, call.variant.equal, h, token);
+  auto* out = static_cast<typename Stored::Element*>(call.residual_out) + token * M * h;
+  for (int64_t next = panel.begin; next < panel.end; next += kLanes) {
+    const int64_t column = next < h - kLanes ? next : h - kLanes;
+    streams.Visit(column, [&](int64_t j, Vec exact, Vec)
+                              MHC_LAMBDA { Stored::Store(out + j * h + column, exact); });
+  }
+}
+
+template <int M, DType kDType>
+void Mix(const Call& call, int h, int64_t token, Panel panel) {
+  const auto mix =
+      call.variant.has_comb ? MixAs<M, kDType, Post::kComb> : MixAs<M, kDType, Post::kIdentity>;
+  mix(call, h, token, panel);
+}
+
+template <DType kDType>
+void Normalise(const Call& call, int h, typename Storage<kDType>::Element* hidden) {
+  using Stored = Storage<kDType>;
+  const int last = h - kLanes;
+  const Vec tail = Stored::Load(hidden + last), fresh = DropLanes(tail, -h & (kLanes - 1));
+  Vec squares[4] = {fresh * fresh};
+  for (int column = 0; column < last; column += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k) {
+      if (column + k * kLanes >= last) break;
+      const Vec value = Stored::Load(hidden + column + k * kLanes);
+      squares[k] = Fma(value, value, squares[k]);
+    }
+  }
+  const float mean = Sum((squares[0] + squares[1]) + (squares[2] + squares[3])) / h;
+  const float inverse_rms = 1 / __builtin_sqrtf(mean + call.recipe.norm_eps);
+  const float* weight = call.norm_weight;
+  for (int column = 0; column < last; column += kLanes) {
+    const Vec value = Stored::Load(hidden + column);
+    Stored::Store(hidden + column, value * inverse_rms * Read<Vec>(weight + column));
+  }
+  Stored::Store(hidden + last, tail * inverse_rms * Read<Vec>(weight + last));
+}
+
+template <int M, DType kDType, Post kPost>
+void CollapseAs(const Call& call, int h, int64_t token, const float* weights) {
+  using Stored = Storage<kDType>;
+  const bool written = call.residual_out;
+  const Streams<M, kDType, kPost> streams(call, written ? call.residual_out : call.residual,
+                                          !written && call.variant.equal, h, token);
+  float gate[M];
+#pragma GCC unroll 4
+  for (int j = 0; j < M; ++j) gate[j] = weights[j];
+  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * h;
+  for (int64_t next = 0; next < h; next += kLanes) {
+    const int64_t column = next < h - kLanes ? next : h - kLanes;
+    Vec total{};
+    streams.Visit(column, [&](int j, Vec, Vec rounded)
+                              MHC_LAMBDA { total = Fma(Splat(gate[j]), rounded, total); });
+    Stored::Store(hidden + column, total);
+  }
+  if (call.variant.norm) Normalise<kDType>(call, h, hidden);
+}
+
+// POST + HEAD has nowhere to keep R', so it mixes the inputs again, which are still in the cache.
+template <int M, DType kDType>
+void Collapse(const Call& call, int h, int64_t token, const float* weights) {
+  const bool mix = call.variant.has_post && !call.residual_out;
+  const auto collapse = !mix                    ? CollapseAs<M, kDType, Post::kNone>
+                        : call.variant.has_comb ? CollapseAs<M, kDType, Post::kComb>
+                                                : CollapseAs<M, kDType, Post::kIdentity>;
+  collapse(call, h, token, weights);
+}
+
+}  // namespace
+}  // namespace mhc::cpu

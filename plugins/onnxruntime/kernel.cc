@@ -1,0 +1,159 @@
+#include "onnxruntime/kernel.h"
+
+#include <sched.h>
+
+#include "kernels/cpu/launch.h"
+
+#ifdef MHC_WITH_CUDA
+#include "kernels/cuda/launch.h"
+#endif
+
+namespace mhc::ort {
+namespace {
+
+constexpr size_t kMaxRank = 64;
+
+struct Dims {
+  int64_t extents[kMaxRank];
+  size_t rank = 0;
+
+  Shape shape() const { return {extents, rank}; }
+};
+
+OrtStatus* ReadDims(const OrtApi& api, const OrtValue* value, Dims* dims) {
+  OrtTensorTypeAndShapeInfo* info;
+  MHC_RETURN_IF_FAILED(api.GetTensorTypeAndShape(value, &info));
+  OrtStatus* status = api.GetDimensionsCount(info, &dims->rank);
+  if (!status) {
+    status = dims->rank < kMaxRank
+                 ? api.GetDimensions(info, dims->extents, dims->rank)
+                 : api.CreateStatus(ORT_INVALID_ARGUMENT, "An mHC input has more than 63 axes.");
+  }
+  api.ReleaseTensorTypeAndShapeInfo(info);
+  return status;
+}
+
+// The session does not tell the size of its pool, which by default is this at most.
+int UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+}  // namespace
+
+OrtStatus* Kernel::Refuse(const Error& error) const {
+  return error.empty() ? nullptr : api_.CreateStatus(ORT_INVALID_ARGUMENT, error.c_str());
+}
+
+OrtStatus* Kernel::Configure(const OrtKernelInfo* info, DType dtype) {
+  char size[64];
+  size_t length = sizeof size;
+  MHC_RETURN_IF_FAILED(api_.KernelInfoGetAttribute_string(info, "plugin_namespace", size, &length));
+  MHC_RETURN_IF_FAILED(Refuse(FindSize(size, &size_index_)));
+  if (kSizes[size_index_].dtype != dtype) {
+    return Refuse(Error(op_.name)
+                      .append(" is marked ")
+                      .append(size)
+                      .append(", but its streams are ")
+                      .append(DTypeName(dtype))
+                      .append(". To change a model's dtype, export it again with --dtype."));
+  }
+  for (const Attribute& attribute : op_.attributes) {
+    int64_t integer = 0;
+    float real = 0;
+    MHC_RETURN_IF_FAILED(attribute.is_integer
+                             ? api_.KernelInfoGetAttribute_int64(info, attribute.name, &integer)
+                             : api_.KernelInfoGetAttribute_float(info, attribute.name, &real));
+    const double value = attribute.is_integer ? static_cast<double>(integer) : real;
+    MHC_RETURN_IF_FAILED(Refuse(SetAttribute(attribute, value, &recipe_)));
+  }
+  isa_ = cpu::DefaultIsa();
+  threads_ = UsableCores();
+  return nullptr;
+}
+
+OrtStatus* Kernel::Compute(OrtKernelContext* context) const {
+  Call call{};
+  call.variant = op_.variant;
+  call.recipe = recipe_;
+  MHC_RETURN_IF_FAILED(BindTensors(context, &call));
+  return provider_ == Provider::kCuda ? LaunchOnCuda(context, call) : LaunchOnCpu(context, call);
+}
+
+OrtStatus* Kernel::BindTensors(OrtKernelContext* context, Call* call) const {
+  const Size size = kSizes[size_index_];
+  Dims first, other;
+  void* data;
+  for (size_t i = 0; i < op_.inputs.size; ++i) {
+    const OrtValue* value;
+    Dims& dims = i == 0 ? first : other;
+    MHC_RETURN_IF_FAILED(api_.KernelContext_GetInput(context, i, &value));
+    MHC_RETURN_IF_FAILED(ReadDims(api_, value, &dims));
+    MHC_RETURN_IF_FAILED(Refuse(CheckShape(op_, size, op_.inputs[i], dims.shape(), first.shape())));
+    MHC_RETURN_IF_FAILED(api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
+    Bind(op_.inputs[i], data, call);
+  }
+  const Shape tokens = op_.token_axes(first.shape());
+  call->tokens = CountTokens(tokens);
+  for (size_t i = 0; i < op_.outputs.size; ++i) {
+    const Tensor& tensor = op_.outputs[i];
+    for (size_t axis = 0; axis < tensor.rank; ++axis) {
+      first.extents[tokens.size + axis] = tensor.extents[axis].at(size);
+    }
+    OrtValue* value;
+    MHC_RETURN_IF_FAILED(
+        api_.KernelContext_GetOutput(context, i, first.extents, tokens.size + tensor.rank, &value));
+    if (!value) return Refuse(Error("The output ").append(tensor.name).append(" needs a name."));
+    MHC_RETURN_IF_FAILED(api_.GetTensorMutableData(value, &data));
+    Bind(tensor, data, call);
+  }
+  return nullptr;
+}
+
+OrtStatus* Kernel::LaunchOnCpu(OrtKernelContext* context, const Call& call) const {
+  struct Session {
+    const OrtApi& api;
+    OrtKernelContext* context;
+    OrtStatus* status;
+  } session{api_, context, nullptr};
+  const auto run = [](const cpu::Pool& pool, size_t count, void (*task)(void*, size_t),
+                      void* data) {
+    auto& own = *static_cast<Session*>(pool.context);
+    if (!own.status)
+      own.status = own.api.KernelContext_ParallelFor(own.context, task, count, 0, data);
+  };
+  const char* error = cpu::Launch(size_index_, call, isa_, {threads_, run, &session});
+  return error ? api_.CreateStatus(ORT_FAIL, error) : session.status;
+}
+
+OrtStatus* Kernel::LaunchOnCuda([[maybe_unused]] OrtKernelContext* context,
+                                [[maybe_unused]] const Call& call) const {
+#ifdef MHC_WITH_CUDA
+  const cuda::Kernel& kernel = cuda::kKernels[size_index_];
+  void* stream;
+  MHC_RETURN_IF_FAILED(api_.KernelContext_GetGPUComputeStream(context, &stream));
+  void* workspace = nullptr;
+  OrtAllocator* allocator = nullptr;
+  OrtStatus* status = nullptr;
+  if (const size_t bytes = kernel.workspace_bytes(call.variant, call.tokens)) {
+    const OrtValue* input;
+    const OrtMemoryInfo* device;
+    MHC_RETURN_IF_FAILED(api_.KernelContext_GetInput(context, 0, &input));
+    MHC_RETURN_IF_FAILED(api_.GetTensorMemoryInfo(input, &device));
+    MHC_RETURN_IF_FAILED(api_.KernelContext_GetAllocator(context, device, &allocator));
+    // Scratch memory belongs to the stream, so it may be freed as soon as the work is enqueued.
+    status = api_.KernelContext_GetScratchBuffer(context, device, bytes, &workspace);
+  }
+  if (!status) {
+    const char* error = kernel.launch(call, cuda::kAutoSchedule, workspace, stream);
+    if (error) status = api_.CreateStatus(ORT_FAIL, error);
+  }
+  if (workspace) allocator->Free(allocator, workspace);
+  if (allocator) api_.ReleaseAllocator(allocator);
+  return status;
+#else
+  return Refuse("This kernel library has no CUDA kernels.");
+#endif
+}
+
+}  // namespace mhc::ort

@@ -1,0 +1,43 @@
+// One node of a session. It holds no state that a run changes, so runs may overlap.
+#pragma once
+
+#include "common/op.h"
+#include "onnxruntime_c_api.h"
+
+namespace mhc::ort {
+
+// The oldest API that has all we use. Newer runtimes accept it; older ones reject anything newer.
+constexpr uint32_t kApiVersion = 18;
+
+enum class Provider { kCpu, kCuda };
+
+class Kernel {
+ public:
+  Kernel(const OrtApi& api, const Op& op, Provider provider)
+      : api_(api), op_(op), provider_(provider) {}
+
+  // Reads the node's attributes. `dtype` is that of its streams.
+  OrtStatus* Configure(const OrtKernelInfo* info, DType dtype);
+  OrtStatus* Compute(OrtKernelContext* context) const;
+
+ private:
+  OrtStatus* Refuse(const Error& error) const;
+  OrtStatus* BindTensors(OrtKernelContext* context, Call* call) const;
+  OrtStatus* LaunchOnCpu(OrtKernelContext* context, const Call& call) const;
+  OrtStatus* LaunchOnCuda(OrtKernelContext* context, const Call& call) const;
+
+  const OrtApi& api_;
+  const Op& op_;
+  const Provider provider_;
+  size_t size_index_ = 0;
+  Recipe recipe_ = kDefaultRecipe;
+  int isa_ = 0;
+  int threads_ = 1;
+};
+
+}  // namespace mhc::ort
+
+#define MHC_RETURN_IF_FAILED(call)                   \
+  do {                                               \
+    if (OrtStatus* failure = (call)) return failure; \
+  } while (false)
