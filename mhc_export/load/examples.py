@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mhc_export.errors import InputError
-from mhc_export.load.loaded import Axes, Loaded, Origin, Sampler, shape_at
+from mhc_export.load.loaded import Axes, Loaded, Origin, named_sizes, shape_at
+from mhc_export.load.samplers import make_sampler
 from mhc_export.load.shapes import weight_sizes
+from mhc_export.load.specs import InputSpec, as_options, example_sizes
 from mhc_export.load.trees import flat_name, map_tensors, tensors_in
 
 
@@ -40,7 +43,7 @@ def bind(module: nn.Module, inputs: Any) -> inspect.BoundArguments:
         except TypeError as error:
             errors.append(error)
     raise InputError(
-        f"the example inputs do not fit forward({', '.join(signature.parameters)}): {errors[0]}."
+        f"the inputs do not fit forward({', '.join(signature.parameters)}): {errors[0]}."
     )
 
 
@@ -48,7 +51,7 @@ def from_example(
     module: nn.Module,
     inputs: Any,
     origin: Origin,
-    axes: Mapping[str, Axes] | None = None,
+    specs: Sequence[InputSpec] = (),
 ) -> Loaded:
     """Inputs take the names and order of `forward`. Arguments that are not tensors are fixed."""
     bound = bind(module, inputs)
@@ -65,8 +68,16 @@ def from_example(
         call = inspect.BoundArguments(bound.signature, arguments)
         return module(*call.args, **call.kwargs)
 
-    guessed = guess_axes(names, example, weight_sizes(module))
-    all_axes = tuple((axes or {}).get(name, own) for name, own in zip(names, guessed, strict=True))
+    axes = dict(zip(names, guess_axes(names, example, weight_sizes(module)), strict=True))
+    for spec in specs:
+        if spec.name not in axes or not spec.fits(example[names.index(spec.name)]):
+            given = map(InputSpec, names, (t.dtype for t in example), axes.values())
+            raise InputError(f"its example inputs are {as_options(given)}, not {spec}.")
+        axes[spec.name] = spec.axes
+    all_axes = tuple(axes.values())
+    sizes = named_sizes(all_axes, example)
+    if any(shape_at(a, sizes) != t.shape for a, t in zip(all_axes, example, strict=True)):
+        raise InputError("axes of one name differ in size in the example. Name them apart.")
     return Loaded(
         module=module,
         forward=forward,
@@ -74,8 +85,52 @@ def from_example(
         axes=all_axes,
         example=example,
         example_origin=origin,
-        sampler=resampler(all_axes, example),
+        sampler=make_sampler(module, forward, names, all_axes, example),
     )
+
+
+def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
+    """The call that `specs` describe, on tensors that hold nothing yet."""
+    sizes = example_sizes(specs)
+    tree: dict[str, Any] = {}
+    for spec in specs:
+        *parents, last = spec.name.split(".")
+        table = tree
+        for key in parents:
+            table = table.setdefault(key, {})
+        table[last] = torch.zeros((), dtype=spec.dtype).expand(shape_at(spec.axes, sizes))
+    keywords = {name: _with_tuples(value) for name, value in tree.items()}
+    positional: list[Any] = []
+    parameters = inspect.signature(module.forward).parameters
+    spread = any(p.kind is p.VAR_POSITIONAL and name in keywords for name, p in parameters.items())
+    for name, parameter in parameters.items():
+        if name in keywords and parameter.kind is parameter.VAR_POSITIONAL:
+            value = keywords.pop(name)
+            positional += value if isinstance(value, tuple) else [value]
+            break
+        if name in keywords and (spread or parameter.kind is parameter.POSITIONAL_ONLY):
+            positional.append(keywords.pop(name))
+    return from_example(module, Call(tuple(positional), keywords), "random", specs)
+
+
+def _with_tuples(tree: Any) -> Any:
+    """`xs.0` and `xs.1` are the items of a sequence."""
+    if not isinstance(tree, dict):
+        return tree
+    if set(tree) == set(map(str, range(len(tree)))):
+        return tuple(_with_tuples(tree[str(index)]) for index in range(len(tree)))
+    return {key: _with_tuples(value) for key, value in tree.items()}
+
+
+def from_specs(
+    module: nn.Module, specs: Sequence[InputSpec], limits: Sequence[int | None] | None = None
+) -> Loaded:
+    """The call that `specs` describe, on random tensors."""
+    call = blank(module, specs)
+    sampler = make_sampler(
+        module, call.forward, call.input_names, call.axes, call.example, True, limits
+    )
+    return replace(call, sampler=sampler, example=sampler(call.sizes, 0))
 
 
 def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]) -> list[Axes]:
@@ -104,22 +159,3 @@ def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]
                 axes.append(size)
         result.append(tuple(axes))
     return result
-
-
-def resampler(axes: Sequence[Axes], example: Sequence[Tensor]) -> Sampler:
-    """Draw from the example's own values, which are the only ones known to be valid."""
-
-    def sampler(sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
-        generator = torch.Generator().manual_seed(seed)
-        return tuple(
-            _like(tensor, shape_at(names, sizes), generator)
-            for names, tensor in zip(axes, example, strict=True)
-        )
-
-    return sampler
-
-
-def _like(tensor: Tensor, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    if not tensor.numel():
-        return torch.zeros(shape, dtype=tensor.dtype)
-    return tensor.flatten()[torch.randint(tensor.numel(), shape, generator=generator)]

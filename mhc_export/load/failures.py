@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import sysconfig
 import traceback
 import warnings
@@ -12,11 +13,24 @@ from pathlib import Path
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from mhc_export.errors import InputError
 from mhc_export.progress import log
 
 _MAX_LENGTH = 300
 _NOT_MODEL_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@contextlib.contextmanager
+def about(source: Path | str) -> Iterator[None]:
+    """Start the message of any bad input with the file that it came from."""
+    try:
+        yield
+    except InputError as error:
+        subject = str(error).partition(": ")[0]
+        if not (subject.startswith(str(source)) or os.path.lexists(subject)):
+            error.args = (f"{source}: {error}",)
+        raise
 
 
 def is_model_code(filename: str) -> bool:

@@ -38,6 +38,8 @@ class Loaded:
     trace_sizes: Mapping[str, int] = field(default_factory=dict)
     # Patches that hold while tracing, and only then.
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # ONNX translations for the ops that those patches bring, as torch.onnx takes them.
+    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """A model that is already an ExportedProgram."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
     ExportGraphSignature,
@@ -17,64 +18,83 @@ from torch.utils import _pytree as pytree
 
 from mhc_export.errors import InputError
 from mhc_export.load import shapes
-from mhc_export.load.examples import resampler
-from mhc_export.load.loaded import Axes, Loaded, Origin
+from mhc_export.load.guards import replay
+from mhc_export.load.loaded import Axes, Loaded, Range, named_sizes
+from mhc_export.load.samplers import make_sampler
+from mhc_export.load.specs import InputSpec, reshaped
 from mhc_export.load.tracing import Traced, with_program
 from mhc_export.load.trees import flat_name, tensors_in
+from mhc_export.progress import log
 
 
-def from_program(program: ExportedProgram, inputs: Any, origin: Origin = "user") -> Traced:
+def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpec]) -> Traced:
     """The program keeps the shapes that it was exported with."""
-    names, outputs = _interface(program)
+    arguments, results = _interface(program)
     flat = _flattened(program)
+    env = shapes.shape_env(flat)
+    if env is not None and not env.guards:  # it was saved and read again
+        replay(program._guards_code, arguments)
+    names = tuple(map(flat_name, tensors_in(arguments)))
     values = shapes.input_values(flat)
-    if inputs is None:
-        inputs, origin = program.example_inputs, "file"
-    if inputs is None:
-        raise InputError("holds no example inputs. Give them with --input or --sample-inputs.")
-    example = _in_order(inputs, names)
     axes = _axes(names, values)
-    for name, tensor, value, wanted in zip(names, example, values, axes, strict=True):
-        fits = tensor.ndim == value.ndim and all(
-            isinstance(axis, str) or axis == size
-            for axis, size in zip(wanted, tensor.shape, strict=True)
-        )
-        if not fits or tensor.dtype != value.dtype:
-            raise InputError(
-                f"was exported for {name}: {value.dtype}{list(wanted)}, not "
-                f"{tensor.dtype}{list(tensor.shape)}. Export it again for other shapes."
-            )
-    flat.example_inputs = (example, {})
-    module = flat.module(check_guards=False)
+    # torch assumes sizes of 2 or more while tracing, whatever range it was given.
+    ranges = {axis: Range(2, None) for own in axes for axis in own if isinstance(axis, str)}
+    if not ranges:
+        log.info("The program was exported with fixed shapes, and keeps them.")
+
+    given = program.example_inputs if inputs is None else inputs
+    example = _blank(values) if given is None else _in_order(given, names)
+    for name, tensor, value, own in zip(names, example, values, axes, strict=True):
+        if not (wanted := InputSpec(name, value.dtype, own)).fits(tensor):
+            found = InputSpec(name, tensor.dtype, tuple(tensor.shape))
+            raise InputError(f"was exported for {wanted}, not {found}. Export it again for that.")
+    module = runnable(flat)
+    sampler = make_sampler(module, module.forward, names, axes, example, blank=given is None)
     loaded = Loaded(
         module=module,
-        forward=module.forward,  # without the hook that refuses sizes outside the traced ranges
+        forward=module.forward,
         input_names=names,
         axes=axes,
-        example=example,
-        example_origin=origin,
-        sampler=resampler(axes, example),
+        example=sampler(named_sizes(axes, example), 0) if given is None else example,
+        example_origin="random" if given is None else "file" if inputs is None else "user",
+        sampler=sampler,
+        ranges=ranges,
     )
-    return with_program(loaded, flat, outputs)
+    renamed = reshaped(loaded, specs)
+    if len(renamed.sizes) < len(loaded.sizes):
+        raise InputError("is already traced, so --input can rename its axes but not fix them.")
+    flat.example_inputs = (renamed.example, {})
+    return with_program(renamed, flat, list(tensors_in(results)))
 
 
-def _interface(program: ExportedProgram) -> tuple[tuple[str, ...], list[Any]]:
-    """The names of the tensor inputs, and the paths of the tensor outputs."""
+def runnable(program: ExportedProgram) -> nn.Module:
+    """Call its `forward`, which skips the hook that refuses sizes outside the traced ranges."""
+    return program.module(check_guards=False)
+
+
+def _interface(program: ExportedProgram) -> tuple[dict[str, Any], Any]:
+    """The arguments by name, and the results, with fake tensors at their leaves."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
     def tree(specs: Any, kind: Any, structure: Any) -> Any:
         arguments = [spec.arg for spec in specs if spec.kind is kind]
-        leaves = [torch.empty(0) if isinstance(a, TensorArgument) else None for a in arguments]
+        leaves = [values[a.name] if isinstance(a, TensorArgument) else None for a in arguments]
         return pytree.tree_unflatten(leaves, structure)
 
     signature, call = program.graph_signature, program.call_spec
     args, kwargs = tree(signature.input_specs, InputKind.USER_INPUT, call.in_spec)
     recorded = program.module_call_graph[0].signature
-    positional = (recorded and recorded.forward_arg_names) or [
-        f"input_{i}" for i in range(len(args))
-    ]
-    inputs = tensors_in(dict(zip(positional, args, strict=False)) | kwargs)
-    outputs = tensors_in(tree(signature.output_specs, OutputKind.USER_OUTPUT, call.out_spec))
-    return tuple(map(flat_name, inputs)), list(outputs)
+    names = (recorded and recorded.forward_arg_names) or [f"input_{i}" for i in range(len(args))]
+    results = tree(signature.output_specs, OutputKind.USER_OUTPUT, call.out_spec)
+    return dict(zip(map(str, names), args, strict=False)) | kwargs, results
+
+
+def _blank(values: list[Tensor]) -> tuple[Tensor, ...]:
+    """Tensors of the sizes that were traced."""
+    return tuple(
+        torch.zeros([s if isinstance(s, int) else s.node.hint for s in v.shape], dtype=v.dtype)
+        for v in values
+    )
 
 
 def _in_order(inputs: Any, names: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -8,8 +8,10 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import bound_sympy
 
-from mhc_export.load.dry_run import failure_on
+from mhc_export.load.dry_run import dry_run
 from mhc_export.load.loaded import Axes, Loaded, Range
 from mhc_export.spec import MAX_STREAMS
 
@@ -47,7 +49,7 @@ def workable_moves(loaded: Loaded, moves: Mapping[str, int]) -> dict[str, int]:
         for candidate in (size, 2) if loaded.sizes[name] < 2 else (size,):
             tensors = loaded.sample(kept | {name: candidate})
             with loaded.tracing():
-                if failure_on(loaded.module, loaded.forward, tensors) is None:
+                if not dry_run(loaded.module, loaded.forward, tensors).error:
                     kept[name] = candidate
                     break
     return kept
@@ -57,6 +59,11 @@ def input_values(program: ExportedProgram) -> list[Tensor]:
     """The fake tensors, with symbolic shapes, that stand for the inputs."""
     values = {n.name: n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")}
     return [values[name] for name in program.graph_signature.user_inputs]  # type: ignore[index,misc]
+
+
+def shape_env(program: ExportedProgram) -> ShapeEnv | None:
+    sizes = (size for value in input_values(program) for size in value.shape)
+    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def expression(size: int | torch.SymInt) -> Any:
@@ -86,7 +93,7 @@ def traced_axes(
     ranges: dict[str, Range] = {}
     for name, size in named:
         if isinstance(axis := final[name], str):
-            known = [r for r in (ranges.get(axis), limits.get(name)) if r]
+            known = [ranges.get(axis, Range(0, None)), limits.get(name, Range(1, None))]
             known.append(_traced_range(program, size))
             uppers = [r.upper for r in known if r.upper is not None]
             ranges[axis] = Range(max(r.lower for r in known), min(uppers, default=None))
@@ -95,11 +102,10 @@ def traced_axes(
 
 
 def _traced_range(program: ExportedProgram, size: Any) -> Range:
-    from torch.utils._sympy.value_ranges import bound_sympy
-
-    bounds = program.range_constraints.get(size) or bound_sympy(size, program.range_constraints)
-    # torch assumes sizes of 2 or more while tracing, whatever range it was given.
-    lower = max(int(bounds.lower), 2) if bounds.lower > 0 else 2
+    env = shape_env(program)
+    bounds = bound_sympy(size, env.var_to_range if env else {})
+    bounds &= program.range_constraints.get(size, bounds)
+    lower = int(bounds.lower) if bounds.lower > 1 else 0  # the caller's limits decide on 0 and 1
     return Range(lower, int(bounds.upper) if bounds.upper < _MAX_SIZE else None)
 
 

@@ -27,8 +27,7 @@ class Traced(Loaded):
     @property
     def shape_env(self) -> ShapeEnv | None:
         """Holds the guards that tracing added. None if no axis is dynamic."""
-        sizes = (size for value in shapes.input_values(self.program) for size in value.shape)
-        return next((s.node.shape_env for s in sizes if isinstance(s, torch.SymInt)), None)
+        return shapes.shape_env(self.program)
 
 
 def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) -> Traced:
