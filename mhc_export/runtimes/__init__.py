@@ -1,6 +1,6 @@
 """Runs ONNX files on each backend, through numpy arrays and without torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -21,12 +21,21 @@ class Runner(Protocol):
         """All outputs by name, in the model's order. bf16 is `ml_dtypes.bfloat16`."""
         ...
 
+    def prepare(self, feeds: Mapping[str, "np.ndarray"]) -> Callable[[int], None]:
+        """For timing: put the feeds on the device, and return a function that runs n times."""
+        ...
+
 
 def open_runner(
-    model: Path, backend: Backend, library: Path | None = None, threads: int | None = None
+    model: Path,
+    backend: Backend,
+    library: Path | None = None,
+    threads: int | None = None,
+    lean: bool = False,
 ) -> Runner:
     """Load `model`. With no `library`, the kernels that it needs are built or taken from the cache.
 
+    `lean` trades speed for memory: ONNX Runtime then makes no copies of the weights.
     Raises UnavailableError if the backend cannot run here, or cannot run this model's standard
     ops in their dtype.
     """
@@ -36,4 +45,4 @@ def open_runner(
         return TensorRtRunner(model, library)
     from mhc_export.runtimes.onnxruntime import OrtRunner
 
-    return OrtRunner(model, backend, library, threads)
+    return OrtRunner(model, backend, library, threads, lean)

@@ -1,0 +1,241 @@
+"""Scalar expressions in a normal form, so that spellings of one formula compare equal.
+
+An expression describes one token, and one position h along the width. It is a sum of products
+of atoms. Atoms are interned, so equal atoms are the same object.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from enum import Enum, auto
+from typing import Any
+from weakref import WeakValueDictionary
+
+_MAX_PRODUCT_TERMS = 1024
+
+
+class NoMatchError(Exception):
+    """Something is not mHC. The message says why."""
+
+
+class Fn(Enum):
+    """The kinds of atom, each with its arguments."""
+
+    INPUT = auto()  # name, index: one value for each token
+    STREAM = auto()  # name, index: one value for each token and h
+    WEIGHT = auto()  # a constant tensor [H]
+    SUM = auto()  # a product of streams and weights, summed over h
+    GROUP = auto()  # an expression in brackets, to carry an exponent
+    RATIO = auto()  # numerator, denominator
+    SIGMOID = auto()  # an expression
+    EXP = auto()  # an expression
+    LOG = auto()  # an expression
+    MAX = auto()  # a set of expressions
+
+
+class Atom:
+    __slots__ = ("__weakref__", "age", "args", "fn")
+
+    def __init__(self, fn: Fn, args: tuple[Any, ...]) -> None:
+        self.fn, self.args, self.age = fn, args, next(_clock)
+
+    @property
+    def varies(self) -> bool:
+        """Whether it depends on h."""
+        return self.fn is Fn.STREAM or self.fn is Fn.WEIGHT
+
+
+Product = frozenset[tuple[Atom, float]]  # atoms with their exponents
+ONE: Product = frozenset()
+
+_clock = itertools.count()
+_atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
+
+
+def _intern(fn: Fn, *args: Hashable) -> Atom:
+    key = (fn.value, *args)
+    found = _atoms.get(key)
+    if found is None:
+        found = _atoms[key] = Atom(fn, args)
+    return found
+
+
+class Expr:
+    """A sum of products. A term that was multiplied by zero stays: it shows the structure."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Mapping[Product, float]) -> None:
+        self.terms = terms
+        self._hash: int | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __add__(self, other: "Expr") -> "Expr":
+        terms = dict(self.terms)
+        for product, coefficient in other.terms.items():
+            _accumulate(terms, product, coefficient)
+        return Expr(terms)
+
+    def __sub__(self, other: "Expr") -> "Expr":
+        return self + other.scaled(-1)
+
+    def __mul__(self, other: "Expr") -> "Expr":
+        for a, b in ((self, other), (other, self)):
+            if b.is_number:
+                return a.scaled(b.constant)
+        for a, b in ((self, other), (other, self)):
+            if (group := b.only(Fn.GROUP, -1)) and not a.varies:
+                return _ratio(a, group.args[0])
+        if len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
+            raise NoMatchError("its formula is too long")
+        terms: dict[Product, float] = {}
+        for (p, c), (q, d) in itertools.product(self.terms.items(), other.terms.items()):
+            exponents = dict(p)
+            for factor, exponent in q:
+                exponents[factor] = exponents.get(factor, 0) + exponent
+            _accumulate(terms, frozenset(item for item in exponents.items() if item[1]), c * d)
+        return Expr(terms)._unbracketed()
+
+    def scaled(self, factor: float) -> "Expr":
+        return Expr({p: c * factor for p, c in self.terms.items() if p or factor})
+
+    @property
+    def constant(self) -> float:
+        return self.terms.get(ONE, 0.0)
+
+    @property
+    def variable(self) -> "Expr":
+        """All but the constant term."""
+        return Expr({p: c for p, c in self.terms.items() if p})
+
+    @property
+    def is_number(self) -> bool:
+        return not any(self.terms)
+
+    @property
+    def varies(self) -> bool:
+        return any(factor.varies for product in self.terms for factor, _ in product)
+
+    def only(self, fn: Fn, exponent: float = 1) -> Atom | None:
+        """The atom, if the expression is exactly one atom of this kind to this power."""
+        if len(self.terms) == 1:
+            ((product, coefficient),) = self.terms.items()
+            if coefficient == 1:
+                return sole(product, fn, exponent)
+        return None
+
+    def _unbracketed(self) -> "Expr":
+        if len(self.terms) == 1:
+            ((product, coefficient),) = self.terms.items()
+            if group := sole(product, Fn.GROUP):
+                return group.args[0].scaled(coefficient)
+        return self
+
+
+def sole(product: Product, fn: Fn, exponent: float = 1) -> Atom | None:
+    """The atom, if the product is exactly one atom of this kind to this power."""
+    if len(product) == 1:
+        ((factor, power),) = product
+        if factor.fn is fn and power == exponent:
+            return factor
+    return None
+
+
+def _accumulate(terms: dict[Product, float], product: Product, coefficient: float) -> None:
+    value = terms.get(product, 0.0) + coefficient
+    if value == 0 and (coefficient or not product):
+        terms.pop(product, None)
+    else:
+        terms[product] = value
+
+
+def number(value: float) -> Expr:
+    if not math.isfinite(value):
+        raise NoMatchError("it uses a constant that is NaN or infinite")
+    return Expr({ONE: float(value)} if value else {})
+
+
+def atom(fn: Fn, *args: Hashable, exponent: float = 1) -> Expr:
+    return Expr({frozenset([(_intern(fn, *args), exponent)]): 1.0})
+
+
+def weight(values: Any) -> Expr:
+    return Expr({frozenset([(Atom(Fn.WEIGHT, (values,)), 1)]): 1.0})
+
+
+def total(expressions: Iterable[Expr]) -> Expr:
+    return sum(expressions, Expr({}))
+
+
+def _per_token(x: Expr) -> Expr:
+    if x.varies:
+        raise NoMatchError("it applies a non-linear function to the streams")
+    return x
+
+
+def _ratio(numerator: Expr, denominator: Expr) -> Expr:
+    """Repeated divisions nest, oldest divisor first, which keeps Sinkhorn's rounds readable."""
+    inner = numerator.only(Fn.RATIO)
+    if inner and _age(inner.args[1]) > _age(denominator):
+        return atom(Fn.RATIO, _ratio(inner.args[0], denominator), inner.args[1])
+    return atom(Fn.RATIO, numerator, denominator)
+
+
+def _age(x: Expr) -> int:
+    return max((factor.age for product in x.terms for factor, _ in product), default=-1)
+
+
+def power(x: Expr, exponent: float) -> Expr:
+    if exponent in (1, 2):
+        return x if exponent == 1 else x * x
+    if len(_per_token(x).terms) == 1:
+        ((product, coefficient),) = x.terms.items()
+        # (a²)^½ is not a, so only bracketed factors, whose exponents are never even, distribute.
+        if coefficient > 0 and all(f.fn is Fn.GROUP and e % 2 for f, e in product):
+            raised = frozenset((f, e * exponent) for f, e in product)
+            return Expr({raised: coefficient**exponent})._unbracketed()
+    if exponent == -1 and x.constant == 1 and (e := x.variable.only(Fn.EXP)):
+        return sigmoid(e.args[0].scaled(-1))
+    return atom(Fn.GROUP, x, exponent=exponent)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return atom(Fn.SIGMOID, _per_token(x))
+
+
+def log(x: Expr) -> Expr:
+    return atom(Fn.LOG, _per_token(x))
+
+
+def maximum(expressions: Iterable[Expr]) -> Expr:
+    return atom(Fn.MAX, frozenset(map(_per_token, expressions)))
+
+
+def exp(x: Expr) -> Expr:
+    """exp(a − log b) becomes exp(a) / b, which gives the log domain the same normal form."""
+    rest = dict(_per_token(x).terms)
+    logs = [(f, p) for p, c in rest.items() if c == -1 and (f := sole(p, Fn.LOG))]
+    for _, product in logs:
+        del rest[product]
+    result = atom(Fn.EXP, Expr(rest))
+    for divisor, _ in sorted(logs, key=lambda item: item[0].age):
+        result = atom(Fn.RATIO, result, divisor.args[0])
+    return result
+
+
+def sum_over_width(x: Expr) -> Expr:
+    terms: dict[Product, float] = {}
+    for product, coefficient in x.terms.items():
+        summed = frozenset(item for item in product if item[0].varies)
+        outside = product - summed
+        if not summed or any(factor.fn is not Fn.GROUP for factor, _ in outside):
+            raise NoMatchError("it sums something other than the streams over the width")
+        _accumulate(terms, outside | {(_intern(Fn.SUM, summed), 1)}, coefficient)
+    return Expr(terms)

@@ -1,0 +1,118 @@
+"""What kind of thing each ATen op is. Overloads and in-place forms share a name."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+CASTS = frozenset({"to", "_to_copy", "type_as"})
+# These keep the elements in row-major order.
+RESHAPES = CASTS | {
+    "view", "view_as", "view_copy", "_unsafe_view", "reshape", "reshape_as", "flatten",
+    "unflatten", "squeeze", "unsqueeze", "contiguous", "clone", "alias", "detach", "dropout",
+}  # fmt: skip
+PERMUTES = frozenset({
+    "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "mT", "mH",
+    "numpy_T", "adjoint",
+})  # fmt: skip
+EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
+REPEATS = frozenset({"repeat", "tile", "repeat_interleave"})
+SPLITS = frozenset({"split", "split_with_sizes", "chunk", "tensor_split", "unbind"})
+PICKS = frozenset({"slice", "narrow", "select", "index_select", "index", "flip", "getitem"})
+# These only move the elements of their first argument.
+MOVES = RESHAPES | PERMUTES | EXPANDS | REPEATS | SPLITS | PICKS
+
+CONTRACTIONS = frozenset({
+    "linear", "matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot",
+    "linalg_vecdot",
+})  # fmt: skip
+PRODUCTS = CONTRACTIONS | {"mul", "multiply", "addcmul"}
+# These add or assemble their arguments.
+GATHERS = frozenset({
+    "add", "sum", "stack", "cat", "concat", "concatenate", "copy", "select_scatter",
+    "slice_scatter",
+})  # fmt: skip
+
+# The value of every element, or the argument that holds it. Tensor arguments only give a shape.
+FILLS: dict[str, float | str | None] = {
+    name: value
+    for word, value in {"zeros": 0.0, "ones": 1.0, "full": "fill_value", "empty": None}.items()
+    for name in (word, f"{word}_like", f"new_{word}")
+}
+
+
+@cache
+def _name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        namespace, _, word = target._schema.name.partition("::")
+        return word.removesuffix("_") if namespace == "aten" else target._schema.name
+    return getattr(target, "__name__", "")
+
+
+def name(node: Node) -> str:
+    """The op's name, or "" for an input or output of the graph."""
+    return _name(node.target) if node.op == "call_function" else ""
+
+
+@cache
+def _parameters(target: torch._ops.OpOverload) -> tuple[tuple[str, Any], ...]:
+    return tuple((a.name, a.default_value) for a in target._schema.arguments)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The node's arguments by their names in the schema, with defaults; `self` is `input`."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return dict(zip(("input", "index"), node.args, strict=False))
+    parameters = _parameters(node.target)
+    given = dict(parameters) | dict(zip((p for p, _ in parameters), node.args, strict=False))
+    return {"input" if key == "self" else key: item for key, item in (given | node.kwargs).items()}
+
+
+@cache
+def _mutable(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def mutates(node: Node) -> bool:
+    return _mutable(node.target) and name(node) != "detach"
+
+
+def holds_tensors(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+
+
+def data_inputs(node: Node) -> list[Node]:
+    """The inputs whose values matter, and not only their shape or dtype."""
+    word = name(node)
+    if word in FILLS or word in ("sym_size", "sym_numel"):
+        return []
+    if word in RESHAPES or word in EXPANDS:
+        return node.all_input_nodes[:1]
+    return [argument for argument in node.all_input_nodes if holds_tensors(argument)]
+
+
+def data_users(node: Node) -> list[Node]:
+    return [user for user in node.users if user.op == "output" or node in data_inputs(user)]
+
+
+def dtype(node: Node) -> torch.dtype:
+    value = node.meta["val"]
+    return (value if isinstance(value, torch.Tensor) else value[0]).dtype
+
+
+def aliased_inputs(node: Node) -> list[Node]:
+    """The inputs that this node may write to, or return a view of."""
+    if name(node) in ("getitem", "dropout"):
+        first = node.all_input_nodes[0]
+        return [first] if name(node) == "dropout" or aliased_inputs(first) else []
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    found: list[Node] = []
+    for declared, given in zip(
+        node.target._schema.arguments, arguments(node).values(), strict=True
+    ):
+        if declared.alias_info is not None:
+            map_arg(given, found.append)  # type: ignore[arg-type]
+    return found

@@ -1,0 +1,83 @@
+"""Finds the tensors that could be streams: [..., M, H], and projected by constant weights."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from mhc_export.capture import aten
+from mhc_export.capture.facts import Facts
+from mhc_export.capture.region import Geometry
+
+_MAX_NODES = 256  # looked at around each tensor, which keeps the search linear
+
+
+@dataclass(frozen=True)
+class Candidate:
+    root: Node
+    geometry: Geometry
+    projection: Node
+    # The streams are summed with weights that come from their own projection. If that is not
+    # captured, it is worth reporting.
+    resembles_mhc: bool
+
+
+def candidates(facts: Facts) -> Iterator[Candidate]:
+    for root, views in list(facts.views.items()):
+        if root in facts.constants or root in facts.fills or not facts.numel(root):
+            continue
+        for m, h in facts.stream_sizes(views) if aten.dtype(root).is_floating_point else []:
+            projection, weighed = _explore(facts, root, h)
+            if projection:
+                geometry = Geometry(facts.numel(root) // (m * h), m, h, aten.dtype(root))
+                yield Candidate(
+                    root, geometry, projection, weighed and _has_stream_axis(facts, views, geometry)
+                )
+
+
+def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> bool:
+    """False for what may be a plain [batch, short fixed sequence, width] tensor."""
+    shapes = [facts.shape(view) for view in views]
+    return any(len(shape) > 3 or shape[-1] == geometry.m * geometry.h for shape in shapes)
+
+
+def _explore(facts: Facts, root: Node, h: int) -> tuple[Node | None, bool]:
+    """Follow what is computed from `root` and constants alone."""
+    numel = facts.numel(root)
+    plain: set[Node] = set()
+    projected: set[Node] = set()
+    projection = None
+    queue, seen = [(facts.order[root], root)], {root}
+    while queue and len(plain) + len(projected) < _MAX_NODES:
+        _, node = heapq.heappop(queue)
+        inputs = [] if node is root else aten.data_inputs(node)
+        weights = [n for n in inputs if n in facts.constants or n in facts.fills]
+        if not all(n in plain or n in projected or n in weights for n in inputs):
+            continue
+        word = aten.name(node)
+        weighs_streams = (
+            word in aten.PRODUCTS
+            and any(n in plain and facts.numel(n) >= numel for n in inputs)
+            and (word in aten.CONTRACTIONS or _is_summed(facts, node))
+        )
+        if any(n in projected for n in inputs):
+            if weighs_streams:
+                return projection, True
+            projected.add(node)
+        elif weighs_streams and any(facts.numel(n) >= h for n in weights):
+            projection = projection or node
+            projected.add(node)
+        elif facts.numel(node) <= numel:
+            plain.add(node)
+        else:
+            continue
+        for user in aten.data_users(node):
+            if user not in seen and aten.holds_tensors(user) and user.op != "output":
+                seen.add(user)
+                heapq.heappush(queue, (facts.order[user], user))
+    return projection, False
+
+
+def _is_summed(facts: Facts, node: Node) -> bool:
+    return any(aten.name(user) in ("sum", "mean") for user in facts.consumers(node))

@@ -1,0 +1,130 @@
+"""Facts about one graph that every matcher needs: order, sizes, constants, views."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from mhc_export.capture import aten
+from mhc_export.spec import MAX_STREAMS
+
+
+class Facts:
+    """`stored` has the path and value of each graph input that is a constant of the model."""
+
+    def __init__(self, graph: Graph, stored: Mapping[Node, tuple[str, torch.Tensor]]) -> None:
+        self.graph, self.stored = graph, stored
+        self.order = {node: index for index, node in enumerate(graph.nodes)}
+        # Every node that a matcher has looked at.
+        self.touched: set[Node] = set()
+        self._shapes: dict[Node, Any] = {}
+        self._numbers: dict[sympy.Expr, int | None] = {}
+        primes = (int(sympy.nextprime(1 << 31, n)) for n in itertools.count(1))
+        self._stand_ins: dict[sympy.Symbol, int] = defaultdict(lambda: next(primes))
+
+        self.constants: set[Node] = set(self.stored)
+        # Tensors made from constants and sizes alone, such as zeros with a token axis.
+        self.fills: set[Node] = set()
+        self._roots: dict[Node, Node] = {}
+        self.views: dict[Node, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            self._classify(node)
+
+    def _classify(self, node: Node) -> None:
+        if not aten.holds_tensors(node):
+            return
+        inputs = aten.data_inputs(node)
+        if node.op == "call_function" and _is_pure(node):
+            if all(argument in self.constants for argument in node.all_input_nodes):
+                self.constants.add(node)
+            elif all(argument in self.constants or argument in self.fills for argument in inputs):
+                self.fills.add(node)
+        if isinstance(node.meta["val"], torch.Tensor):
+            root = self._roots[inputs[0]] if self._is_view(node) else node
+            self._roots[node] = root
+            self.views[root].append(node)
+
+    def _is_view(self, node: Node) -> bool:
+        word = aten.name(node)
+        if word not in aten.RESHAPES and word not in aten.EXPANDS:
+            return False
+        source = node.all_input_nodes[0]
+        if word in aten.CASTS:
+            widened = aten.dtype(node) is torch.float32 and aten.dtype(source).itemsize == 2
+            if widened and aten.dtype(source).is_floating_point:
+                return True
+        same = aten.dtype(node) is aten.dtype(source) and self.numel(node) == self.numel(source)
+        return same and _is_pure(node)
+
+    def root(self, node: Node) -> Node:
+        """The earliest tensor with the same values in the same order. `views` is the inverse."""
+        return self._roots.get(node, node)
+
+    def consumers(self, node: Node) -> list[Node]:
+        """The nodes that use this tensor, looking through its views."""
+        views = self.views[self.root(node)]
+        users = dict.fromkeys(user for view in views for user in aten.data_users(view))
+        return [user for user in users if user not in views]
+
+    def number(self, size: Any) -> Any:
+        """A size, with a large prime for each dynamic axis so that none coincide; else None."""
+        if not isinstance(size, torch.SymInt):
+            return size if isinstance(size, int) else None
+        expression = size.node.expr
+        if expression not in self._numbers:
+            symbols = sorted(expression.free_symbols, key=str)
+            value = expression.subs({symbol: self._stand_ins[symbol] for symbol in symbols})
+            self._numbers[expression] = int(value) if value.is_Integer else None
+        return self._numbers[expression]
+
+    def shape(self, node: Node) -> Any:
+        """The node's shape in terms of `number`; a list of shapes if it has several results."""
+        if node not in self._shapes:
+            value = node.meta["val"]
+            shapes = [
+                tuple(self.number(size) or 0 for size in getattr(tensor, "shape", ()))
+                for tensor in (value if isinstance(value, list | tuple) else [value])
+            ]
+            self._shapes[node] = shapes if isinstance(value, list | tuple) else shapes[0]
+        return self._shapes[node]
+
+    def numel(self, node: Node) -> int:
+        shape = self.shape(node)
+        return math.prod(shape) if isinstance(shape, tuple) else 0
+
+    def stream_sizes(self, nodes: Iterable[Node]) -> list[tuple[int, int]]:
+        """Each (M, H) that the last two dimensions of one of these tensors could be."""
+        tails = ([size for size in self.shape(node) if size != 1][-2:] for node in nodes)
+        pairs = (tail for tail in tails if len(tail) == 2)
+        return list(
+            dict.fromkeys((m, h) for m, h in pairs if 1 < m <= MAX_STREAMS and 1 < h < 1 << 31)
+        )
+
+    def value(self, node: Node, memo: dict[Node, Any]) -> Any:
+        """The value of a constant node. `memo` collects it and all that it is made from."""
+        if node not in memo:
+            if node in self.stored:
+                memo[node] = self.stored[node][1].detach().cpu()
+            else:
+                args, kwargs = map_arg((node.args, node.kwargs), lambda n: self.value(n, memo))
+                on_cpu = {**kwargs, "device": "cpu"} if kwargs.get("device") else kwargs
+                memo[node] = node.target(*args, **on_cpu)  # type: ignore[operator]
+            self.touched.add(node)
+        return memo[node]
+
+
+def _is_pure(node: Node) -> bool:
+    if aten.name(node) == "getitem":
+        return True
+    if aten.name(node) == "dropout":
+        return not aten.arguments(node)["train"]
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return False
+    return not aten.mutates(node) and torch.Tag.nondeterministic_seeded not in target.tags

@@ -1,0 +1,148 @@
+"""Fuses the `torch.ops.mhc` nodes of a graph with each other and with their neighbours."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from torch.fx import Node
+
+from mhc_export.capture import aten, formulas
+from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.editor import MODULE
+from mhc_export.capture.facts import Facts
+from mhc_export.capture.grid import Grid
+from mhc_export.capture.match import Constant, Match, module_of, settle
+from mhc_export.capture.probe import probe_norm
+from mhc_export.capture.region import Geometry, Region
+from mhc_export.ops import OP_OF_TARGET
+from mhc_export.reference import stream_count
+from mhc_export.spec import OPS, Kind, Recipe, Size, Slot, Spec
+from mhc_export.tensors import STREAM_DTYPES, TORCH_DTYPES
+
+
+def spec_of(node: Node) -> Spec:
+    """What a `torch.ops.mhc` node computes."""
+    op = OP_OF_TARGET[node.target]
+    values = {slot: arg.meta["val"] for slot, arg in zip(op.inputs, node.args, strict=True)}  # type: ignore[union-attr]
+    residual = values[Slot.RESIDUAL]
+    size = Size(
+        int(stream_count(op, values)), int(residual.shape[-1]), STREAM_DTYPES[residual.dtype]
+    )
+    return Spec(op, size, Recipe(**node.kwargs))  # type: ignore[arg-type]
+
+
+def fuse(facts: Facts) -> list[Match]:
+    """A match for every op in the graph, fused as far as is exact."""
+    done: list[Match] = []
+    posts: dict[Node, Match] = {}  # not yet fused, by their output
+    for node in facts.graph.nodes:
+        if node.target not in OP_OF_TARGET or not node.users:
+            continue
+        match = _with_equal_streams(facts, _with_norm(facts, _as_match(facts, node)))
+        if match.spec.op.kind is Kind.POST:
+            posts[node] = match
+            continue
+        streams = facts.root(match.node(Slot.RESIDUAL))
+        if streams in posts and (boundary := _boundary(facts, posts[streams], match)):
+            match = boundary
+            del posts[streams]
+        done.append(match)
+    return done + list(posts.values())
+
+
+def _as_match(facts: Facts, node: Node) -> Match:
+    spec = spec_of(node)
+    inputs: dict[Slot, Node | Constant] = {}
+    for slot, argument in zip(spec.op.inputs, node.args, strict=True):
+        assert isinstance(argument, Node)
+        inputs[slot] = argument
+        if slot.is_parameter and argument in facts.constants and argument not in facts.stored:
+            sources: dict[Node, object] = {}
+            inputs[slot] = Constant.made_from(facts, facts.value(argument, sources), sources)
+    outputs = {spec.op.outputs[0]: node}
+    if len(spec.op.outputs) > 1:
+        outputs = {spec.op.outputs[user.args[1]]: user for user in node.users}  # type: ignore[index]
+    residual = node.args[spec.op.inputs.index(Slot.RESIDUAL)].meta["val"]  # type: ignore[union-attr]
+    tokens = tuple(residual.shape[: -1 if spec.op.equal else -2])
+    return Match(spec, tokens, inputs, outputs, module=node.meta.get(MODULE, module_of(node)))
+
+
+def _geometry(facts: Facts, match: Match, m: int) -> Geometry:
+    size = match.spec.size
+    tokens = math.prod(facts.number(axis) or 0 for axis in match.tokens)
+    return Geometry(tokens, m, size.h, TORCH_DTYPES[size.dtype])
+
+
+def _with_norm(facts: Facts, match: Match) -> Match:
+    """Take in an RMSNorm that is the only consumer of the collapse."""
+    op, geometry = match.spec.op, _geometry(facts, match, m=1)
+    hidden = match.outputs.get(op.outputs[-1])
+    if op.norm or op.kind is Kind.POST or hidden is None:
+        return match
+
+    def read(grid: Grid) -> tuple[formulas.Term, float] | None:
+        with suppress(NoMatchError):
+            if geometry.fits(grid, Slot.HIDDEN):
+                return formulas.read_rms_norm(grid.cells.flat[0], geometry.h)
+        return None
+
+    def is_weighted(grid: Grid) -> bool:
+        return bool((found := read(grid)) and found[0].weights)
+
+    region = Region(facts, geometry, {Slot.HIDDEN: hidden}, until=is_weighted)
+    norms = [(node, found) for node, grid in region.grids() if (found := read(grid))]
+    for node, (term, eps) in sorted(norms, key=lambda item: not item[1][0].weights):
+        output, dtype = settle(facts, node, geometry.dtype)
+        inside = region.interior([node]) | set(facts.views[hidden])
+        private = all(user in inside for n in inside - {node} for user in aten.data_users(n))
+        if private and dtype is geometry.dtype:
+            weight = term.vector(geometry.h, term.coefficient)
+            with suppress(NoMatchError):
+                probe_norm(region, node, weight, eps)
+                recipe = replace(match.spec.recipe, norm_eps=eps)
+                constant = Constant.made_from(facts, weight, region.constants)
+                return replace(
+                    match,
+                    spec=replace(match.spec, op=replace(op, norm=True), recipe=recipe),
+                    inputs={**match.inputs, Slot.NORM_WEIGHT: constant},
+                    outputs={**match.outputs, op.outputs[-1]: output},
+                )
+    return match
+
+
+def _with_equal_streams(facts: Facts, match: Match) -> Match:
+    """Read one tensor in place of M copies of it."""
+    op, geometry = match.spec.op, _geometry(facts, match, match.spec.size.m)
+    copies = facts.root(match.node(Slot.RESIDUAL))
+    sources = {facts.root(node) for node in aten.data_inputs(copies)}
+    if op.equal or op.has_head or len(sources) != 1:
+        return match
+    (source,) = sources
+    if facts.numel(source) * geometry.m != facts.numel(copies) or source in facts.constants:
+        return match
+    region = Region(facts, geometry, {Slot.X: source}, within={copies})
+    if region.holds(copies, Slot.RESIDUAL) != geometry.symbols(Slot.X) * geometry.m:
+        return match
+    spec = replace(match.spec, op=replace(op, equal=True))
+    return replace(match, spec=spec, inputs={**match.inputs, Slot.RESIDUAL: source})
+
+
+def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:
+    first, second = post.spec.op, after.spec.op
+    if second.has_post or post.spec.size != after.spec.size:
+        return None
+    outputs = dict(after.outputs)
+    if second.has_pre:
+        if first.has_comb != second.has_comb:
+            return None
+        op = replace(second, kind=Kind.POST_PRE, equal=first.equal)
+        outputs |= post.outputs
+    else:
+        if len(facts.consumers(post.outputs[Slot.RESIDUAL_OUT])) > 1:
+            return None
+        op = replace(second, kind=Kind.POST_HEAD, mix=first.mix, equal=first.equal)
+    inputs = {**after.inputs, **post.inputs}
+    fused = replace(after, spec=replace(after.spec, op=op), inputs=inputs, outputs=outputs)
+    return (
+        replace(fused, tokens=post.tokens) if op.name in OPS and fused.is_placeable(facts) else None
+    )

@@ -1,0 +1,238 @@
+"""Symbolic tensors: expressions on the small axes, with the token and width axes left abstract.
+
+Every dimension is a product of factors, each of a known kind. The kinds, and not the sizes, say
+which axis is which, so sizes may coincide. Whatever would move data between tokens, or between
+positions along the width, is refused.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mhc_export.capture import algebra
+from mhc_export.capture.algebra import Expr, NoMatchError
+
+_ACROSS_TOKENS = "it mixes values across tokens"
+
+
+class Axis(Enum):
+    TOKEN = auto()
+    SMALL = auto()  # streams, gates, rows of fn: each position has its own expression
+    WIDTH = auto()
+
+
+class Factor(NamedTuple):
+    axis: Axis
+    size: int
+
+
+Dim = tuple[Factor, ...]  # outermost first; empty for size 1
+
+
+def _merged(factors: Iterable[Factor]) -> Dim:
+    result: list[Factor] = []
+    for axis, size in factors:
+        if result and result[-1].axis is axis:
+            result[-1] = Factor(axis, result[-1].size * size)
+        elif size != 1:
+            result.append(Factor(axis, size))
+    return tuple(result)
+
+
+def extent(dim: Dim, axis: Axis | None = None) -> int:
+    """The size of a dimension, or of its factors of one kind."""
+    return math.prod(size for kind, size in dim if axis is None or kind is axis)
+
+
+def small(size: int) -> Dim:
+    return (Factor(Axis.SMALL, size),) if size != 1 else ()
+
+
+def cell_array(expressions: Sequence[Expr]) -> np.ndarray:
+    return np.fromiter(expressions, dtype=object, count=len(expressions))
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    cells: np.ndarray  # of Expr, with one axis for each dimension: its small factors
+    dims: tuple[Dim, ...]
+
+    @classmethod
+    def dense(cls, cells: Sequence[Expr], tokens: int, width: int, shape: Sequence[int]) -> "Grid":
+        """The tensor that is [tokens, cells, width] in row-major order."""
+        sizes = (tokens, len(cells), width)
+        flat = _merged(Factor(axis, size) for axis, size in zip(Axis, sizes, strict=True))
+        return cls(cell_array(cells), (flat,)).reshape(shape)
+
+    @property
+    def factors(self) -> Dim:
+        return _merged(factor for dim in self.dims for factor in dim)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(extent, self.dims))
+
+    def size(self, axis: Axis) -> int:
+        return math.prod(extent(dim, axis) for dim in self.dims)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is [tokens, cells, width] in row-major order, each of them optional."""
+        order = [factor.axis.value for factor in self.factors]
+        return order == sorted(order)
+
+    def map(self, function: Callable[[Expr], Expr]) -> "Grid":
+        cells = cell_array([function(cell) for cell in self.cells.flat])
+        return Grid(cells.reshape(self.cells.shape), self.dims)
+
+    def reshape(self, shape: Sequence[int]) -> "Grid":
+        pending = list(reversed(self.factors))
+        dims = []
+        for size in shape:
+            dim = []
+            while size != 1 and pending:
+                axis, available = pending.pop()
+                taken = min(size, available)
+                if size % taken or available % taken or (axis is Axis.WIDTH and taken < available):
+                    raise NoMatchError("it regroups the streams' elements")
+                if taken < available:
+                    pending.append(Factor(axis, available // taken))
+                dim.append(Factor(axis, taken))
+                size //= taken
+            dims.append(tuple(dim))
+        if pending or tuple(map(extent, dims)) != tuple(shape):
+            raise NoMatchError("it changes the number of elements")
+        return Grid(self.cells.reshape([extent(dim, Axis.SMALL) for dim in dims]), tuple(dims))
+
+    def padded(self, rank: int) -> "Grid":
+        """With leading dimensions of size 1."""
+        missing = rank - len(self.dims)
+        return Grid(self.cells[(None,) * missing + (...,)], ((),) * missing + self.dims)
+
+    def permute(self, order: Sequence[int]) -> "Grid":
+        tokens = [d for d in order if extent(self.dims[d], Axis.TOKEN) > 1]
+        if tokens != sorted(tokens):
+            raise NoMatchError("it reorders the tokens")
+        return Grid(self.cells.transpose(order), tuple(self.dims[d] for d in order))
+
+    def with_dim(self, d: int, dim: Dim, cells: np.ndarray) -> "Grid":
+        dims = list(self.dims)
+        dims[d] = dim
+        return Grid(cells, tuple(dims))
+
+    def _unit(self, d: int) -> Dim:
+        """What dimension `d` is a list of: single cells, or whole streams."""
+        dim = self.dims[d]
+        unit = dim[1:] if dim and dim[0].axis is Axis.SMALL else dim
+        if extent(unit, Axis.TOKEN) > 1:
+            raise NoMatchError(_ACROSS_TOKENS)
+        if len(unit) > 1:
+            raise NoMatchError("it regroups the streams' elements")
+        return unit
+
+    def take(self, d: int, positions: Sequence[int]) -> "Grid":
+        if positions == range(extent(self.dims[d])):
+            return self
+        unit = self._unit(d)
+        step = extent(unit)
+        if step > 1:
+            run = isinstance(positions, range) and positions.step == 1
+            if not run or not positions or positions[0] % step or len(positions) % step:
+                raise NoMatchError("it takes a part of the width")
+            positions = range(positions[0] // step, (positions[0] + len(positions)) // step)
+        return self.with_dim(d, small(len(positions)) + unit, self.cells.take(positions, d))
+
+    def reduce(self, dims: Iterable[int], combine: Callable[[Iterable[Expr]], Expr]) -> "Grid":
+        """Combine along these dimensions, keeping them with size 1."""
+        chosen = sorted({d % len(self.dims) for d in dims})
+        factors = tuple(factor for d in chosen for factor in self.dims[d])
+        if extent(factors, Axis.TOKEN) > 1:
+            raise NoMatchError(_ACROSS_TOKENS)
+        grid = self
+        if extent(factors, Axis.WIDTH) > 1:
+            if combine is not algebra.total:
+                raise NoMatchError("it applies a non-linear function to the streams")
+            grid = self.map(algebra.sum_over_width)
+        kept = [d for d in range(len(self.dims)) if d not in chosen]
+        rows = grid.cells.transpose(kept + chosen).reshape(-1, extent(factors, Axis.SMALL))
+        result = tuple(() if d in chosen else dim for d, dim in enumerate(self.dims))
+        cells = cell_array([combine(row) for row in rows])
+        return Grid(cells.reshape([extent(dim, Axis.SMALL) for dim in result]), result)
+
+
+Operand = Grid | torch.Tensor | float
+
+
+def concatenate(parts: Sequence[Operand], d: int) -> Grid:
+    grids = [part for part in parts if isinstance(part, Grid)]
+    if len(grids) < len(parts):
+        raise NoMatchError("it joins the streams or gates with a constant")
+    unit = grids[0]._unit(d)
+    if len({(grid._unit(d), grid.with_dim(d, (), grid.cells).dims) for grid in grids}) > 1:
+        raise NoMatchError("it joins tensors of different layouts")
+    cells = np.concatenate([grid.cells for grid in grids], d)
+    return grids[0].with_dim(d, small(cells.shape[d]) + unit, cells)
+
+
+def combine(operation: np.ufunc, a: Operand, b: Operand, max_cells: int) -> Grid:
+    """An elementwise operation with broadcasting. At least one operand is a Grid."""
+    shapes = [x.shape if isinstance(x, Grid | torch.Tensor) else () for x in (a, b)]
+    rank = max(map(len, shapes))
+    operands = [x.padded(rank) if isinstance(x, Grid) else x for x in (a, b)]
+    grids = [x for x in operands if isinstance(x, Grid)]
+    dims = []
+    for d in range(rank):
+        # A dimension that is only small yields to one that holds tokens or the width.
+        found = sorted((g.dims[d] for g in grids if g.dims[d]), key=lambda x: x == small(extent(x)))
+        sizes = (shape[d - rank] for shape in shapes if rank - d <= len(shape))
+        dims.append(found[0] if found else small(max(sizes)))
+    if math.prod(extent(dim, Axis.SMALL) for dim in dims) > max_cells:
+        raise NoMatchError("it has more outputs than mHC has gates")
+    result = Grid(operation(*(_cells(x, dims) for x in operands)), tuple(dims))
+    if not rank:
+        return Grid(cell_array([result.cells]).reshape(()), ())  # type: ignore[list-item]
+    if result.size(Axis.TOKEN) != grids[0].size(Axis.TOKEN):
+        raise NoMatchError(_ACROSS_TOKENS)
+    if result.size(Axis.WIDTH) > max(grid.size(Axis.WIDTH) for grid in grids):
+        raise NoMatchError("it mixes values along the width")
+    return result
+
+
+def _cells(x: Operand, dims: Sequence[Dim]) -> np.ndarray:
+    """The cells of `x`, ready to broadcast against a grid with these dimensions."""
+    if isinstance(x, torch.Tensor):
+        return _constant_cells(x.reshape((1,) * (len(dims) - x.dim()) + tuple(x.shape)), dims)
+    if not isinstance(x, Grid):
+        return cell_array([algebra.number(x)]).reshape((1,) * len(dims))
+    cells = x.cells
+    for d, (own, wanted) in enumerate(zip(x.dims, dims, strict=True)):
+        if own and own != wanted:
+            first = cells.take([0], d)
+            if own != small(extent(own)) or not (cells == first).all():
+                raise NoMatchError("it pairs axes of different meaning")
+            cells = first
+    return cells
+
+
+def _constant_cells(tensor: torch.Tensor, dims: Sequence[Dim]) -> np.ndarray:
+    present = [dim if size != 1 else () for dim, size in zip(dims, tensor.shape, strict=True)]
+    factors = [factor for dim in present for factor in dim]
+    tensor = tensor.reshape([factor.size for factor in factors])
+    for d, factor in enumerate(factors):
+        if factor.axis is Axis.TOKEN:
+            first = tensor.narrow(d, 0, 1)
+            if not (tensor == first).all():
+                raise NoMatchError("it uses a constant that differs between tokens")
+            tensor = first
+    widths = [d for d, factor in enumerate(factors) if factor.axis is Axis.WIDTH]
+    if widths:
+        rows = tensor.movedim(widths[0], -1).reshape(-1, factors[widths[0]].size)
+        cells = [algebra.weight(row) for row in rows]
+    else:
+        cells = [algebra.number(value) for value in tensor.flatten().tolist()]
+    return cell_array(cells).reshape([extent(dim, Axis.SMALL) for dim in present])

@@ -1,0 +1,118 @@
+"""Runs a region's own ATen nodes and their replacement in fp64, and compares them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from mhc_export import reference
+from mhc_export.capture import aten
+from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.grid import Axis, Grid, extent
+from mhc_export.capture.match import Constant, Match
+from mhc_export.capture.region import Region
+from mhc_export.spec import Slot
+
+_TOLERANCE = 1e-9  # relative to each token's largest value
+_MAX_TOKENS = 16  # a region with more, or with dynamic axes, is run on one token per magnitude
+
+
+def probe(region: Region, match: Match) -> None:
+    """Raise NoMatchError unless the outputs that `region` computes equal the op's."""
+    spec = match.spec
+    outputs = {slot: node for slot, node in match.outputs.items() if region.is_grid(node)}
+
+    def oriented(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+        return {slot: t.mT if slot in match.transposed else t for slot, t in tensors.items()}
+
+    for magnitudes in _batches(region, spec.recipe.rms_eps):
+        inputs = {}
+        for seed, slot in enumerate(spec.op.inputs):
+            shape, given = spec.shape(slot, (len(magnitudes),)), match.inputs[slot]
+            if isinstance(given, Constant):
+                inputs[slot] = given.value.double().expand(shape)
+            else:
+                inputs[slot] = _random(shape, magnitudes if slot.is_stream else None, seed)
+        expected = oriented(reference.run(spec.op, spec.recipe, inputs))
+        _compare(region, oriented(inputs), {node: expected[slot] for slot, node in outputs.items()})
+
+
+def probe_norm(region: Region, node: Node, weight: Tensor, eps: float) -> None:
+    """Raise NoMatchError unless `node` is this RMSNorm of the region's seed."""
+    for magnitudes in _batches(region, eps):
+        x = _random((len(magnitudes), len(weight)), magnitudes, 0)
+        _compare(region, {Slot.HIDDEN: x}, {node: reference.rms_norm(x, eps) * weight})
+
+
+def _batches(region: Region, eps: float) -> Iterator[Tensor]:
+    """Each token's magnitude, for as many runs as it takes to cover them all."""
+    magnitudes = torch.tensor([1.0, math.sqrt(eps) or 1e-6, 1e-3, 1e3])
+    tokens = region.geometry.tokens if region.geometry.tokens <= _MAX_TOKENS else len(magnitudes)
+    for start in range(0, len(magnitudes), tokens):
+        yield magnitudes[torch.arange(start, start + tokens) % len(magnitudes)]
+
+
+def _random(shape: tuple[int, ...], magnitudes: Tensor | None, seed: int) -> Tensor:
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).double()
+    return values if magnitudes is None else values * magnitudes.view(-1, *[1] * (len(shape) - 1))
+
+
+def _compare(
+    region: Region, inputs: Mapping[Slot, Tensor], expected: Mapping[Node, Tensor]
+) -> None:
+    tokens = len(next(inputs[slot] for slot in region.seeds))
+    values = _run(region, inputs, list(expected), tokens)
+    for node, tensor in expected.items():
+        got, wanted = values[node].reshape(tokens, -1), tensor.reshape(tokens, -1)
+        peak = wanted.abs().amax(1, keepdim=True).nan_to_num(1.0).clamp_min(1e-300)
+        if not torch.allclose(got / peak, wanted / peak, 0, _TOLERANCE, equal_nan=True):
+            raise NoMatchError(f"{node.name} differs from its replacement in fp64")
+
+
+def _run(
+    region: Region, inputs: Mapping[Slot, Tensor], outputs: list[Node], tokens: int
+) -> dict[Node, Any]:
+    """The values of the nodes up to `outputs`, with no rounding below fp64."""
+    values: dict[Node, Any] = {
+        node: inputs[slot].reshape(_shape(region.values[node], tokens))
+        for node, slot in region.given.items()
+    }
+
+    def argument(item: Any) -> Any:
+        if isinstance(item, torch.dtype):
+            return torch.float64
+        if isinstance(item, Node):
+            item = values[item] if item in values else region.argument(item)
+        return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
+
+    for node in sorted(region.interior(outputs), key=region.facts.order.__getitem__):
+        word = aten.name(node)
+        if word in aten.FILLS:
+            cell = region.values[node].cells.flat[0]
+            fill = cell.constant if cell.is_number else math.nan
+            values[node] = torch.full(
+                _shape(region.values[node], tokens), fill, dtype=torch.float64
+            )
+        elif word in aten.RESHAPES or word in aten.EXPANDS:
+            move = Tensor.reshape if word in aten.RESHAPES else Tensor.expand
+            values[node] = move(argument(node.args[0]), _shape(region.values[node], tokens))
+        else:
+            args, kwargs = map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
+            try:
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            except RuntimeError as error:
+                raise NoMatchError(f"{node.name} cannot be run on probes: {error}") from error
+    return values
+
+
+def _shape(grid: Grid, tokens: int) -> list[int]:
+    """The grid's shape for this many tokens; fewer than traced all go to the last token axis."""
+    if tokens == grid.size(Axis.TOKEN):
+        return list(grid.shape)
+    shape = [extent(dim) // extent(dim, Axis.TOKEN) for dim in grid.dims]
+    shape[max(d for d, dim in enumerate(grid.dims) if extent(dim, Axis.TOKEN) > 1)] *= tokens
+    return shape

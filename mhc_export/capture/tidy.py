@@ -1,0 +1,75 @@
+"""Removes what only hides a graph's meaning: wrappers, asserts, needless dependencies."""
+
+import copy
+import operator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from mhc_export.capture import aten
+
+
+def tidied_graph(program: ExportedProgram) -> Graph:
+    """A copy of the program's graph, with the same behaviour for inference."""
+    graph = copy.deepcopy(program.graph)
+    pending = list(graph.nodes)
+    for node in pending:
+        word = aten.name(node)
+        if word == "wrap_with_set_grad_enabled":
+            pending += _inline(program, graph, node, body=1)
+        elif word == "wrap_with_autocast" and not node.args[2]:
+            pending += _inline(program, graph, node, body=4)
+        elif word == "_assert_tensor_metadata":
+            graph.erase_node(node)
+        elif word == "type_as":
+            node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], aten.dtype(node))
+        elif word == "rms_norm" and (args := aten.arguments(node))["eps"] is None:
+            eps = torch.finfo(torch.promote_types(aten.dtype(node), torch.float32)).eps
+            node.args, node.kwargs = tuple((args | {"eps": eps}).values()), {}
+    _read_sizes_early(graph)
+    return graph
+
+
+def _inline(program: ExportedProgram, graph: Graph, call: Node, body: int) -> list[Node]:
+    holder: Any = call.args[body]
+    inner = program.graph_module.get_submodule(holder.target).graph
+    copies: dict[Node, Any] = dict(
+        zip(inner.find_nodes(op="placeholder"), call.args[body + 1 :], strict=True)
+    )
+    operands = len(copies)
+    with graph.inserting_before(call):
+        results: Any = graph.graph_copy(inner, copies)
+    added = list(copies.values())[operands:]
+    for node in added:
+        if node.op == "get_attr":
+            node.target = f"{holder.target}.{node.target}"
+    for user in list(call.users):
+        assert user.target is operator.getitem
+        user.replace_all_uses_with(results[user.args[1]])
+        graph.erase_node(user)
+    graph.erase_node(call)
+    if not holder.users:
+        graph.erase_node(holder)
+    return added
+
+
+def size_providers(graph: Graph) -> dict[Any, tuple[Node, int]]:
+    """For each dynamic size, the first tensor that has it, and the dimension."""
+    providers: dict[Any, tuple[Node, int]] = {}
+    for node in graph.nodes:
+        if isinstance(value := node.meta.get("val"), torch.Tensor):
+            for dim, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    providers.setdefault(size.node.expr, (node, dim))
+    return providers
+
+
+def _read_sizes_early(graph: Graph) -> None:
+    """A size read from a tensor inside a site would keep that tensor alive."""
+    providers = size_providers(graph)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        size = node.meta.get("val")
+        if isinstance(size, torch.SymInt) and size.node.expr in providers:
+            node.args = providers[size.node.expr]

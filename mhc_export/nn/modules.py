@@ -1,0 +1,63 @@
+"""mHC as PyTorch modules. They run the reference maths, which export captures like any other."""
+
+import torch
+from torch import Tensor, nn
+
+from mhc_export import reference
+from mhc_export.spec import Kind, Op, Recipe, Slot
+
+
+def expand_streams(x: Tensor, streams: int) -> Tensor:
+    """[..., H] → [..., M, H]: M copies."""
+    return x.unsqueeze(-2).expand(*x.shape[:-1], streams, x.shape[-1]).contiguous()
+
+
+class _Gated(nn.Module):
+    op: Op
+
+    def __init__(self, streams: int, width: int, recipe: Recipe | None = None) -> None:
+        super().__init__()
+        self.streams, self.width, self.recipe = streams, width, recipe or Recipe()
+        fn, scale, base = (
+            self.op.shape(s, streams, width) for s in (Slot.FN, Slot.SCALE, Slot.BASE)
+        )
+        self.fn = nn.Parameter(torch.randn(fn) / fn[-1] ** 0.5)
+        self.scale = nn.Parameter(torch.full(scale, 0.01))
+        self.base = nn.Parameter(torch.zeros(base))
+
+    def _run(self, residual: Tensor) -> tuple[Tensor, ...]:
+        parameters = {Slot.FN: self.fn, Slot.SCALE: self.scale, Slot.BASE: self.base}
+        inputs = {Slot.RESIDUAL: residual, **parameters}
+        return tuple(reference.run(self.op, self.recipe, inputs).values())
+
+    def extra_repr(self) -> str:
+        return f"streams={self.streams}, width={self.width}"
+
+
+class HyperConnection(_Gated):
+    """The mix around one sublayer.
+
+    post, comb, x = connection(residual)
+    residual = connection.mix(sublayer(norm(x)), residual, post, comb)
+    """
+
+    op = Op(Kind.PRE)
+
+    def forward(self, residual: Tensor) -> tuple[Tensor, ...]:
+        """PRE: [..., M, H] → post [..., M, 1], comb [..., M, M] and layer_input [..., H]."""
+        return self._run(residual)
+
+    def mix(self, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        """POST: the new streams, from the sublayer's output `x`."""
+        inputs = {Slot.X: x, Slot.RESIDUAL: residual, Slot.POST: post, Slot.COMB: comb}
+        return reference.run(Op(Kind.POST), self.recipe, inputs)[Slot.RESIDUAL_OUT]
+
+
+class HyperHead(_Gated):
+    """The last collapse of the streams."""
+
+    op = Op(Kind.HEAD)
+
+    def forward(self, residual: Tensor) -> Tensor:
+        """[..., M, H] → [..., H]."""
+        return self._run(residual)[0]
