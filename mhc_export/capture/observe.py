@@ -1,0 +1,49 @@
+"""Runs a captured program, and shows each mHC op's inputs to a visitor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Interpreter, Node
+
+from mhc_export.capture.fuse import spec_of
+from mhc_export.ops import OP_OF_TARGET
+from mhc_export.spec import Slot, Spec
+
+# It may return outputs, which then stand for the op's.
+Visitor = Callable[[Node, Spec, dict[Slot, Tensor]], Mapping[Slot, Tensor] | None]
+
+
+class _Observer(Interpreter):
+    def __init__(self, program: ExportedProgram, visit: Visitor) -> None:
+        super().__init__(program.graph_module)
+        self.visit, self.extra_traceback = visit, False
+
+    def run_node(self, node: Node) -> Any:
+        if node.target in OP_OF_TARGET:
+            spec = spec_of(node)
+            tensors, _ = self.fetch_args_kwargs_from_env(node)
+            outputs = self.visit(node, spec, dict(zip(spec.op.inputs, tensors, strict=True)))
+            if outputs is not None:
+                results = tuple(outputs[slot] for slot in spec.op.outputs)
+                return results if len(results) > 1 else results[0]
+        return super().run_node(node)
+
+
+def run_observed(
+    program: ExportedProgram, inputs: Sequence[Tensor], visit: Visitor
+) -> tuple[Tensor, ...]:
+    """The program's outputs for these flat inputs."""
+    signature, given = program.graph_signature, iter(inputs)
+    stored = {**program.state_dict, **program.constants}
+    arguments = [
+        next(given) if spec.kind is InputKind.USER_INPUT else stored[spec.target]  # type: ignore[index]
+        for spec in signature.input_specs
+    ]
+    with torch.no_grad():
+        results = _Observer(program, visit).run(*arguments, enable_io_processing=False)
+    pairs = zip(signature.output_specs, results, strict=True)
+    return tuple(result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT)
