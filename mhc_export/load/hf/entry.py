@@ -1,0 +1,79 @@
+"""From a transformers folder, hub id or model to a `Loaded`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_export.errors import InputError
+from mhc_export.load.checkpoints import read_state_dict
+from mhc_export.load.hf import hub, only_mhc, pretrained
+from mhc_export.load.hf.cache import with_cache
+from mhc_export.load.hf.cache_layout import layout
+from mhc_export.load.hf.calling import without_cache
+from mhc_export.load.hf.config import architectures, read_config, skeleton
+from mhc_export.load.loaded import Loaded
+from mhc_export.load.options import LoadOptions
+from mhc_export.progress import step
+from mhc_export.tensors import TORCH_DTYPES
+
+
+def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
+    """`source` is a folder, a state dict with config.json beside it, or (a str) a hub id."""
+    if isinstance(source, str):
+        config_path = hub.config_file(source)
+    else:
+        config_path = (source if source.is_dir() else source.parent) / "config.json"
+    config = read_config(config_path)
+    _check(config, options)
+    if options.only_mhc:
+        if isinstance(source, str):
+            weights = hub.some_weights(source, only_mhc.may_be_needed)
+        else:
+            weights = read_state_dict(source, options, only_mhc.may_be_needed)
+        model = skeleton(architectures(config, config_path)[0], config, config_path)
+        dtype = _asked(options) or config.dtype or _narrowest(weights)
+        return only_mhc.stand_in(model, weights, dtype, inputs)
+    path = hub.weights_file(source) if isinstance(source, str) else source
+    with step("Reading weights"):
+        weights = read_state_dict(path, options)
+        model = pretrained.from_weights(config, config_path, weights, _asked(options))
+    return _called(model, inputs, options)
+
+
+def prepare(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
+    """`model` is left as it is."""
+    _check(model.config, options)
+    dtype = _asked(options)
+    if options.only_mhc:
+        empty = skeleton(type(model), model.config, type(model).__name__)
+        weights = {n: t for n, t in model.state_dict().items() if only_mhc.may_be_needed(n)}
+        return only_mhc.stand_in(empty, weights, dtype or model.dtype, inputs)
+    return _called(pretrained.in_dtype(model, dtype) if dtype else model, inputs, options)
+
+
+def _check(config: Any, options: LoadOptions) -> None:
+    """Refuse what the config alone rules out, before any weight is fetched or read."""
+    if options.only_mhc and options.kv_cache:
+        raise InputError("--only-mhc leaves no attention for --kv-cache. Give one of them.")
+    if options.only_mhc:
+        only_mhc.check_family(config)
+    else:
+        pretrained.check_unquantised(config)
+    if options.kv_cache:
+        layout(config)
+
+
+def _called(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
+    return (with_cache if options.kv_cache else without_cache)(model, inputs)
+
+
+def _asked(options: LoadOptions) -> torch.dtype | None:
+    return TORCH_DTYPES[options.dtype] if options.dtype else None
+
+
+def _narrowest(weights: Mapping[str, Tensor]) -> torch.dtype:
+    narrow = (tensor.dtype for tensor in weights.values() if tensor.dtype.itemsize == 2)
+    return next(narrow, torch.float32)
