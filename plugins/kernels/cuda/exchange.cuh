@@ -1,0 +1,107 @@
+// Adds up a tile's sums over the blocks of a cluster, always in the same order.
+//
+// Every block needs the few sums that lead to the hidden state. The rest, which give the gates and
+// C, go only to the token's owner: the block whose rank is the token's place in the tile.
+//
+// Rounds take turns in two buffers. A block sends round n + 2 only after it has received n + 1,
+// which each block sends only after a barrier that follows its last read of round n.
+#pragma once
+
+#include "kernels/cuda/projector.cuh"
+
+namespace mhc::cuda {
+
+template <int kBlocks, int kWarps, int kRows>
+class Exchange {
+ public:
+  static_assert(kBlocks >= kTileTokens, "every token of a tile needs an owner");
+  // A warp's sums: the rows' products, the streams' squares, and the hidden state's squares.
+  static constexpr int kHiddenSquares = kRows + 1;
+  using Sums = float[kWarps][kRows + 2][kTileTokens];
+
+  static MHC_DEVICE int rank() { return blockIdx.x % kBlocks; }
+
+  // A cluster barrier must come between this and the first Send.
+  MHC_DEVICE void Open() {
+    if (threadIdx.x < 2) mailboxes_[threadIdx.x].Open();
+  }
+
+  // Where warps leave their sums for a round.
+  MHC_DEVICE Sums& sums(int round) { return sums_[round % 2]; }
+
+  // Called by the whole block. Owners are sent the first `rows` products.
+  MHC_DEVICE void Send(int round, int rows) {
+    hw::SyncBlock();
+    hw::Mailbox& mailbox = mailboxes_[round % 2];
+    Inbox& inbox = inboxes_[round % 2];
+    const int thread = threadIdx.x;
+    if (thread == 0) {
+      const int owned = rank() < kTileTokens ? rows : 0;
+      mailbox.Expect(kBlocks * (kCommon * kTileTokens + owned) * sizeof(float));
+    }
+    if (thread < 2 * kCommon) {
+      const int slot = thread / 2, sum = slot < kPreRows ? slot : kRows + slot - kPreRows;
+      const int token = thread % 2 * 4;
+      float4 total = {};
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        const float4 part = reinterpret_cast<const float4&>(sums(round)[warp][sum][token]);
+        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      }
+      auto* place = reinterpret_cast<float4*>(&inbox.common[rank()][slot][token]);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) mailbox.Send((rank() + i) % kBlocks, place, total);
+    }
+    // The first warp is busy above, so it comes last here.
+    for (int i = (thread + kThreads - kWarp) % kThreads; i < rows * kTileTokens; i += kThreads) {
+      const int row = i / kTileTokens, token = i % kTileTokens;
+      mailbox.Send(token, &inbox.owned[rank()][row], SumOverWarps(sums(round), row, token));
+    }
+  }
+
+  MHC_DEVICE void Await(int round) { mailboxes_[round % 2].Await(round / 2); }
+
+  // The totals, after Await. Those of squares are added up by a whole warp, for each lane's token.
+  MHC_DEVICE float Squares(int round) const { return SharedTotal(round, kPreRows); }
+  MHC_DEVICE float HiddenSquares(int round) const { return SharedTotal(round, kPreRows + 1); }
+
+  MHC_DEVICE float PreProduct(int round, int row, int token) const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) total += inboxes_[round % 2].common[i][row][token];
+    return total;
+  }
+
+  MHC_DEVICE float OwnedProduct(int round, int row) const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) total += inboxes_[round % 2].owned[i][row];
+    return total;
+  }
+
+ private:
+  static constexpr int kThreads = kWarps * kWarp;
+  static constexpr int kPreRows = 4;
+  static constexpr int kCommon = kPreRows + 2;
+
+  struct alignas(16) Inbox {
+    float common[kBlocks][kCommon][kTileTokens];
+    float owned[kBlocks][kRows];
+  };
+
+  MHC_DEVICE float SharedTotal(int round, int slot) const {
+    const int lane = threadIdx.x % kWarp;
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kBlocks; i += 4) {
+      total += inboxes_[round % 2].common[i + lane % 4][slot][lane / 4];
+    }
+    return SumOverLanes<4>(total);
+  }
+
+  alignas(16) Sums sums_[2];
+  Inbox inboxes_[2];
+  hw::Mailbox mailboxes_[2];
+};
+
+}  // namespace mhc::cuda

@@ -1,0 +1,110 @@
+"""Runs ops on the emulated kernels, in a process of their own under AddressSanitizer."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import astuple, dataclass
+
+import torch
+
+from mhc_export import ops
+from mhc_export.runtimes.native import AUTO_SCHEDULE
+from mhc_export.spec import Slot
+from tests.cuda.emulator import build
+
+SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
+
+
+@dataclass(frozen=True)
+class Device:
+    """`emulator::Settings`, of machine.h."""
+
+    architecture: int = 90
+    processors: int = 32
+    shared_bytes: int = 227 * 1024
+    largest_cluster: int = 16
+    order: int = 0
+    edge_clusters: int = 0
+
+
+SMALL_HOPPER = Device()
+
+
+class RefusedError(Exception):
+    """The launcher's message."""
+
+
+class CrashError(Exception):
+    """What a sanitizer or the emulator reported."""
+
+
+class Emulator:
+    def __init__(self, *sizes, edit=None):
+        self._program = build.program(sizes, edit)
+        self._process = None
+
+    def __enter__(self):
+        self._errors = tempfile.TemporaryFile()
+        self._process = subprocess.Popen(
+            [self._program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
+        )
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+        self._errors.close()
+
+    def schedules(self, spec, device=SMALL_HOPPER):
+        """The names of those that support the op."""
+        return [name for name in self._ask("schedules", spec, device).split() if name != "-"]
+
+    def run(self, spec, inputs, schedule=None, device=SMALL_HOPPER, misaligned=(), skipped=0):
+        """The outputs, which start as NaN. Sets `launches`, and the last one's `grid`.
+
+        The `misaligned` slots start one element late. Tensors get `skipped` tokens of zeros in
+        front, which are not sent back.
+        """
+        tensors = inputs | ops.allocate_outputs(spec.op, inputs)
+        tokens = len(inputs[Slot.RESIDUAL])
+        number = AUTO_SCHEDULE if schedule is None else SCHEDULES.index(schedule)
+        fields = [number, skipped + tokens, skipped, len(tensors)]
+        for slot, tensor in tensors.items():
+            shift = tensor.itemsize * (slot in misaligned)
+            before = skipped * tensor[0].nbytes if skipped and not slot.is_parameter else 0
+            fields += [shift, before, tensor.nbytes, int(slot in inputs)]
+        payload = b"".join(map(_bytes, inputs.values()))
+        *counts, message = self._ask("launch", spec, device, fields, payload).split(" ", 3)
+        self.launches, *self.grid = map(int, counts)
+        if message:
+            raise RefusedError(message)
+        for slot, tensor in tensors.items():
+            content = self._process.stdout.read(tensor.nbytes)
+            if slot in inputs:
+                assert content == _bytes(tensor), f"the input {slot.value} was changed"
+            else:
+                _view(tensor)[:] = memoryview(content)
+        return {slot: tensors[slot] for slot in spec.op.outputs}
+
+    def _ask(self, command, spec, device, fields=(), payload=b""):
+        attributes = spec.attributes.values()
+        words = [command, spec.op.name, spec.size.namespace, *astuple(device)]
+        words += [len(attributes), *attributes, *fields]
+        self._process.stdin.write(" ".join(map(str, words)).encode() + b"\n" + payload)
+        self._process.stdin.flush()
+        if line := self._process.stdout.readline():
+            return line.decode().removesuffix("\n")
+        self._process.wait()
+        self._errors.seek(0)
+        raise CrashError(self._errors.read().decode())
+
+
+def _view(tensor):
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
+def _bytes(tensor):
+    return _view(tensor).tobytes()

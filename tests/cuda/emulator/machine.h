@@ -1,0 +1,107 @@
+// Runs a CUDA grid on the CPU, one thread at a time. This is test equipment, not a backend.
+//
+// A cluster's threads are fibers with fixed priorities, and the first that can run always does. So
+// some threads get as far ahead of the others as the kernel's barriers allow, and a missing barrier
+// shows in one order or another. A deadlock, or a misuse of the hardware, ends the process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace emulator {
+
+// Read at each call, so a test may change them between launches.
+struct Settings {
+  int architecture = 90;  // 80: no clusters
+  int processors = 32;
+  int shared_bytes = 227 * 1024;  // the most that a block may have
+  int largest_cluster = 16;
+  // 0: the lowest thread goes first. 1: the highest. Any other is the seed of a random order.
+  int order = 0;
+  // If not 0, only so many clusters at each end of a grid are run.
+  int edge_clusters = 0;
+};
+extern Settings settings;
+
+[[noreturn]] void Fail(const char* message);
+
+struct Thread;
+
+// Threads that wait for an event.
+class Waiters {
+ public:
+  void Wait();
+  void Wake();
+
+ private:
+  std::vector<Thread*> threads_;
+};
+
+class Barrier {
+ public:
+  // Returns the phase that the caller arrived in.
+  int64_t Arrive(int expected);
+  void Await(int64_t phase);
+  void Sync(int expected) { Await(Arrive(expected)); }
+  int64_t phase() const { return phase_; }
+
+ private:
+  int arrived_ = 0;
+  int64_t phase_ = 0;
+  Waiters waiters_;
+};
+
+struct Warp {
+  Barrier barrier;
+  // What each lane brings to a collective instruction. Instructions take turns in the two.
+  uint32_t operands[2][32][6];
+  // The result of the last MMA, and the phase of the barrier that it belongs to.
+  double products[16][8];
+  int64_t products_phase = -1;
+};
+
+struct Block {
+  std::vector<unsigned char> shared;
+  std::vector<Warp> warps;
+  Barrier all, some;
+  Waiters mail;
+  int running;
+};
+
+struct Copy {
+  void* to;
+  const void* from;  // null: zeros
+};
+
+// What the hardware keeps for a thread.
+struct Context {
+  Block* block;
+  Warp* warp;
+  std::vector<Copy> copies;
+  int64_t cluster_phase;
+  bool awaited_previous_kernel;
+};
+
+struct Cluster {
+  std::vector<Block> blocks;
+  Barrier barrier;
+};
+
+Context& context();
+Cluster& cluster();
+
+struct Grid {
+  unsigned blocks, threads, cluster_blocks;
+  size_t shared_bytes;
+  bool overlaps;  // it may start before the previous kernel has ended
+};
+
+void Run(const Grid& grid, const std::function<void()>& kernel);
+
+// How many grids have been run, and the last of them.
+extern int launches;
+extern Grid last_grid;
+
+}  // namespace emulator

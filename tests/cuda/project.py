@@ -1,0 +1,24 @@
+"""The generated CUDA kernels with their C interface, for builds that use no CMake."""
+
+from pathlib import Path
+
+from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.render import parts_of, render
+
+KERNELS = "generated/cuda_kernels.cu"
+INTERFACE = ("plugins/c/mhc.cc", "plugins/common/op.cc", "generated/op_table.cc", "no_cpu.cc")
+FLAGS = ("-std=c++17", "-Iplugins", "-DMHC_WITH_CUDA")
+
+
+def sources(sizes):
+    """The project's files, by relative path."""
+    plan = Plan(Target.CUDA, tuple(sizes), c_abi=True)
+    files = render(plan, parts_of(plan))
+    files = {name: text for name, text in files.items() if not name.startswith("generated/cpu")}
+    return files | {"no_cpu.cc": Path(__file__).with_name("no_cpu.cc").read_bytes()}
+
+
+def write(files, folder):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
