@@ -13,9 +13,9 @@ namespace {
 
 template <int M, int H, DType kDType>
 constexpr Routines Instantiate() {
-  static_assert(M <= kMaxStreams);
-  return {{M, H, kDType}, kLanes,   Mix<M, kDType>,     Pack<M, kDType>,
-          Project,        Gates<M>, Collapse<M, kDType>};
+  static_assert(M <= kMaxStreams && kLanes <= kMaxLanes);
+  return {{M, H, kDType}, kLanes,   Mix<M, kDType>,      Pack<M, kDType>,
+          Project,        Gates<M>, Collapse<M, kDType>, Normalise<kDType>};
 }
 
 }  // namespace

@@ -9,9 +9,11 @@ namespace mhc::cpu {
 constexpr int kMaxStreams = 16;
 constexpr int kMaxRows = kMaxStreams * (kMaxStreams + 2);
 
-constexpr int kGroup = 4;           // tokens that share each load of `fn`
-constexpr int kTile = 16;           // tokens that share each trip of `fn` into the cache
-constexpr int kPanelFloats = 1024;  // of one token, over all streams: a group's panel fits in L1
+constexpr int kGroup = 4;  // tokens that share each load of `fn`
+constexpr int kTile = 16;  // tokens that share each trip of `fn` into the cache
+// Of one token, over all streams. Shorter panels would fit L1, but starve the prefetchers.
+constexpr int kPanelVectors = 256;
+constexpr int kMaxLanes = 16;
 
 // Columns [begin, end) of every stream. `begin` is a multiple of the vector length.
 struct Panel {
@@ -31,8 +33,8 @@ struct Routines {
   Size size;
   int lanes;  // floats in a vector; H must be at least this
 
-  // POST alone, on a panel of one token.
-  void (*mix)(const Call& call, int h, int64_t token, Panel panel);
+  // POST alone, on one token.
+  void (*mix)(const Call& call, int h, int64_t token);
 
   // Reads a panel of one token's streams, applies the op's POST and writes R' if it is an output.
   // Stores the values in `packed` for `project`, and returns the sum of their squares.
@@ -46,8 +48,11 @@ struct Routines {
   // to the op's outputs, and their pre gates to `pre`, [count, M].
   void (*gates)(const Call& call, int h, int64_t first, int count, const TileRow* sums, float* pre);
 
-  // Writes one token's Σ_i weights[i] · R'[i] to `hidden`, normalised if the op says so.
-  void (*collapse)(const Call& call, int h, int64_t token, const float* weights);
+  // Writes a panel of one token's Σ_i weights[i] · R'[i] to `hidden`.
+  void (*collapse)(const Call& call, int h, int64_t token, Panel panel, const float* weights);
+
+  // The RMSNorm of one token's `hidden`, in place.
+  void (*normalise)(const Call& call, int h, int64_t token);
 };
 
 // Generated: an entry for each size in the library.

@@ -108,11 +108,11 @@ float Pack(const Call& call, int h, int64_t token, Panel panel, float* packed) {
 }
 
 template <int M, DType kDType, Post kPost>
-void MixAs(const Call& call, int h, int64_t token, Panel panel) {
+void MixAs(const Call& call, int h, int64_t token) {
   using Stored = Storage<kDType>;
   const Streams<M, kDType, kPost> streams(call, call.residual, call.variant.equal, h, token);
   auto* out = static_cast<typename Stored::Element*>(call.residual_out) + token * M * h;
-  for (int64_t next = panel.begin; next < panel.end; next += kLanes) {
+  for (int64_t next = 0; next < h; next += kLanes) {
     const int64_t column = next < h - kLanes ? next : h - kLanes;
     streams.Visit(column, [&](int64_t j, Vec exact, Vec)
                               MHC_LAMBDA { Stored::Store(out + j * h + column, exact); });
@@ -120,15 +120,16 @@ void MixAs(const Call& call, int h, int64_t token, Panel panel) {
 }
 
 template <int M, DType kDType>
-void Mix(const Call& call, int h, int64_t token, Panel panel) {
+void Mix(const Call& call, int h, int64_t token) {
   const auto mix =
       call.variant.has_comb ? MixAs<M, kDType, Post::kComb> : MixAs<M, kDType, Post::kIdentity>;
-  mix(call, h, token, panel);
+  mix(call, h, token);
 }
 
 template <DType kDType>
-void Normalise(const Call& call, int h, typename Storage<kDType>::Element* hidden) {
+void Normalise(const Call& call, int h, int64_t token) {
   using Stored = Storage<kDType>;
+  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * h;
   const int last = h - kLanes;
   const Vec tail = Stored::Load(hidden + last), fresh = DropLanes(tail, -h & (kLanes - 1));
   Vec squares[4] = {fresh * fresh};
@@ -151,7 +152,7 @@ void Normalise(const Call& call, int h, typename Storage<kDType>::Element* hidde
 }
 
 template <int M, DType kDType, Post kPost>
-void CollapseAs(const Call& call, int h, int64_t token, const float* weights) {
+void CollapseAs(const Call& call, int h, int64_t token, Panel panel, const float* weights) {
   using Stored = Storage<kDType>;
   const bool written = call.residual_out;
   const Streams<M, kDType, kPost> streams(call, written ? call.residual_out : call.residual,
@@ -160,24 +161,23 @@ void CollapseAs(const Call& call, int h, int64_t token, const float* weights) {
 #pragma GCC unroll 4
   for (int j = 0; j < M; ++j) gate[j] = weights[j];
   auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * h;
-  for (int64_t next = 0; next < h; next += kLanes) {
+  for (int64_t next = panel.begin; next < panel.end; next += kLanes) {
     const int64_t column = next < h - kLanes ? next : h - kLanes;
     Vec total{};
     streams.Visit(column, [&](int j, Vec, Vec rounded)
                               MHC_LAMBDA { total = Fma(Splat(gate[j]), rounded, total); });
     Stored::Store(hidden + column, total);
   }
-  if (call.variant.norm) Normalise<kDType>(call, h, hidden);
 }
 
 // POST + HEAD has nowhere to keep R', so it mixes the inputs again, which are still in the cache.
 template <int M, DType kDType>
-void Collapse(const Call& call, int h, int64_t token, const float* weights) {
+void Collapse(const Call& call, int h, int64_t token, Panel panel, const float* weights) {
   const bool mix = call.variant.has_post && !call.residual_out;
   const auto collapse = !mix                    ? CollapseAs<M, kDType, Post::kNone>
                         : call.variant.has_comb ? CollapseAs<M, kDType, Post::kComb>
                                                 : CollapseAs<M, kDType, Post::kIdentity>;
-  collapse(call, h, token, weights);
+  collapse(call, h, token, panel, weights);
 }
 
 }  // namespace
