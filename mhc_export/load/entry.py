@@ -28,6 +28,8 @@ from mhc_export.load.specs import InputSpec, parse_specs, reshaped
 from mhc_export.load.tracing import Traced, trace_loaded
 from mhc_export.load.wrappers import unwrapped
 from mhc_export.progress import log, step
+from mhc_export.spec import DType
+from mhc_export.tensors import TORCH_DTYPES
 
 Model = Path | str | nn.Module | ExportedProgram
 
@@ -98,15 +100,17 @@ def _load(
     for flag, given in (("--kv-cache", options.kv_cache), ("--only-mhc", options.only_mhc)):
         if given:
             raise InputError(f"{flag} is for transformers models. Leave it out for this one.")
-    if isinstance(model, ExportedProgram):
-        loaded: Loaded = from_program(model, inputs, specs)
-    else:
-        loaded = _from_module(model, inputs, specs, saved, code)
+
+    def call(model: nn.Module | ExportedProgram) -> Loaded:
+        if isinstance(model, ExportedProgram):
+            return from_program(model, inputs, specs)
+        return _from_module(model, inputs, specs, saved, code)
+
     if options.dtype is None:
-        return loaded
+        return call(model)
     from mhc_export.load.dtypes import in_dtype
 
-    return in_dtype(loaded, options.dtype)
+    return in_dtype(call(model), TORCH_DTYPES[DType(options.dtype)], call)
 
 
 def _located(model: Any) -> Path | str:

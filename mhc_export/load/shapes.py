@@ -81,6 +81,21 @@ def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
     return {name for name, size in _named(program, axes) if size.is_number}
 
 
+def axes_unfit_for(
+    program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
+) -> set[str]:
+    """The axes whose trace took another path than the model takes at `sizes`."""
+    unfit = frozen_axes(program, axes)
+    env = shape_env(program)
+    names = {size: name for name, size in _named(program, axes) if size.is_Symbol}
+    # Sizes below 2 break guards that torch adds for its own sake. Export checks them by running.
+    values = {symbol: sizes[name] for symbol, name in names.items() if sizes[name] > 1}
+    for guard in (env.replace(guard.expr) for guard in env.guards) if env else ():
+        if guard.subs(values) is sympy.false:
+            unfit |= {names[symbol] for symbol in guard.free_symbols & values.keys()}
+    return unfit
+
+
 def traced_axes(
     program: ExportedProgram, axes: Sequence[Axes], limits: Mapping[str, Range]
 ) -> tuple[tuple[Axes, ...], dict[str, Range]]:

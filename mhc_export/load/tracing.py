@@ -59,9 +59,9 @@ def trace_loaded(loaded: Loaded) -> Traced:
                 raise
             moved = workable
             program, outputs = _export(loaded, own | moved)
-        frozen = shapes.frozen_axes(program, loaded.axes)
-        if frozen & moved.keys():
-            moved = {name: size for name, size in moved.items() if name not in frozen}
+        unfit = shapes.axes_unfit_for(program, loaded.axes, own) - loaded.trace_sizes.keys()
+        if unfit & moved.keys():
+            moved = {name: size for name, size in moved.items() if name not in unfit}
             program, outputs = _export(loaded, own | moved)
     for name in sorted(shapes.frozen_axes(program, loaded.axes) & {"batch", "seq", "tokens"}):
         log.warning(

@@ -11,7 +11,8 @@ from huggingface_hub import HfFileSystem, errors, hf_hub_download
 from torch import Tensor
 
 from mhc_export.errors import InputError
-from mhc_export.load.checkpoints import Keep, _indexed_shards as indexed_shards
+from mhc_export.load.checkpoints import Keep
+from mhc_export.load.checkpoints import _indexed_shards as indexed_shards
 from mhc_export.load.failures import first_line
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")

@@ -3,15 +3,14 @@
 # mypy: ignore-errors
 # onnxscript compiles these functions from their source, and reads annotations as ONNX types.
 
-from typing import TypeVar
+from typing import TypeVar, Union
 
-import torch
 from onnxscript import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT64, graph, script
 from onnxscript import opset18 as op
 
-from mhc_export.load.hf import experts, linear_attention, shape_check  # noqa: F401  (the ops)
+from mhc_export.load.hf import experts, linear_attention, shape_check
 
-Real = TypeVar("Real", BFLOAT16, FLOAT16, FLOAT, DOUBLE)
+Real = TypeVar("Real", bound=Union[BFLOAT16, FLOAT16, FLOAT, DOUBLE])  # noqa: UP007
 
 
 @script()
@@ -23,12 +22,12 @@ def expert_linear(rows: Real, weight: Real, chosen: INT64, transpose: int) -> Re
     """
     first, second = op.Constant(value_ints=[0]), op.Constant(value_ints=[1])
     count = op.Gather(op.Shape(rows), 0)
-    experts = op.Gather(op.Shape(weight), 0)
-    size = (count + experts - 1) / experts
-    blocks = (count + experts * (size - 1)) / size
+    choices = op.Gather(op.Shape(weight), 0)
+    size = (count + choices - 1) / choices
+    blocks = (count + choices * (size - 1)) / size
 
     column = op.Unsqueeze(chosen, second)
-    hits = op.Cast(op.Equal(column, op.Range(0, experts, 1)), to=INT64.dtype)
+    hits = op.Cast(op.Equal(column, op.Range(0, choices, 1)), to=INT64.dtype)
     rank = op.Squeeze(op.GatherElements(op.CumSum(hits, 0, exclusive=1), column, axis=1), second)
     needed = (op.ReduceSum(hits, first, keepdims=0) + size - 1) / size
     slot = op.Gather(op.CumSum(needed, 0, exclusive=1), chosen) * size + rank
@@ -42,10 +41,12 @@ def expert_linear(rows: Real, weight: Real, chosen: INT64, transpose: int) -> Re
     owners = op.Gather(chosen, op.Gather(source, 0, axis=1))
 
     @graph()
-    def multiply(block, owner):
-        return op.Gemm(block, op.Gather(weight, owner), transB=transpose)
+    def multiply(unused, block, owner):
+        return op.Neg(unused), op.Gemm(block, op.Gather(weight, owner), transB=transpose)
 
-    products = op.Scan(op.Gather(rows, source), owners, body=multiply, num_scan_inputs=2)
+    # TensorRT's parser fails on a Scan that has no state.
+    state = op.Constant(value_floats=[0.0])
+    _, products = op.Scan(state, op.Gather(rows, source), owners, body=multiply, num_scan_inputs=2)
     return op.Gather(op.Flatten(products, axis=2), slot)
 
 
@@ -73,7 +74,7 @@ def exact_shape(tensor, shape):
 
 
 TRANSLATIONS = {
-    torch.ops.mhc_hf.expert_linear.default: expert_linear,
-    torch.ops.mhc_hf.delta_rule.default: delta_rule,
-    torch.ops.mhc_hf.exact_shape.default: exact_shape,
+    experts.expert_linear._opoverload: expert_linear,
+    linear_attention.delta_rule._opoverload: delta_rule,
+    shape_check.exact_shape._opoverload: exact_shape,
 }
