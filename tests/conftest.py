@@ -1,6 +1,11 @@
+import logging
 import os
 
+import torch  # noqa: F401  (it configures the logger below)
 from hypothesis import HealthCheck, settings
+
+# pytest adds handlers to loggers that do not propagate, and torch then logs every traced graph.
+logging.getLogger("torch.__trace").propagate = True
 
 settings.register_profile(
     "seeded",

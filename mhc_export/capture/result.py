@@ -1,5 +1,6 @@
 """What capture returns."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch.export import ExportedProgram
@@ -31,3 +32,12 @@ class Captured:
     program: ExportedProgram
     sites: tuple[Site, ...]  # in execution order
     near_misses: tuple[NearMiss, ...]
+
+
+def near_miss_lines(near_misses: Sequence[NearMiss]) -> Iterator[str]:
+    if near_misses:
+        yield "Near misses, which resemble mHC and stay as standard ops:"
+    for miss in near_misses:
+        yield f"  {miss.module or 'the model'}, node {miss.node}: {miss.reason}"
+        if miss.source:
+            yield f"    at {miss.source}"

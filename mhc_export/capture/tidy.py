@@ -15,6 +15,8 @@ def tidied_graph(program: ExportedProgram) -> Graph:
     """A copy of the program's graph, with the same behaviour for inference."""
     graph = copy.deepcopy(program.graph)
     pending = list(graph.nodes)
+    for node, original in zip(pending, program.graph.nodes, strict=True):
+        node.name = original.name  # a copy renames `input`, as it is a builtin
     for node in pending:
         word = aten.name(node)
         if word == "wrap_with_set_grad_enabled":

@@ -10,7 +10,7 @@ IR_VERSION = 10
 
 
 class Builder:
-    """Records nodes: `op.Add(a, b)`, `op.Softmax(x, axis=-1)`. Values are named `prefix` + count."""
+    """Records nodes: `op.Add(a, b)`, `op.Softmax(x, axis=-1)`. Names start with `prefix`."""
 
     def __init__(self, prefix: str) -> None:
         self.nodes: list[ir.Node] = []

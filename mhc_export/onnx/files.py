@@ -1,7 +1,9 @@
 """Reads ONNX files safely, and writes them so that an earlier one is whole at every instant."""
 
+import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,7 +56,7 @@ def staged(model: ir.Model, path: Path) -> Iterator[Path]:
     with staging_dir(path) as folder:
         draft = folder / path.name
         data = _unused_data_name(path) if weight_bytes(model) > INLINE_LIMIT else None
-        write(model, draft, data)
+        _write(model, draft, data)
         yield draft
         earlier = [file for file in data_files(path) if _is_own_data(file, path)]
         if data:
@@ -69,6 +71,20 @@ def staged(model: ir.Model, path: Path) -> Iterator[Path]:
                 file.unlink(missing_ok=True)
 
 
+@contextmanager
+def variant(model: ir.Model, original: Path) -> Iterator[Path]:
+    """A temporary file for a changed `model` that shares the external data of its `original`."""
+    folder = original.parent if any(_external_tensors(model)) else None
+    if folder and not os.access(folder, os.W_OK):
+        with tempfile.TemporaryDirectory() as scratch:
+            save(model, Path(scratch, original.name))
+            yield Path(scratch, original.name)
+        return
+    with tempfile.NamedTemporaryFile(prefix=".mhc-export-", suffix=".onnx", dir=folder) as file:
+        ir.save(model, file.name)
+        yield Path(file.name)
+
+
 def check_target(path: Path) -> None:
     """Refuse an output that cannot be written, or that must not be replaced."""
     if path.exists() and not path.is_file():
@@ -77,7 +93,7 @@ def check_target(path: Path) -> None:
         pass
 
 
-def write(model: ir.Model, path: Path, data: str | None = None) -> None:
+def _write(model: ir.Model, path: Path, data: str | None = None) -> None:
     """Write in place: weights go to the file `data` beside `path`, or else into `path`."""
     if data is None and any(_external_tensors(model)):
         model = ir.external_data.load_to_model(model.clone())
@@ -95,7 +111,7 @@ def write(model: ir.Model, path: Path, data: str | None = None) -> None:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in _initializers(model))
+    return sum(tensor.nbytes for tensor in initializers(model))
 
 
 def data_files(path: Path) -> list[Path]:
@@ -121,13 +137,13 @@ def _parse(path: Path) -> ir.Model:
     return model
 
 
-def _initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+def initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     for graph in model.graphs():
         yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
 
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    tensors = list(_initializers(model))
+    tensors = list(initializers(model))
     for graph in (model.graph, *model.functions.values()):
         for node in graph.all_nodes():
             tensors += [

@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mhc_export.cli.model_options import ModelArgument, with_model_options
+from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
+from mhc_export.load import LoadOptions
+
+
+@with_model_options
+def command(
+    model: ModelArgument,
+    options: LoadOptions,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write the model.")],
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if anything that resembles mHC is not captured.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Export a model to ONNX with fused mHC ops, and check it against PyTorch."""
+    from mhc_export import export
+
+    with reserved_stdout():
+        report = export(model, None, out, options, strict)
+    if json:
+        print_json(report)
+    else:
+        print("\n".join(report.lines()))

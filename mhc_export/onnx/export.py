@@ -1,0 +1,157 @@
+"""`export`: capture, translate, guard, check, and only then publish."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from mhc_export.capture.result import Captured, near_miss_lines
+from mhc_export.capture.rewrite import capture
+from mhc_export.errors import InputError, MismatchError
+from mhc_export.load import LoadOptions, Model, Traced, trace
+from mhc_export.load.failures import first_line, quiet
+from mhc_export.onnx import files, provenance, ranges, tidy
+from mhc_export.onnx.conditions import Conditions, conditions_of
+from mhc_export.onnx.guards import add_guards
+from mhc_export.onnx.nodes import add_functions
+from mhc_export.onnx.ranges import Range
+from mhc_export.onnx.report import ExportReport
+from mhc_export.onnx.translate import translate
+from mhc_export.onnx.weights import refuse_non_finite
+from mhc_export.parity.oracle import Outcome
+from mhc_export.parity.sites import SiteCheck, check_sites, real_inputs
+from mhc_export.parity.whole import WholeCheck, check_whole
+from mhc_export.progress import log, step
+from mhc_export.runtimes import Backend
+from mhc_export.spec import DType
+
+_DEFAULTS = LoadOptions()
+
+
+def export(
+    model: Model,
+    inputs: Any,
+    path: Path | str,
+    options: LoadOptions = _DEFAULTS,
+    strict: bool = False,
+) -> ExportReport:
+    """Write `model` to `path` with its mHC as custom ops, if the result matches PyTorch.
+
+    `inputs` is an example call, or None to take it from the file or infer it. With `strict`,
+    anything that resembles mHC and is not captured is an error.
+    """
+    path = Path(path)
+    source = str(model) if isinstance(model, Path | str) else type(model).__name__
+    files.check_target(path)
+    if isinstance(model, Path | str) and path.resolve() == Path(model).resolve():
+        raise InputError(f"{path}: is the model itself. Give another name for the output.")
+    traced = trace(model, inputs, options)
+    try:
+        with step("Finding mHC"):
+            captured = capture(traced.program)
+        refuse_non_finite(captured)
+        if strict and captured.near_misses:
+            lines = "\n".join(near_miss_lines(captured.near_misses))
+            raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")
+        onnx_model, conditions = _convert(traced, captured)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+    provenance.write(onnx_model, options)
+
+    # torch traces as if no size were 1. Each such bound is lowered, unless the check then fails.
+    lowered = {axis for axis, (lower, _) in traced.ranges.items() if lower == 2}
+    lowered -= {axis for axis in lowered if conditions.broken_by({axis: 1})}
+    while True:
+        limits = {
+            axis: Range(1 if axis in lowered else lower, upper)
+            for axis, (lower, upper) in traced.ranges.items()
+        }
+        try:
+            return _publish(onnx_model.clone(), path, traced, captured, conditions, limits)
+        except _NotAtOne as error:
+            lowered -= error.axes
+
+
+class _NotAtOne(Exception):
+    """The file was not shown to be right with these axes at size 1."""
+
+    def __init__(self, axes: set[str]) -> None:
+        self.axes = axes
+
+
+def _convert(traced: Traced, captured: Captured) -> tuple[ir.Model, Conditions]:
+    with step("Translating to ONNX"):
+        model = translate(captured, traced.translations)
+        with quiet():
+            tidy.simplify(model)
+        conditions = conditions_of(traced)
+        tidy.name(model, traced.input_names, traced.output_names, conditions.axis_names)
+        for value, axes in zip(model.graph.inputs, traced.axes, strict=True):
+            value.shape = ir.Shape([*axes, *(value.shape or ())[len(axes) :]])
+        add_functions(model)
+    return model, conditions
+
+
+def _publish(
+    model: ir.Model,
+    path: Path,
+    traced: Traced,
+    captured: Captured,
+    conditions: Conditions,
+    limits: Mapping[str, Range],
+) -> ExportReport:
+    guarded = add_guards(model, conditions, limits)
+    ranges.write(model, limits)
+    with files.staged(model, path) as draft:
+        try:
+            onnx.checker.check_model(draft, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise InputError(
+                f"{path}: was not written, as the model has no valid ONNX form: "
+                f"{first_line(error)}. Rewrite that step with other ops."
+            ) from error
+        whole = check_whole(traced, draft)
+        lowered = [
+            axis for axis, limit in limits.items() if limit.lower < traced.ranges[axis].lower
+        ]
+        if unproven := _unproven(lowered, whole):
+            raise _NotAtOne(unproven)
+        sites = _check_sites(traced, captured, draft, whole)
+        if not whole.passed or not all(site.passed for site in sites):
+            lines = [*whole.lines(), *(str(site) for site in sites if not site.passed)]
+            raise MismatchError(
+                "\n".join([f"{path}: was not written, as it differs from PyTorch.", *lines])
+            )
+    if broken := conditions.broken_by(traced.sizes):
+        log.warning("The file refuses the example's own sizes, which break %s.", broken[0])
+    return ExportReport(
+        path=path,
+        data_files=tuple(files.data_files(path)),
+        sites=captured.sites,
+        near_misses=captured.near_misses,
+        standard_nodes=len(model.graph) - len(captured.sites),
+        ranges=limits,
+        conditions=tuple(guarded),
+        whole=whole,
+        site_checks=tuple(sites),
+    )
+
+
+def _unproven(lowered: list[str], whole: WholeCheck) -> set[str]:
+    """The lowered axes to give up. None if the file is wrong at other sizes too."""
+    ones = [({axis for axis in lowered if run.sizes[axis] == 1}, run.outcome) for run in whole.runs]
+    if failed := [axes for axes, outcome in ones if outcome is Outcome.FAILED]:
+        return set(sorted(min(failed, key=len), key=lowered.index)[-1:])
+    return set(lowered).difference(*(axes for axes, outcome in ones if outcome is Outcome.PASSED))
+
+
+def _check_sites(
+    traced: Traced, captured: Captured, draft: Path, whole: WholeCheck
+) -> list[SiteCheck]:
+    """A whole model that passed in fp32 has covered its sites."""
+    narrow = any(site.spec.size.dtype is not DType.FP32 for site in captured.sites)
+    if not captured.sites or (whole.passed and not whole.skipped and not narrow):
+        return []
+    return check_sites(captured, real_inputs(captured, traced.example), draft, Backend.PORTABLE)

@@ -1,0 +1,157 @@
+"""Nodes that make a run fail at input sizes for which the graph may be wrong.
+
+ONNX has no assertion. A guard reshapes an input to its own shape, made longer if the guard is
+broken, which every runtime refuses. The node's name, which the error shows, gives the reason.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.conditions import Conditions, symbol
+from mhc_export.onnx.ranges import Range
+from mhc_export.progress import log
+
+MARK = "mhc-export: this file needs"
+
+_INT, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+_FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
+    "Equality": "Equal",
+    "LessThan": "LessOrEqual",
+    "StrictLessThan": "Less",
+    "GreaterThan": "GreaterOrEqual",
+    "StrictGreaterThan": "Greater",
+    "IntTrueDiv": "Div",
+    "FloatTrueDiv": "Div",
+}
+_ROUNDINGS = {"CeilToInt": "Ceil", "FloorToInt": "Floor", "ceiling": "Ceil", "floor": "Floor"}
+
+
+def needed(conditions: Conditions, ranges: Mapping[str, Range]) -> list[Any]:
+    """The relations that `ranges` do not imply."""
+    bounds = {
+        symbol(axis): ValueRanges(lower, int_oo if upper is None else upper)
+        for axis, (lower, upper) in ranges.items()
+    }
+    return [r for r in conditions.relations if bound_sympy(r, bounds).lower is not sympy.true]
+
+
+def add_guards(model: ir.Model, conditions: Conditions, ranges: Mapping[str, Range]) -> list[str]:
+    """Guard `ranges`, `conditions`, and that axes of one name agree. Returns the conditions."""
+    graph = model.graph
+    dynamic = [value for value in graph.inputs if _axes(value)]
+    if not dynamic:
+        return []
+    sizes = _Sizes(graph)
+    checks = dict(_range_checks(sizes, ranges, graph)) | dict(sizes.agreements())
+    relations = {}
+    for relation in needed(conditions, ranges):
+        try:
+            relations[describe(relation)] = sizes.evaluate(relation)
+        except NotImplementedError:
+            log.warning("%s cannot be checked in ONNX, so its axes are fixed.", describe(relation))
+            for axis in relation.free_symbols:
+                fixed = sympy.Eq(axis, conditions.traced_sizes[axis.name])
+                relations[describe(fixed)] = sizes.evaluate(fixed)
+    if checks | relations:
+        _enforce(graph, sizes.b, max(dynamic, key=lambda v: bool(v.uses())), checks | relations)
+    return list(relations)
+
+
+def describe(relation: Any) -> str:
+    sign = getattr(relation, "rel_op", None)
+    return f"{relation.lhs} {sign} {relation.rhs}" if sign else str(relation)
+
+
+def _axes(value: ir.Value) -> dict[int, str]:
+    return {i: str(size) for i, size in enumerate(value.shape or ()) if not isinstance(size, int)}
+
+
+def _range_checks(
+    sizes: "_Sizes", ranges: Mapping[str, Range], graph: ir.Graph
+) -> Iterator[tuple[str, ir.Value]]:
+    for axis, (lower, upper) in ranges.items():
+        # An empty axis that every output has leaves nothing to be wrong.
+        harmless = lower == 1 and all(axis in _axes(value).values() for value in graph.outputs)
+        if lower > 0 and not harmless:
+            yield f"{axis} >= {lower}", sizes.evaluate(symbol(axis) >= lower)
+        if upper is not None:
+            yield f"{axis} <= {upper}", sizes.evaluate(symbol(axis) <= upper)
+
+
+def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str, ir.Value]) -> None:
+    uses = [use for use in source.uses() if use.node.graph is not None]
+    shape, guarded = b.Shape(source), source
+    for text, holds in checks.items():
+        broken = b.Cast(b.Not(holds), to=_INT)
+        growth = [
+            broken if i in _axes(source) else b.ints(0) for i in range(len(source.shape or ()))
+        ]
+        guarded = b.Reshape(guarded, b.Add(shape, b.Concat(*growth, axis=0)), allowzero=1)
+        guarded.type, guarded.shape = source.type, source.shape
+        b.nodes[-1].name = f"{MARK} {text}"
+    graph.insert_before(graph[0], b.nodes)
+    for node, index in uses:
+        node.replace_input_with(index, guarded)
+
+
+class _Sizes:
+    """Evaluates sympy expressions of the inputs' axes, as tensors of one element."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.b = Builder("guard_")
+        self.places: dict[str, list[tuple[ir.Value, int]]] = {}
+        for value in graph.inputs:
+            for index, axis in _axes(value).items():
+                self.places.setdefault(axis, []).append((value, index))
+        self.evaluate = functools.cache(self._evaluate)
+
+    def size(self, value: ir.Value, index: int) -> ir.Value:
+        return self.b.Shape(value, start=index, end=index + 1)
+
+    def agreements(self) -> Iterator[tuple[str, ir.Value]]:
+        """Runtimes do not compare axes that share a name."""
+        for axis, ((first, _), *others) in self.places.items():
+            for value, index in others:
+                text = f"axis {index} of {value.name} to equal {axis} of {first.name}"
+                yield text, self.b.Equal(self.evaluate(symbol(axis)), self.size(value, index))
+
+    def _evaluate(self, term: Any) -> ir.Value:
+        b, kind = self.b, type(term).__name__
+        if term.is_Symbol:
+            return self.size(*self.places[term.name][0])
+        if term.is_Number:
+            return b.ints(int(term)) if term.is_Integer else b.Constant(value_floats=[float(term)])
+        if kind in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
+            return functools.reduce(b.Mul, [self.evaluate(term.args[0])] * int(term.args[1]))
+        operands = [self.evaluate(argument) for argument in term.args]
+        if _is_real(term) or any(map(_is_real, term.args)):
+            operands = [b.Cast(operand, to=_FLOAT) for operand in operands]
+        if kind in _FOLDS:
+            return functools.reduce(getattr(b, _FOLDS[kind]), operands)
+        if kind in _ROUNDINGS:
+            return b.Cast(getattr(b, _ROUNDINGS[kind])(*operands), to=_INT)
+        match kind:
+            case "Unequality":
+                return b.Not(b.Equal(*operands))
+            case "Not":
+                return b.Not(*operands)
+            case "Mod" | "PythonMod":
+                return b.Mod(*operands)
+            case "FloorDiv" | "CleanDiv":  # Div rounds towards zero
+                return b.Div(b.Sub(operands[0], b.Mod(*operands)), operands[1])
+            case "TruncToInt":
+                return b.Cast(*operands, to=_INT)
+            case "ToFloat":
+                return operands[0]
+        raise NotImplementedError(kind)
+
+
+def _is_real(term: Any) -> bool:
+    return isinstance(term, sympy.Expr) and not term.is_integer

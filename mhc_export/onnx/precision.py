@@ -1,0 +1,108 @@
+"""Moves 16-bit arithmetic to fp32, for runtimes and ops that lack it."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from mhc_export.onnx.builder import OPSET
+from mhc_export.spec import DOMAIN
+
+NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
+_FLOAT = ir.DataType.FLOAT
+_LOOKUPS = ("Gather", "GatherND", "GatherElements")
+
+
+def narrow_types(model: ir.Model) -> set[ir.DataType]:
+    """The 16-bit types that anything in `model` is rounded to."""
+    values = [*model.graph.inputs, *(v for node in model.graph.all_nodes() for v in node.outputs)]
+    return {value.dtype for value in values if value.dtype in NARROW}  # type: ignore[misc]
+
+
+def widen_undefined(model: ir.Model) -> None:
+    """Compute in fp32 where ONNX does not define an op for a 16-bit type, such as Sin for bf16."""
+    for node in list(model.graph.all_nodes()):
+        narrow = _narrow_inputs(node)
+        if not narrow or node.domain:
+            continue
+        formal = onnx.defs.get_schema(node.op_type, OPSET).inputs
+        if any(
+            f"tensor({dtype.name.lower()})" not in formal[min(index, len(formal) - 1)].types
+            for index, dtype in narrow.items()
+        ):
+            for index in narrow:
+                _cast_input(node, index, _FLOAT)
+            for value in node.outputs:
+                if value.dtype in NARROW:
+                    _cast_output(value, inner=_FLOAT, outer=value.dtype)
+
+
+def widen(model: ir.Model, keep_mhc: bool) -> None:
+    """Make every 16-bit input and value fp32; with `keep_mhc`, all but the mHC nodes' own.
+
+    Weights stay as they are on disk and are cast at each use, after the lookup if there is one.
+    """
+    nodes = {node: _narrow_inputs(node) for node in model.graph.all_nodes()}
+    for graph in model.graphs():
+        _retype(graph.inputs)
+    for node, narrow in nodes.items():
+        weights = [i for i in narrow if node.inputs[i].is_initializer()]  # type: ignore[union-attr]
+        if (keep_mhc and node.domain == DOMAIN) or (weights and node.op_type in _LOOKUPS):
+            for index in narrow.keys() - set(weights):
+                _cast_input(node, index, narrow[index])
+            for value in node.outputs:
+                if value.dtype in NARROW:
+                    _cast_output(value, inner=value.dtype, outer=_FLOAT)
+        else:
+            for index in weights:
+                _cast_input(node, index, _FLOAT)
+            _retype(node.outputs)
+            _widen_attributes(node)
+    NameFixPass()(model)
+
+
+def _narrow_inputs(node: ir.Node) -> dict[int, ir.DataType]:
+    dtypes = (value and value.dtype for value in node.inputs)
+    return {index: dtype for index, dtype in enumerate(dtypes) if dtype in NARROW}  # type: ignore[misc]
+
+
+def _retype(values: Collection[ir.Value]) -> None:
+    for value in values:
+        if value.dtype in NARROW:
+            sequence = isinstance(value.type, ir.SequenceType)
+            value.type = (
+                ir.SequenceType(ir.TensorType(_FLOAT)) if sequence else ir.TensorType(_FLOAT)
+            )
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if name in ("to", "dtype") and attribute.value in NARROW:
+            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+        elif attribute.type is ir.AttributeType.TENSOR and attribute.value.dtype in NARROW:
+            wide = ir.tensor(attribute.value.numpy().astype(np.float32))
+            node.attributes[name] = ir.AttrTensor(name, wide)
+
+
+def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    result = ir.val(f"{value.name}_{dtype.short_name()}", dtype, value.shape)
+    return ir.node("Cast", [value], {"to": dtype}, outputs=[result])
+
+
+def _cast_input(node: ir.Node, index: int, dtype: ir.DataType) -> None:
+    cast = _cast(node.inputs[index], dtype)  # type: ignore[arg-type]
+    node.prepend(cast)
+    node.replace_input_with(index, cast.outputs[0])
+
+
+def _cast_output(value: ir.Value, inner: ir.DataType, outer: ir.DataType) -> None:
+    """Its node now gives `value` as `inner`, and its users get `outer`, under its name."""
+    cast = _cast(value, outer)
+    result = cast.outputs[0]
+    value.producer().append(cast)  # type: ignore[union-attr]
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    cast.replace_input_with(0, value)
+    value.name, result.name = result.name, value.name
+    value.type = ir.TensorType(inner)

@@ -1,0 +1,83 @@
+"""Turns a freshly translated model into a small, legal one with the user's names."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer, version_converter
+
+from mhc_export.onnx.builder import OPSET
+from mhc_export.onnx.precision import widen_undefined
+from mhc_export.spec import DOMAIN
+
+
+def simplify(model: ir.Model) -> None:
+    """One round of constant folding that leaves weights alone, then the cheap clean-ups.
+
+    onnxscript's own optimiser also runs pattern rules, which take most of its time and which
+    runtimes repeat when they load the file.
+    """
+    weights = set(model.graph.initializers.values())
+
+    def should_fold(node: ir.Node) -> bool | None:
+        return False if weights.intersection(node.inputs) else None
+
+    version_converter.convert_version(model, OPSET)  # inlines functions too
+    common.CommonSubexpressionEliminationPass()(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
+    common.RemoveUnusedNodesPass()(model)
+    widen_undefined(model)
+    ir.passes.Sequential(
+        common.IdentityEliminationPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+    )(model)
+    _share_constants(model.graph, weights)
+    ir.passes.Sequential(
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.OutputFixPass(),
+    )(model)
+
+
+def _share_constants(graph: ir.Graph, weights: set[ir.Value]) -> None:
+    """onnx-ir's pass would also merge equal weights, and so lose their names."""
+    seen: dict[object, ir.Value] = {}
+    for value in list(graph.initializers.values()):
+        if value not in weights and not value.is_graph_output() and value.const_value is not None:
+            tensor = value.const_value
+            first = seen.setdefault((tensor.dtype, tensor.shape.numpy(), tensor.tobytes()), value)
+            if first is not value:
+                value.replace_all_uses_with(first)
+
+
+def name(
+    model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], axes: Mapping[str, str]
+) -> None:
+    """Name the inputs, outputs and axes, and drop what tells of the source code."""
+    graph = model.graph
+    common.ClearMetadataAndDocStringPass()(model)
+    for value, text in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
+        value.name = text
+    kept = {node: node.name for node in graph if node.domain == DOMAIN}
+    for node in graph.all_nodes():
+        if node not in kept:
+            node.name = f"node_{(node.name or '').removeprefix('node_')}"
+    common.NameFixPass()(model)
+    for value in _values(graph):
+        value.metadata_props.clear()
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape([_renamed(size, axes) for size in value.shape])
+
+
+def _values(graph: ir.Graph) -> Iterable[ir.Value]:
+    for part in (graph, *graph.subgraphs()):
+        yield from (*part.inputs, *part.initializers.values())
+        yield from (value for node in part for value in node.outputs)
+
+
+def _renamed(size: int | ir.SymbolicDim, axes: Mapping[str, str]) -> int | str | None:
+    text = size if isinstance(size, int) else size.value
+    if not isinstance(text, str):
+        return text
+    return axes.get(text) or re.sub(r"\w+", lambda word: axes.get(word[0], word[0]), text)

@@ -1,0 +1,127 @@
+"""From a captured program to an ONNX model that still refers to the program's own weights."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+import onnx_ir as ir
+import onnxscript
+import torch
+from onnx_ir.tensor_adapters import TorchTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.onnx._internal.exporter import _core, _errors, _ir_passes
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from mhc_export.capture.result import Captured, Site
+from mhc_export.errors import InputError
+from mhc_export.load.failures import first_line, quiet
+from mhc_export.load.hf.deferred import pieces
+from mhc_export.onnx.aten import lowered
+from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.onnx.nodes import make_node
+from mhc_export.ops import OP_OF_TARGET, overload
+
+_SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
+
+
+class _Weight(TorchTensor):
+    """Written straight from the tensor's memory, in pieces if it was merged from several."""
+
+    def tofile(self, file: BinaryIO) -> None:
+        for piece in pieces(self.raw):
+            TorchTensor(piece).tofile(file)
+
+
+def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]) -> ir.Model:
+    """`translations` gives onnxscript functions for further ops, as torch.onnx.export takes."""
+    with quiet():
+        registry = ONNXRegistry.from_torchlib(OPSET)
+        mhc = {overload(site.spec.op): _site_node for site in captured.sites}
+        for target, function in {**translations, **mhc}.items():
+            registry.register_op(target, function)
+    program, module = lowered(captured.program, registry)
+    _refuse_unknown_ops(module, registry)
+    for node, site in zip(_site_calls(module), captured.sites, strict=True):
+        node.kwargs = {"site": lambda site=site: site}
+
+    model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
+    try:
+        with quiet():
+            _translate_module(module, model.graph, model, registry)
+    except _errors.ConversionError as error:
+        raise InputError(
+            f"cannot be written in ONNX: {first_line(error)}. Rewrite that step with other ops."
+        ) from error
+    _ir_passes.add_opset_imports(model)
+    _bind(model.graph, program)
+    return model
+
+
+def _site_calls(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.target in OP_OF_TARGET]
+
+
+def _site_node(*inputs: ir.Value, site: Callable[[], Site]) -> Any:
+    node = make_node(site().spec, inputs, site().node)
+    onnxscript.evaluator.default().nodes.append(node)
+    # The translator renames whichever node gives the result, so that is an Identity.
+    results = [onnxscript.opset18.Identity(value) for value in node.outputs]
+    return results if len(results) > 1 else results[0]
+
+
+def _refuse_unknown_ops(module: GraphModule, registry: ONNXRegistry) -> None:
+    unknown = {
+        str(node.target)
+        for part in module.modules()
+        for node in part.graph.nodes  # type: ignore[union-attr]
+        if node.op == "call_function" and not registry.is_registered(node.target)
+    }
+    if unknown:
+        raise InputError(
+            f"uses {', '.join(sorted(unknown))}, for which ONNX has no translation. "
+            "Rewrite that step with other ops."
+        )
+
+
+def _translate_module(
+    module: GraphModule, graph: ir.Graph | ir.Function, model: ir.Model, registry: ONNXRegistry
+) -> None:
+    """The branches and bodies of control flow become functions, to be inlined later."""
+    owned = {}
+    for name, child in module.named_children():
+        body = ir.Graph([], [], nodes=[])
+        function = ir.Function(_SUBGRAPH_DOMAIN, f"{graph.name}_{name}", graph=body, attributes=[])
+        owned[name] = model.functions[function.identifier()] = function
+        _translate_module(child, function, model, registry)  # type: ignore[arg-type]
+    _core._translate_fx_graph(
+        module.graph,
+        model,
+        graph_like=graph,
+        owned_graphs=owned,
+        lower="at_conversion",
+        registry=registry,
+    )
+
+
+def _bind(graph: ir.Graph, program: ExportedProgram) -> None:
+    """Keep the user's inputs and outputs. Weights become initializers under their own names."""
+    signature = program.graph_signature
+    weights = {**program.state_dict, **program.constants}
+    inputs = list(zip(graph.inputs, signature.input_specs, strict=True))
+    graph.inputs[:] = [value for value, spec in inputs if spec.kind is InputKind.USER_INPUT]
+    graph.outputs[:] = list(_user_outputs(graph.outputs, program))
+    for value, spec in inputs:
+        if spec.kind is not InputKind.USER_INPUT and (value.uses() or value.is_graph_output()):
+            tensor = weights[spec.target]  # type: ignore[index]
+            value.name = spec.target
+            value.const_value = _Weight(
+                torch.view_as_real(tensor) if tensor.is_complex() else tensor, spec.target
+            )
+            graph.register_initializer(value)
+
+
+def _user_outputs(values: Sequence[ir.Value], program: ExportedProgram) -> Iterator[ir.Value]:
+    for value, spec in zip(values, program.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            yield value
