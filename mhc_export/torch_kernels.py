@@ -1,6 +1,7 @@
 """Runs `torch.ops.mhc.*` on the generated kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -25,6 +26,18 @@ def use_kernels(enabled: bool = True) -> None:
             ops.implementations[device] = _run_op
         else:
             ops.implementations.pop(device, None)
+
+
+@contextmanager
+def kernels_in_use() -> Iterator[None]:
+    """`use_kernels` for a block. Like it, this holds for all threads."""
+    before = dict(ops.implementations)
+    use_kernels()
+    try:
+        yield
+    finally:
+        use_kernels(False)
+        ops.implementations.update(before)
 
 
 def run(

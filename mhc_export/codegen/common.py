@@ -30,6 +30,11 @@ def part(plan: Plan) -> Part:
     return Part("common", ("common", "kernels"), variables, toolchain=toolchain)
 
 
+def compiler() -> list[str]:
+    """The C++ compiler's command."""
+    return toolchain().defines["CMAKE_CXX_COMPILER"].split(";")
+
+
 def toolchain() -> Toolchain:
     """The C++ compiler: $CXX, or the first usual one on PATH."""
     chosen = shlex.split(os.environ.get("CXX", ""))

@@ -11,6 +11,8 @@ from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import InputError
 from mhc_export.spec import OPS, DType, Size, Spec
 
+_ANY_SIZE = Size(1, 1, DType.FP32)
+
 
 @dataclass(frozen=True)
 class KernelsReport:
@@ -77,6 +79,16 @@ def plan_for(
     ops = tuple(op for op in OPS.values() if op in used)
     sizes = distinct(spec.size for spec in specs)
     return Plan(target, sizes, ops, tuple(archs), tensorrt_include=tensorrt_include)
+
+
+def library_in(given: Path, target: Target) -> Path:
+    """The library that a user means: the file itself, or the one in a folder from `kernels`."""
+    library = given / Plan(target, (_ANY_SIZE,)).library_file if given.is_dir() else given
+    if not library.is_file():
+        raise InputError(
+            f"{library}: does not exist. Build it with `mhc-export kernels --target {target}`."
+        )
+    return library
 
 
 def specs_in(model: Path) -> list[Spec]:

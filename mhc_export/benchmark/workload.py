@@ -1,0 +1,133 @@
+"""What is timed: a run of ops with seeded weights, as a PyTorch module and as an ONNX model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from mhc_export import ops, reference
+from mhc_export.benchmark import BOUNDARY, CHAIN
+from mhc_export.errors import InputError
+from mhc_export.onnx import nodes
+from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.parity.cases import make_inputs
+from mhc_export.spec import OPS, Kind, Op, Size, Slot, Spec
+from mhc_export.tensors import to_numpy
+
+_Value = TypeVar("_Value")
+_BOUNDARY = Op(Kind.POST_PRE, norm=True)
+_NAMED = {BOUNDARY: (_BOUNDARY,), CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),)}
+# In a chain the sublayers are left out, so each op reads the outputs of the one before.
+_FEEDS = {
+    Slot.LAYER_INPUT: Slot.X,
+    Slot.RESIDUAL_OUT: Slot.RESIDUAL,
+    Slot.POST_OUT: Slot.POST,
+    Slot.COMB_OUT: Slot.COMB,
+}
+
+
+def ops_of(name: str) -> tuple[Op, ...]:
+    if name in OPS:
+        return (OPS[name],)
+    if name not in _NAMED:
+        raise InputError(f"--op {name!r} is not {BOUNDARY}, {CHAIN} or an op such as MhcPostPre.")
+    return _NAMED[name]
+
+
+class Workload(nn.Module):
+    def __init__(self, name: str, size: Size) -> None:
+        super().__init__()
+        self.specs = [Spec(op, size) for op in ops_of(name)]
+        self.slots = [slot for slot in self.specs[0].op.inputs if not slot.is_parameter]
+        for index, spec in enumerate(self.specs):
+            for slot, tensor in make_inputs(spec, (0,), seed=index).items():
+                if slot.is_parameter:
+                    self.register_buffer(f"{slot.value}_{index}", tensor)
+
+    def inputs(self, tokens: int) -> dict[str, Tensor]:
+        made = make_inputs(self.specs[0], (tokens,))
+        return {slot.value: made[slot] for slot in self.slots}
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self.run(reference.run, *tensors)
+
+    def run(self, implementation: ops.Implementation, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = self._walk(
+            dict(zip(self.slots, tensors, strict=True)),
+            lambda name: getattr(self, name),
+            lambda spec, given: implementation(spec.op, spec.recipe, given),
+        )
+        return tuple(outputs.values())
+
+    def onnx(self) -> ir.Model:
+        first, made, weights = self.specs[0], [], []
+
+        def weight(name: str) -> ir.Value:
+            weights.append(ir.val(name, const_value=ir.tensor(to_numpy(self.get_buffer(name)))))
+            return weights[-1]
+
+        def node(spec: Spec, given: Mapping[Slot, ir.Value]) -> dict[Slot, ir.Value]:
+            made.append(nodes.make_node(spec, list(given.values())))
+            for slot, value in zip(spec.op.outputs, made[-1].outputs, strict=True):
+                value.name = f"{slot.value}_{len(made)}"
+                value.shape = ir.Shape(spec.shape(slot, (nodes.TOKENS,)))
+            return dict(zip(spec.op.outputs, made[-1].outputs, strict=True))
+
+        inputs = {
+            s: ir.val(s.value, nodes.ONNX_DTYPES[first.dtype(s)], first.shape(s, (nodes.TOKENS,)))
+            for s in self.slots
+        }
+        outputs = self._walk(inputs, weight, node)
+        graph = ir.Graph(
+            list(inputs.values()),
+            list(outputs.values()),
+            nodes=made,
+            initializers=weights,
+            opset_imports={"": OPSET},
+            name="workload",
+        )
+        model = ir.Model(graph, ir_version=IR_VERSION)
+        nodes.add_functions(model)
+        return model
+
+    def bytes_moved(self, tokens: int) -> int:
+        """Every op reads each of its inputs once, and writes each output once."""
+        return sum(self._bytes(spec, tokens) for spec in self.specs)
+
+    def multiply_adds(self, tokens: int) -> int:
+        """Those along H: the gates' few do not count."""
+        return tokens * sum(sum(_passes(spec)) * spec.size.h for spec in self.specs)
+
+    @staticmethod
+    def _bytes(spec: Spec, tokens: int) -> int:
+        slots = spec.op.inputs + spec.op.outputs
+        return sum(math.prod(spec.shape(s, (tokens,))) * spec.dtype(s).itemsize for s in slots)
+
+    def _walk(
+        self,
+        values: Mapping[Slot, _Value],
+        weight: Callable[[str], _Value],
+        apply: Callable[[Spec, Mapping[Slot, _Value]], Mapping[Slot, _Value]],
+    ) -> Mapping[Slot, _Value]:
+        for index, spec in enumerate(self.specs):
+            if index:
+                values = {_FEEDS[slot]: value for slot, value in values.items()}
+            given = {
+                slot: weight(f"{slot.value}_{index}") if slot.is_parameter else values[slot]
+                for slot in spec.op.inputs
+            }
+            values = apply(spec, given)
+        return values
+
+
+def _passes(spec: Spec) -> Iterator[int]:
+    """The multiply-adds of each stage, for one column of one token."""
+    op, m = spec.op, spec.size.m
+    if op.has_post:
+        yield m * (m + 1) if op.has_comb else m
+    if op.groups:
+        yield m * (sum(op.group_rows(m)) + 1)
+    if op.has_pre or op.has_head:
+        yield m + 3 * op.norm
