@@ -12,8 +12,9 @@ from unittest.mock import patch
 
 import torch.fx.experimental._config as shape_config
 from torch import nn
+from transformers import AttentionInterface
 
-from mhc_export.load.hf import experts, linear_attention, selection
+from mhc_export.load.hf import experts, linear_attention, selection, unguarded
 
 # For each module of transformers, the functions to replace.
 _FUNCTIONS: Mapping[str, Mapping[str, Callable[..., Any]]] = {
@@ -44,6 +45,10 @@ def exportable(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         # Otherwise torch assumes that no derived length, such as ceil(seq / 128), is 1.
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(unguarded.NoLayoutGuards())
+        stack.enter_context(
+            patch.dict(AttentionInterface._global_mapping, sdpa=unguarded.sdpa_attention)
+        )
         for name, functions in _FUNCTIONS.items():
             if home := sys.modules.get(f"transformers.{name}"):
                 for target, function in functions.items():
