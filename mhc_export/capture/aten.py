@@ -40,7 +40,7 @@ FILLS: dict[str, float | str | None] = {
     name: value
     for word, value in {"zeros": 0.0, "ones": 1.0, "full": "fill_value", "empty": None}.items()
     for name in (word, f"{word}_like", f"new_{word}")
-}
+} | {"zero": 0.0, "fill": "value"}
 
 
 @cache
@@ -86,8 +86,10 @@ def holds_tensors(node: Node) -> bool:
 def data_inputs(node: Node) -> list[Node]:
     """The inputs whose values matter, and not only their shape or dtype."""
     word = name(node)
-    if word in FILLS or word in ("sym_size", "sym_numel"):
+    if word in ("sym_size", "sym_numel"):
         return []
+    if word in FILLS:
+        return [node for node in node.all_input_nodes[1:] if holds_tensors(node)]
     if word in RESHAPES or word in EXPANDS:
         return node.all_input_nodes[:1]
     return [argument for argument in node.all_input_nodes if holds_tensors(argument)]

@@ -15,14 +15,20 @@ from mhc_export.spec import Slot, Spec
 
 # It may return outputs, which then stand for the op's.
 Visitor = Callable[[Node, Spec, dict[Slot, Tensor]], Mapping[Slot, Tensor] | None]
+# Given the value of a node, it returns the value to go on with.
+Tap = Callable[[Any], Any]
 
 
 class _Observer(Interpreter):
-    def __init__(self, program: ExportedProgram, visit: Visitor) -> None:
+    def __init__(self, program: ExportedProgram, visit: Visitor, taps: Mapping[Node, Tap]) -> None:
         super().__init__(program.graph_module)
-        self.visit, self.extra_traceback = visit, False
+        self.visit, self.taps, self.extra_traceback = visit, taps, False
 
     def run_node(self, node: Node) -> Any:
+        value = self._evaluate(node)
+        return self.taps[node](value) if node in self.taps else value
+
+    def _evaluate(self, node: Node) -> Any:
         if node.target in OP_OF_TARGET:
             spec = spec_of(node)
             tensors, _ = self.fetch_args_kwargs_from_env(node)
@@ -34,7 +40,10 @@ class _Observer(Interpreter):
 
 
 def run_observed(
-    program: ExportedProgram, inputs: Sequence[Tensor], visit: Visitor
+    program: ExportedProgram,
+    inputs: Sequence[Tensor],
+    visit: Visitor,
+    taps: Mapping[Node, Tap] | None = None,
 ) -> tuple[Tensor, ...]:
     """The program's outputs for these flat inputs."""
     signature, given = program.graph_signature, iter(inputs)
@@ -44,6 +53,6 @@ def run_observed(
         for spec in signature.input_specs
     ]
     with torch.no_grad():
-        results = _Observer(program, visit).run(*arguments, enable_io_processing=False)
+        results = _Observer(program, visit, taps or {}).run(*arguments, enable_io_processing=False)
     pairs = zip(signature.output_specs, results, strict=True)
     return tuple(result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT)

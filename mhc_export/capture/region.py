@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -13,9 +14,11 @@ from torch.fx.node import map_arg
 from mhc_export.capture import algebra, aten
 from mhc_export.capture.algebra import Expr, Fn, NoMatchError
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.grid import Axis, Grid
+from mhc_export.capture.grid import Axis, Grid, combine
 from mhc_export.capture.semantics import RULES, Call
 from mhc_export.spec import Slot
+
+_ODD_SHAPE = "its shape is not that of streams or gates"
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,10 @@ class Region:
         if word in aten.FILLS:
             return self._fill(node, args)
         if not any(argument in self.values for argument in aten.data_inputs(node)):
-            raise NoMatchError("it gives a constant a token axis")
+            if word not in aten.EXPANDS:
+                raise NoMatchError("it gives a constant a token axis")
+            zeros = self._filled(node, algebra.number(0))
+            return combine(np.add, zeros, self.argument(args["input"]), geometry.max_cells)
         if word in aten.RESHAPES or word in aten.EXPANDS:
             args = {
                 key: item for key, item in args.items() if key in ("input", "train", "p", "dtype")
@@ -142,7 +148,7 @@ class Region:
         call = Call(node.target, word, resolved, shape, geometry.m, geometry.h, geometry.max_cells)
         result = RULES[word](call)
         if isinstance(result, Grid) and (result.shape != shape or not result.cells.size):
-            raise NoMatchError("its shape is not that of streams or gates")
+            raise NoMatchError(_ODD_SHAPE)
         return result
 
     def _check_rounding(self, node: Node) -> None:
@@ -169,12 +175,19 @@ class Region:
         return size
 
     def _fill(self, node: Node, args: Mapping[str, Any]) -> Grid:
-        geometry, shape, numel = self.geometry, self.facts.shape(node), self.facts.numel(node)
         fill = aten.FILLS[aten.name(node)]
-        value = map_arg(args[fill], self.argument) if isinstance(fill, str) else fill
-        cell = algebra.atom(Fn.INPUT, node, 0) if value is None else algebra.number(value)  # type: ignore[arg-type]
+        value: Any = map_arg(args[fill], self.argument) if isinstance(fill, str) else fill
+        if isinstance(value, Grid):
+            raise NoMatchError(_ODD_SHAPE)
+        unset = value is None
+        return self._filled(
+            node, algebra.atom(Fn.INPUT, node, 0) if unset else algebra.number(float(value))
+        )
+
+    def _filled(self, node: Node, cell: Expr) -> Grid:
+        geometry, shape, numel = self.geometry, self.facts.shape(node), self.facts.numel(node)
         count, rest = divmod(numel, geometry.tokens)
         width = geometry.h if shape[-1:] == (geometry.h,) != (geometry.m,) else 1
         if rest or not 0 < count // width <= geometry.max_cells:
-            raise NoMatchError("its shape is not that of streams or gates")
+            raise NoMatchError(_ODD_SHAPE)
         return Grid.dense([cell] * (count // width), geometry.tokens, width, shape)

@@ -198,7 +198,7 @@ def _scatter(call: Call) -> Grid:
         raise NoMatchError("it writes with a stride")
     before, after = range(positions.start), range(positions.stop, call.shape[d])
     parts = [call.grid("src").reshape(shape)]
-    parts = [whole.take(d, before)] + parts if before else parts
+    parts = [whole.take(d, before), *parts] if before else parts
     parts = [*parts, whole.take(d, after)] if after else parts
     return parts[0] if len(parts) == 1 else concatenate(parts, d)
 

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -30,8 +31,23 @@ def tidied_graph(program: ExportedProgram) -> Graph:
         elif word == "rms_norm" and (args := aten.arguments(node))["eps"] is None:
             eps = torch.finfo(torch.promote_types(aten.dtype(node), torch.float32)).eps
             node.args, node.kwargs = tuple((args | {"eps": eps}).values()), {}
+    if not any(map(aten.mutates, graph.nodes)):
+        _skip_whole_slices(graph)
     _read_sizes_early(graph)
     return graph
+
+
+def _skip_whole_slices(graph: Graph) -> None:
+    """`x[:, :, j] = y` reads and writes each leading axis whole."""
+    for node in list(graph.nodes):
+        if (word := aten.name(node)) in ("slice", "slice_scatter"):
+            args = aten.arguments(node)
+            source = args["input" if word == "slice" else "src"]
+            whole = not args["start"] and args["end"] in (None, sys.maxsize) and args["step"] == 1
+            if whole and aten.dtype(source) is aten.dtype(node):
+                node.replace_all_uses_with(source, lambda user: user.op != "output")
+            if not node.users:
+                graph.erase_node(node)
 
 
 def _inline(program: ExportedProgram, graph: Graph, call: Node, body: int) -> list[Node]:

@@ -2,6 +2,7 @@ import torch
 
 from mhc_export.capture.observe import run_observed
 from mhc_export.capture.rewrite import capture
+from mhc_export.load.source_lines import innermost_lines
 
 
 def traced(model, *inputs, dynamic=2):
@@ -9,7 +10,8 @@ def traced(model, *inputs, dynamic=2):
     shapes = torch.export.ShapesCollection()
     for tensor in inputs:
         shapes[tensor] = dict.fromkeys(range(dynamic), torch.export.Dim.AUTO)
-    return torch.export.export(model, inputs, dynamic_shapes=shapes if dynamic else None)
+    with innermost_lines():
+        return torch.export.export(model, inputs, dynamic_shapes=shapes if dynamic else None)
 
 
 def assert_equal_outputs(captured, model, *inputs, tolerance=2e-5):

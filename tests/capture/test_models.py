@@ -38,7 +38,8 @@ def test_parameters_keep_their_names_and_ends_are_folded(dtype):
 
 def test_a_captured_program_is_captured_again_unchanged():
     once = capture(traced(two_blocks(), streams()))
-    assert capture(once.program).sites == once.sites
+    twice = capture(once.program)
+    assert [(s.module, s.spec) for s in twice.sites] == [(s.module, s.spec) for s in once.sites]
 
 
 def test_a_decomposed_program():

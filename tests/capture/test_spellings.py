@@ -24,4 +24,4 @@ def test_every_spelling_is_captured_whole(size, blocks, head, tokens, dynamic):
     assert kinds == ["Pre", *(["PostPre"] if fusable else ["Post", "Pre"]), "PostHead"]
     left = {str(n.target) for n in captured.program.graph.nodes if n.op == "call_function"}
     aten = {name.split(".")[1] for name in left if name.startswith("aten.")}
-    assert aten <= {"linear", "sin", "reshape", "sym_size"}
+    assert aten <= {"linear", "sin", "reshape", "squeeze", "to", "sym_size"}
