@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from mhc_export import reference
 from mhc_export.spec import Kind, Op, Recipe, Slot
 
+INITIAL_SCALE = 0.01
+
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
     """[..., H] → [..., M, H]: M copies."""
@@ -22,7 +24,7 @@ class _Gated(nn.Module):
             self.op.shape(s, streams, width) for s in (Slot.FN, Slot.SCALE, Slot.BASE)
         )
         self.fn = nn.Parameter(torch.randn(fn) / fn[-1] ** 0.5)
-        self.scale = nn.Parameter(torch.full(scale, 0.01))
+        self.scale = nn.Parameter(torch.full(scale, INITIAL_SCALE))
         self.base = nn.Parameter(torch.zeros(base))
 
     def _run(self, residual: Tensor) -> tuple[Tensor, ...]:

@@ -1,0 +1,1 @@
+"""`diagnose`: whether a model uses its streams. Reading logs and reporting need no torch."""

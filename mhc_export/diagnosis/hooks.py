@@ -1,0 +1,64 @@
+"""Reads the modules of `mhc_export.nn` through forward hooks, with no tracing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from mhc_export.diagnosis.sites import UNCHANGED, Change, Names, Reader, Reading, read_mhc
+from mhc_export.load.loaded import Loaded
+from mhc_export.nn.modules import HyperConnection, HyperHead
+from mhc_export.nn.static import GatedFusion, StaticMix
+from mhc_export.spec import Slot
+
+
+def holds(model: nn.Module, *classes: type) -> bool:
+    return any(isinstance(module, classes) for module in model.modules())
+
+
+def run_hooked(
+    loaded: Loaded, inputs: Sequence[Tensor], read: Reader | None = None, change: Change = UNCHANGED
+) -> tuple[Tensor, ...]:
+    with watching(loaded.module, read, change):
+        return loaded.run(*inputs)
+
+
+@contextmanager
+def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) -> Iterator[None]:
+    """Hooks for one forward pass. `change` reaches static blocks and fusions only."""
+    names = Names()
+
+    def after_block(path: str, block: StaticMix, _: Any, streams: Tensor) -> Tensor:
+        name = names.next(path)
+        if read:
+            read(Reading(name, StaticMix.__name__, streams, comb=block.matrix))
+        return change.streams(name, streams)
+
+    def before_fusion(path: str, fusion: GatedFusion, args: Any, kwargs: Any) -> Any:
+        name, (streams,) = names.next(path), (*args, *kwargs.values())
+        if read:
+            read(Reading(name, GatedFusion.__name__, streams, pre=fusion.gate(streams)))
+        return (change.streams(name, streams),), {}
+
+    def after_mhc(path: str, site: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name, (streams,) = names.next(path), (*args, *kwargs.values())
+        outputs = zip(site.op.outputs, result if site.op.has_pre else [result], strict=True)
+        tensors = {Slot.FN: site.fn, Slot.SCALE: site.scale, Slot.BASE: site.base, **dict(outputs)}
+        if read:
+            read(read_mhc(Reading(name, site.op.name, streams), site.op, site.recipe, tensors))
+
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            if isinstance(module, StaticMix):
+                hook = module.register_forward_hook(partial(after_block, path))
+            elif isinstance(module, GatedFusion):
+                before = partial(before_fusion, path)
+                hook = module.register_forward_pre_hook(before, with_kwargs=True)
+            elif isinstance(module, HyperConnection | HyperHead):
+                hook = module.register_forward_hook(partial(after_mhc, path), with_kwargs=True)
+            else:
+                continue
+            stack.callback(hook.remove)
+        yield

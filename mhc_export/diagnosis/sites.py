@@ -1,0 +1,100 @@
+"""What a site shows while a model runs, and what an ablation does to it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from mhc_export import reference
+from mhc_export.spec import Gate, Op, Recipe, Slot
+
+_FEWER_ROUNDS = (1, 2, 3, 5, 10)
+
+
+class Reading(NamedTuple):
+    name: str
+    kind: str
+    streams: Tensor  # [..., M, H]
+    pre: Tensor | None = None  # [..., M, 1]
+    post: Tensor | None = None  # [..., M, 1]
+    comb: Tensor | None = None  # [..., M, M], or one [M, M] for all tokens
+    rounds: int | None = None
+    shortened: dict[int, Tensor] | None = None  # C after fewer rounds
+
+
+Reader = Callable[[Reading], None]
+
+
+@dataclass(frozen=True)
+class Change:
+    action: str = ""  # "average", "keep", "rounds", or nothing
+    number: int | None = None
+    site: str | None = None  # None: at every site
+
+    def alters(self, site: str) -> bool:
+        return self.action in ("average", "keep") and self.site in (None, site)
+
+    def streams(self, site: str, streams: Tensor) -> Tensor:
+        if not self.alters(site):
+            return streams
+        one = streams.mean(-2) if self.number is None else streams.select(-2, self.number)
+        return one.unsqueeze(-2).expand_as(streams).contiguous()
+
+    def recipe(self, recipe: Recipe) -> Recipe:
+        if self.action != "rounds" or self.number is None:
+            return recipe
+        return replace(recipe, sinkhorn_iters=min(self.number, recipe.sinkhorn_iters))
+
+
+UNCHANGED = Change()
+
+
+class Runner(Protocol):
+    def __call__(
+        self, inputs: Sequence[Tensor], read: Reader | None = None, change: Change = UNCHANGED
+    ) -> tuple[Tensor, ...]:
+        """Run the model on flat inputs, and show each site to `read` in turn."""
+
+
+class Names:
+    """Tells apart the sites of one forward pass that come from one module."""
+
+    def __init__(self) -> None:
+        self._uses = Counter[str]()
+
+    def next(self, module: str) -> str:
+        module = module or "model"
+        self._uses[module] += 1
+        return module if self._uses[module] == 1 else f"{module}#{self._uses[module]}"
+
+
+def read_mhc(reading: Reading, op: Op, recipe: Recipe, tensors: dict[Slot, Tensor]) -> Reading:
+    """Add the gates of a PRE or a HEAD, given its parameters and its outputs."""
+    streams, m = reading.streams, reading.streams.shape[-2]
+    pre, post, comb = map(tensors.get, (Slot.PRE, Slot.POST_OUT, Slot.COMB_OUT))
+    reading = reading._replace(pre=pre, post=post, comb=comb)
+    if not op.groups:
+        return reading
+    # An op returns neither its own pre gate nor the logits of C.
+    flat = streams.flatten(-2).to(torch.promote_types(streams.dtype, torch.float32))
+    fn, scale, base = (tensors[slot].to(flat.dtype) for slot in (Slot.FN, Slot.SCALE, Slot.BASE))
+    z = torch.nn.functional.linear(flat, fn) * reference.inverse_rms(flat, recipe.rms_eps)
+    if op.gate is Gate.OWN:
+        own = (z[..., :m] * scale[0] + base[:m]).sigmoid() + recipe.pre_eps
+        reading = reading._replace(pre=own.unsqueeze(-1))
+    if op.sinkhorn:
+        logits = (z[..., 2 * m :] * scale[2] + base[2 * m :]).unflatten(-1, (m, m))
+        shortened = dict(_shortened(logits, op, recipe))
+        reading = reading._replace(rounds=recipe.sinkhorn_iters, shortened=shortened)
+    return reading
+
+
+def _shortened(logits: Tensor, op: Op, recipe: Recipe) -> Iterator[tuple[int, Tensor]]:
+    assert op.sinkhorn
+    for rounds in _FEWER_ROUNDS:
+        if rounds < recipe.sinkhorn_iters:
+            fewer = replace(recipe, sinkhorn_iters=rounds)
+            yield rounds, reference.sinkhorn(logits, op.sinkhorn, fewer)
