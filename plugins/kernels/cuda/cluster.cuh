@@ -26,7 +26,7 @@ class ClusterKernel {
   static constexpr int kM = D::kM;
   static constexpr int kWarps = CeilDiv(D::kH, kBlocks* kWarpColumns<D>);
   static constexpr int kRowTiles = CeilDiv(D::kRows, kTileRows);
-  using Block = Projector<D, kWarps, kRowTiles>;
+  using Block = Projector<D, kWarps, kRowTiles, kBlocks>;
   using Sums = Exchange<kBlocks, kWarps, Block::kSquares>;
 
  public:
@@ -39,6 +39,8 @@ class ClusterKernel {
     typename Block::Weights weights;
     Sums exchange;
     alignas(kVectorBytes) float norm_weight[Block::kColumns];
+    GateRow<kM> gate_rows[kWarp];  // of this cluster's rows
+    float given_weights[2][kWarp];
     float logits[kM * kM];
   };
 
@@ -63,6 +65,9 @@ class ClusterKernel {
   // Whether this cluster writes the streams and the hidden state.
   MHC_DEVICE bool leads() const { return rows_.first == 0; }
   MHC_DEVICE bool normalises() const { return leads() && call_.variant.norm; }
+  MHC_DEVICE bool copies_given_weights() const {
+    return call_.variant.gate == Gate::kDelayed && Block::warp() == 0;
+  }
   // The last warp has the least to do in an exchange, so it makes the gates of the owned tokens.
   static MHC_DEVICE bool makes_gates() {
     return Block::warp() == kWarps - 1 && Sums::rank() < kTileTokens;
@@ -76,13 +81,10 @@ class ClusterKernel {
     Pack<D, D::kVector> hidden = {};
     for (int step = 0;; ++step) {
       const int round = step - 1;
-      const bool collapses = leads() && step > 0 && step <= tiles;
-      const int stream = Min(Block::lane() % 4, kM - 1);
-      const float given = collapses ? GivenWeight<kM>(call_, block_.token(round), stream) : 0;
       auto* sums = exchange.sums(step)[Block::warp()];
-
       if (step < tiles) {
         PrefetchTile(step + prefetch_tiles);
+        if (copies_given_weights()) CopyGivenWeights(step);
         current = block_.Step(step, leads() ? call_.residual_out : nullptr, sums);
       }
       if (step > 0) exchange.Await(round);
@@ -90,10 +92,11 @@ class ClusterKernel {
       if (step > 0 && step <= tiles) {
         const float inverse_rms =
             InverseRms(exchange.Squares(round), kM * D::kH, call_.recipe.rms_eps);
-        if (collapses) hidden = Collapse(round, previous, inverse_rms, given, sums);
+        if (leads()) hidden = Collapse(round, previous, inverse_rms, sums);
         if (makes_gates()) EmitGates(round, inverse_rms);
       }
       if (step == rounds) break;
+      if (copies_given_weights()) hw::AwaitCopies();
       exchange.Send(step, step < tiles ? rows_.count : 0);
       previous = current;
     }
@@ -111,15 +114,17 @@ class ClusterKernel {
                                       Sums::rank() * kWarps + Block::warp());
     }
     hw::AwaitPreviousKernel();
+    GateRow<kM> gate_row;
+    gate_row.Load(call_, rows_.first + Min(Block::lane(), rows_.count - 1));
     if (normalises() && Block::token_in_tile() < Block::kFragments) {
       const int part = 4 * Block::token_in_tile();
       hw::CopyAsync(norm_weight() + part, call_.norm_weight + block_.column() + part, true);
     }
     block_.Start();
-    pre_.Load(call_, Min(Block::lane() % 4, kM - 1));
-    owned_.Load(call_, rows_.first + Min(Block::lane(), rows_.count - 1));
+#pragma unroll 1
     for (int tile = 1; tile < prefetch_tiles; ++tile) PrefetchTile(tile);
     block_.SplitWeights();
+    if (Block::warp() == 0) shared_.gate_rows[Block::lane()] = gate_row;
     hw::AwaitCluster();
   }
 
@@ -132,19 +137,25 @@ class ClusterKernel {
                  Min(share, units - part * share) * kVectorBytes);
   }
 
-  // A tile is contiguous, so DRAM sees long reads, and the loads into registers wait only for L2.
+  // Blocks ask for whole tokens, so DRAM sees long reads, and the loads into registers wait only
+  // for L2. The warp that asks has no other task of its own.
   MHC_DEVICE void PrefetchTile(int tile) const {
-    if (threadIdx.x != kThreads - kWarp || tile >= run_.tiles()) return;
-    const int64_t first = run_.first + tile * kTileTokens;
-    const int tokens = Min(kTileTokens, run_.tokens - tile * kTileTokens);
-    const auto prefetch = [&](const auto* tensor, int width) {
-      if (tensor) PrefetchShare<kBlocks>(tensor + first * width, tokens * width, Sums::rank());
+    const int index = tile * kTileTokens + Sums::rank() % kTileTokens;
+    if (threadIdx.x != Max(kWarps - 2, 0) * kWarp || index >= run_.tokens) return;
+    const auto prefetch = [&](const void* tensor, uint32_t width) {
+      const auto* values = static_cast<const typename D::Element*>(tensor);
+      PrefetchShare<kBlocks / kTileTokens>(values + Offset(run_.first + index, width), width,
+                                           Sums::rank() / kTileTokens);
     };
-    using Element = typename D::Element;
-    prefetch(static_cast<const Element*>(call_.residual), call_.variant.equal ? D::kH : kM * D::kH);
-    prefetch(static_cast<const Element*>(call_.x), D::kH);
-    prefetch(call_.post, kM);
-    prefetch(call_.comb, kM * kM);
+    prefetch(call_.residual, call_.variant.equal ? D::kH : kM * D::kH);
+    if (call_.variant.has_post) prefetch(call_.x, D::kH);
+  }
+
+  // Not a load into a register: a warp that waits for one of those waits for the next tile too.
+  MHC_DEVICE void CopyGivenWeights(unsigned tile) const {
+    const int stream = Min(Block::lane() % 4, kM - 1);
+    hw::CopyAsync(&shared_.given_weights[tile % 2][Block::lane()],
+                  call_.pre + Offset(block_.token(tile), kM, stream));
   }
 
   // This thread's columns of the norm's weight.
@@ -153,20 +164,24 @@ class ClusterKernel {
   }
 
   // The hidden state before the norm. It is stored if there is none; else its squares go to `sums`.
-  MHC_DEVICE Pack<D, D::kVector> Collapse(int tile, const typename Block::Tile& streams,
-                                          float inverse_rms, float weight,
-                                          typename Block::WarpSums* sums) const {
+  MHC_DEVICE Pack<D, D::kVector> Collapse(unsigned tile, const typename Block::Tile& streams,
+                                          float inverse_rms, typename Block::WarpSums* sums) const {
     const int token = Block::token_in_tile(), stream = Block::lane() % 4;
-    if (call_.variant.gate == Gate::kOwn) {
-      weight = pre_.Pre(call_, shared_.exchange.PreProduct(tile, stream, token) * inverse_rms);
+    float weight;
+    if (call_.variant.gate == Gate::kDelayed) {
+      weight = shared_.given_weights[tile % 2][Block::lane()];
+    } else {
+      const float product = shared_.exchange.PreProduct(tile, stream, token);
+      weight = shared_.gate_rows[stream].Pre(call_, product * inverse_rms);
     }
     float weights[kM];
 #pragma unroll
-    for (int i = 0; i < kM; ++i) weights[i] = hw::Shuffle(weight, 4 * token + i);
+    for (int i = 0; i < kM; ++i) weights[i] = hw::Shuffle<4>(weight, i);
     const auto hidden = streams.Collapse(weights);
     if (call_.variant.norm) {
-      const float squares = SumOverLanes<4>(hidden.SumOfSquares());
-      if (stream == 0) sums[Sums::kHiddenSquares][token] = squares;
+      SquareSums<D> squares;
+      squares.Add(hidden);
+      squares.Store(sums[Sums::kHiddenSquares]);
     } else {
       StoreHidden(tile, hidden);
     }
@@ -179,22 +194,23 @@ class ClusterKernel {
   }
 
   MHC_DEVICE void StoreHidden(int tile, const Pack<D, D::kVector>& hidden) const {
-    if (block_.writes(tile))
-      hidden.Store(call_.hidden, block_.token(tile) * D::kH + block_.column());
+    if (!block_.writes(tile)) return;
+    hidden.Store(call_.hidden, Offset(block_.token(tile), D::kH, block_.column()));
   }
 
   // A lane for each row of the token that this block owns.
   MHC_DEVICE void EmitGates(int tile, float inverse_rms) const {
-    inverse_rms = hw::Shuffle(inverse_rms, 4 * Sums::rank());
+    inverse_rms = hw::Shuffle<kWarp>(inverse_rms, 4 * Sums::rank());
     const int token = tile * kTileTokens + Sums::rank(), row = Block::lane();
     if (token >= run_.tokens || row >= rows_.count) return;
     const float z = shared_.exchange.OwnedProduct(tile, row) * inverse_rms;
-    owned_.Emit(call_, run_.first + token, rows_.first + row, z, logits(token));
+    shared_.gate_rows[row].Emit(call_, run_.first + token, rows_.first + row, z, logits(token));
   }
 
   // Where an owned token's logits wait for Sinkhorn: in C's own place, unless there is only one.
   MHC_DEVICE float* logits(int token) const {
-    return run_.tiles() == 1 ? shared_.logits : call_.comb_out + (run_.first + token) * kM * kM;
+    return run_.tiles() == 1 ? shared_.logits
+                             : call_.comb_out + Offset(run_.first + token, kM * kM);
   }
 
   // Sinkhorn is a long serial chain, so it is done once, at the end, with a thread for each token.
@@ -211,8 +227,6 @@ class ClusterKernel {
   const Rows rows_;
   const Run run_;
   Block block_;
-  GateRow<kM> pre_;
-  GateRow<kM> owned_;
 };
 
 }  // namespace mhc::cuda

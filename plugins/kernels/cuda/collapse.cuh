@@ -8,7 +8,7 @@
 
 namespace mhc::cuda {
 
-template <class D, int N>
+template <class D, int N, bool kMayPost>
 struct CollapseKernel {
   static constexpr int kM = D::kM;
   static constexpr int kWorkerWarps = Min(CeilDiv(D::kH / N, kWarp), 8);
@@ -29,22 +29,28 @@ struct CollapseKernel {
     hw::AwaitPreviousKernel();
     Shared& shared = hw::Shared<Shared>();
     // The last tokens go first: what the first launch wrote last is still in L2.
-    const int64_t token = gridDim.x - 1 - blockIdx.x;
+    const Token token = gridDim.x - 1 - blockIdx.x;
+    // The first streams are on their way while the gates are made.
+    Inputs<D, N, kMayPost> inputs;
+    inputs.Load(call, token, Min<int>(threadIdx.x % kWorkers * N, D::kH - N));
     if (RowCount(call.variant, kM)) Gates(call, token, partials, shared);
     if (call.variant.gate != Gate::kOwn && threadIdx.x < kM) {
-      shared.weights[threadIdx.x] = GivenWeight<kM>(call, token, threadIdx.x);
+      const bool given = call.variant.gate == Gate::kDelayed;
+      shared.weights[threadIdx.x] = given ? call.pre[Offset(token, kM, threadIdx.x)] : 1.0f / kM;
     }
     hw::SyncBlock();
     if (threadIdx.x < kWorkers) {
-      Collapse(call, token, shared);
+      Collapse(call, token, inputs, shared);
     } else if (threadIdx.x == kWorkers && HasSinkhorn(call.variant)) {
       Sinkhorn<kM>::Solve(call, token, shared.logits);
     }
   }
 
-  static MHC_DEVICE void Gates(const Call& call, int64_t token, const float* partials,
+  static MHC_DEVICE void Gates(const Call& call, Token token, const float* partials,
                                Shared& shared) {
     const int rows = RowCount(call.variant, kM), warp = threadIdx.x / kWarp;
+    GateRow<kM> gate;
+    gate.Load(call, Min<int>(threadIdx.x, rows - 1));
     for (int row = threadIdx.x % kWarp; row <= rows; row += kWarp) {
       float sum = 0;
 #pragma unroll 8
@@ -56,8 +62,7 @@ struct CollapseKernel {
     }
     hw::SyncBlock();
     for (int row = threadIdx.x; row < rows; row += kThreads) {
-      GateRow<kM> gate;
-      gate.Load(call, row);
+      if (row >= kThreads) gate.Load(call, row);
       float product = 0, squares = 0;
 #pragma unroll
       for (int i = 0; i < kWarps; ++i) {
@@ -70,16 +75,16 @@ struct CollapseKernel {
     }
   }
 
-  static MHC_DEVICE void Collapse(const Call& call, int64_t token, Shared& shared) {
+  static MHC_DEVICE void Collapse(const Call& call, Token token, Inputs<D, N, kMayPost>& inputs,
+                                  Shared& shared) {
     float weights[kM];
     LoadFloats<1>(shared.weights, weights);
     float squares = 0;
 #pragma unroll 1
     for (int column = threadIdx.x * N; column < D::kH; column += kWorkers * N) {
-      Inputs<D, N> inputs;
-      inputs.Load(call, token, column);
       const Pack<D, N> hidden = inputs.Mixed(call).Collapse(weights);
-      hidden.Store(call.hidden, token * D::kH + column);
+      if (column + kWorkers * N < D::kH) inputs.Load(call, token, column + kWorkers * N);
+      hidden.Store(call.hidden, Offset(token, D::kH, column));
       squares += hidden.SumOfSquares();
     }
     if (!call.variant.norm) return;
@@ -93,7 +98,7 @@ struct CollapseKernel {
     const float inverse_rms = InverseRms(squares, D::kH, call.recipe.norm_eps);
     // Each thread reads back what it wrote itself, so no H is too wide to hold.
     for (int column = threadIdx.x * N; column < D::kH; column += kWorkers * N) {
-      const int64_t offset = token * D::kH + column;
+      const uint64_t offset = Offset(token, D::kH, column);
       const auto hidden = Pack<D, N>::Load(call.hidden, offset);
       hidden.Normalised(inverse_rms, call.norm_weight + column).Store(call.hidden, offset);
     }

@@ -27,56 +27,56 @@ class Exchange {
   }
 
   // Where warps leave their sums for a round.
-  MHC_DEVICE Sums& sums(int round) { return sums_[round % 2]; }
+  MHC_DEVICE Sums& sums(unsigned round) { return sums_[round % 2]; }
 
   // Called by the whole block. Owners are sent the first `rows` products.
-  MHC_DEVICE void Send(int round, int rows) {
+  MHC_DEVICE void Send(unsigned round, int rows) {
     hw::SyncBlock();
     hw::Mailbox& mailbox = mailboxes_[round % 2];
     Inbox& inbox = inboxes_[round % 2];
-    const int thread = threadIdx.x;
+    const unsigned thread = threadIdx.x;
     if (thread == 0) {
       const int owned = rank() < kTileTokens ? rows : 0;
       mailbox.Expect(kBlocks * (kCommon * kTileTokens + owned) * sizeof(float));
     }
-    if (thread < 2 * kCommon) {
-      const int slot = thread / 2, sum = slot < kPreRows ? slot : kRows + slot - kPreRows;
+    // The sums that every block needs fill 12 lanes, so a warp sends them to two blocks at once.
+    if (thread < 4 * kCommon) {
+      const int slot = thread / 4, sum = slot < kPreRows ? slot : kRows + slot - kPreRows;
       const int token = thread % 2 * 4;
-      float4 total = {};
+      const auto& from = sums(round);
+      Floats<4> total = reinterpret_cast<const Floats<4>&>(from[0][sum][token]);
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const float4 part = reinterpret_cast<const float4&>(sums(round)[warp][sum][token]);
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      for (int warp = 1; warp < kWarps; ++warp) {
+        const Floats<4> part = reinterpret_cast<const Floats<4>&>(from[warp][sum][token]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
       }
-      auto* place = reinterpret_cast<float4*>(&inbox.common[rank()][slot][token]);
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i) mailbox.Send((rank() + i) % kBlocks, place, total);
+      for (int to = 0; to < kBlocks; to += 2) {
+        mailbox.Send(to + thread / 2 % 2, &inbox.common[rank()][slot][token], total.at);
+      }
     }
     // The first warp is busy above, so it comes last here.
+#pragma unroll 1
     for (int i = (thread + kThreads - kWarp) % kThreads; i < rows * kTileTokens; i += kThreads) {
       const int row = i / kTileTokens, token = i % kTileTokens;
       mailbox.Send(token, &inbox.owned[rank()][row], SumOverWarps(sums(round), row, token));
     }
   }
 
-  MHC_DEVICE void Await(int round) { mailboxes_[round % 2].Await(round / 2); }
+  MHC_DEVICE void Await(unsigned round) { mailboxes_[round % 2].Await(round / 2); }
 
   // The totals, after Await. Those of squares are added up by a whole warp, for each lane's token.
-  MHC_DEVICE float Squares(int round) const { return SharedTotal(round, kPreRows); }
-  MHC_DEVICE float HiddenSquares(int round) const { return SharedTotal(round, kPreRows + 1); }
+  MHC_DEVICE float Squares(unsigned round) const { return SharedTotal(round, kPreRows); }
+  MHC_DEVICE float HiddenSquares(unsigned round) const { return SharedTotal(round, kPreRows + 1); }
 
-  MHC_DEVICE float PreProduct(int round, int row, int token) const {
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) total += inboxes_[round % 2].common[i][row][token];
-    return total;
+  MHC_DEVICE float PreProduct(unsigned round, int row, int token) const {
+    const Inbox& inbox = inboxes_[round % 2];
+    return SumOf<kBlocks>([&](int i) { return inbox.common[i][row][token]; });
   }
 
-  MHC_DEVICE float OwnedProduct(int round, int row) const {
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) total += inboxes_[round % 2].owned[i][row];
-    return total;
+  MHC_DEVICE float OwnedProduct(unsigned round, int row) const {
+    return SumOf<kBlocks>([&](int i) { return inboxes_[round % 2].owned[i][row]; });
   }
 
  private:
@@ -89,14 +89,11 @@ class Exchange {
     float owned[kBlocks][kRows];
   };
 
-  MHC_DEVICE float SharedTotal(int round, int slot) const {
-    const int lane = threadIdx.x % kWarp;
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < kBlocks; i += 4) {
-      total += inboxes_[round % 2].common[i + lane % 4][slot][lane / 4];
-    }
-    return SumOverLanes<4>(total);
+  MHC_DEVICE float SharedTotal(unsigned round, int slot) const {
+    const Inbox& inbox = inboxes_[round % 2];
+    const unsigned lane = threadIdx.x % kWarp;
+    return SumOverLanes<4>(
+        SumOf<kBlocks / 4>([&](int i) { return inbox.common[4 * i + lane % 4][slot][lane / 4]; }));
   }
 
   alignas(16) Sums sums_[2];

@@ -12,7 +12,7 @@ MHC_DEVICE float InverseRms(float sum_of_squares, int count, float eps) {
 
 // One row of `fn`: what turns its normalised product into a logit, and that into an output.
 template <int M>
-class GateRow {
+class alignas(8) GateRow {
  public:
   MHC_DEVICE void Load(const Call& call, int row) {
     scale_ = call.scale[Min(row / M, 2)];
@@ -22,14 +22,14 @@ class GateRow {
   MHC_DEVICE float Pre(const Call& call, float z) const { return Sigmoid(z) + call.recipe.pre_eps; }
 
   // Stores the row's gate if it is an output. A logit of C goes to `logits`, for Sinkhorn.
-  MHC_DEVICE void Emit(const Call& call, int64_t token, int row, float z, float* logits) const {
+  MHC_DEVICE void Emit(const Call& call, Token token, int row, float z, float* logits) const {
     if (row >= 2 * M) {
       logits[row - 2 * M] = fmaf(z, scale_, base_);
     } else if (row >= M) {
-      call.post_out[token * M + row - M] =
+      call.post_out[Offset(token, M, row - M)] =
           fmaf(Sigmoid(z), call.recipe.post_mult, call.recipe.post_eps);
     } else if (call.pre_out) {
-      call.pre_out[token * M + row] = Pre(call, z);
+      call.pre_out[Offset(token, M, row)] = Pre(call, z);
     }
   }
 
@@ -42,23 +42,17 @@ class GateRow {
   float base_;
 };
 
-// A stream's weight in the collapse, where that is not the op's own gate.
-template <int M>
-MHC_DEVICE float GivenWeight(const Call& call, int64_t token, int stream) {
-  return call.variant.gate == Gate::kDelayed ? call.pre[token * M + stream] : 1.0f / M;
-}
-
 // One token's Sinkhorn in one thread. Its steps are a serial chain, and a step in registers is
 // shorter than one that waits for shuffles.
 template <int M>
 class Sinkhorn {
  public:
-  static MHC_DEVICE void Solve(const Call& call, int64_t token, const float* logits) {
+  static MHC_DEVICE void Solve(const Call& call, Token token, const float* logits) {
     Sinkhorn state;
 #pragma unroll kUnroll
     for (int i = 0; i < M * M; ++i) state.c_[i] = logits[i];
     state.Iterate(call.variant, call.recipe);
-    float* out = call.comb_out + token * M * M;
+    float* out = call.comb_out + Offset(token, M * M);
 #pragma unroll kUnroll
     for (int i = 0; i < M * M; ++i) {
       out[call.recipe.transpose_comb ? i % M * M + i / M : i] = state.c_[i];
@@ -67,7 +61,7 @@ class Sinkhorn {
 
  private:
   // A larger C does not fit in registers, so its loops stay loops.
-  static constexpr int kUnroll = M <= 6 ? M * M : 1;
+  static constexpr int kUnroll = M <= 8 ? M * M : 1;
   enum Axis { kRow, kColumn };
 
   template <Axis kAxis>
@@ -91,11 +85,14 @@ class Sinkhorn {
     if (softmax) SubtractLargest<kRow>();
     Exponentiate();
     if (softmax) Normalise<kRow>(0, recipe.softmax_eps);
+    // Odd steps at either end stay outside the loop: branches inside it would cost a quarter more.
+    if (first) Normalise<kColumn>(recipe.sinkhorn_eps, 0);
 #pragma unroll 1
-    for (int step = 0; step < end; step += 2) {
-      if (step >= first) Normalise<kRow>(recipe.sinkhorn_eps, 0);
-      if (step + 1 < end) Normalise<kColumn>(recipe.sinkhorn_eps, 0);
+    for (int round = first; round < end / 2; ++round) {
+      Normalise<kRow>(recipe.sinkhorn_eps, 0);
+      Normalise<kColumn>(recipe.sinkhorn_eps, 0);
     }
+    if (end % 2) Normalise<kRow>(recipe.sinkhorn_eps, 0);
   }
 
   MHC_DEVICE void Exponentiate() {

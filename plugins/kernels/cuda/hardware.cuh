@@ -48,8 +48,14 @@ MHC_DEVICE float Reciprocal(float value) {
   return value;
 }
 
-// The `value` of another lane. The whole warp takes part.
-MHC_DEVICE float Shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+// The `value` of another lane, counted within this lane's group of kLanes. The whole warp takes
+// part.
+template <int kLanes>
+MHC_DEVICE float Shuffle(float value, int lane) {
+  return __shfl_sync(~0u, value, lane, kLanes);
+}
+
+MHC_DEVICE float ShuffleXor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 MHC_DEVICE void SyncWarp() { __syncwarp(); }
 MHC_DEVICE void SyncBlock() { __syncthreads(); }
@@ -72,10 +78,32 @@ MHC_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// The same for k = 8.
+MHC_DEVICE void Mma(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
+// 16 bytes in one access. Left to itself, nvcc splits some such stores into four.
+MHC_DEVICE void Store(void* global, const uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(global)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Starts to fill 16 bytes of shared memory: from `global` if `wanted`, and else with zeros.
 MHC_DEVICE void CopyAsync(void* shared, const void* global, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(Address(shared)),
                "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+MHC_DEVICE void CopyAsync(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(Address(shared)),
+               "l"(__cvta_generic_to_global(global))
                : "memory");
 }
 
@@ -142,12 +170,12 @@ class Mailbox {
              "r"(__float_as_uint(value)), "r"(Remote(this, rank)) : "memory");
   }
 
-  MHC_DEVICE void Send(int rank, float4* place, float4 value) {
+  MHC_DEVICE void Send(int rank, float* place, const float (&four)[4]) {
     MHC_SM90(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
         "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(Remote(place, rank)),
-        "r"(__float_as_uint(value.x)), "r"(__float_as_uint(value.y)), "r"(__float_as_uint(value.z)),
-        "r"(__float_as_uint(value.w)), "r"(Remote(this, rank)) : "memory");
+        "r"(__float_as_uint(four[0])), "r"(__float_as_uint(four[1])), "r"(__float_as_uint(four[2])),
+        "r"(__float_as_uint(four[3])), "r"(Remote(this, rank)) : "memory");
   }
 
  private:

@@ -19,12 +19,12 @@ template <int M, int H, DType kDType>
 class KernelFor {
  public:
   static constexpr Kernel Get() {
-    return {{M, H, kDType}, kScheduleCount, ScheduleName, Supports, WorkspaceBytes, Launch};
+    return {{M, H, kDType}, kScheduleCount, ScheduleName, Supports, WorkspaceBytes, Launch, Choice};
   }
 
  private:
   using D = Dims<M, H, kDType>;
-  // Grids and runs are counted in 32 bits. Offsets into tensors are not.
+  // Grids and tokens are counted in 32 bits.
   static constexpr int64_t kMaxTokens = (int64_t{1} << 30) / D::kSlices;
 
   struct Device {
@@ -40,6 +40,13 @@ class KernelFor {
     Device device;
     if (schedule < kAutoSchedule || schedule >= kScheduleCount || Describe(&device)) return false;
     return schedule == kAutoSchedule || CanRun(Schedule(schedule), variant, M, device.capacity);
+  }
+
+  static int Choice(const Variant& variant, int64_t tokens, Capacity* capacity) {
+    Device device;
+    if (Describe(&device)) return kAutoSchedule;
+    *capacity = device.capacity;
+    return Choose(variant, M, tokens, true, device.capacity);
   }
 
   static size_t WorkspaceBytes(const Variant& variant, int64_t tokens) {
@@ -115,8 +122,10 @@ class KernelFor {
       call.residual = call.residual_out;
       call.variant.has_post = call.variant.equal = false;
     }
-    return Launcher<CollapseKernel<D, N>, const float*>::Launch(call.tokens, device.sm90, stream,
-                                                                call, partials);
+    const auto collapse = call.variant.has_post
+                              ? Launcher<CollapseKernel<D, N, true>, const float*>::Launch
+                              : Launcher<CollapseKernel<D, N, N == 1>, const float*>::Launch;
+    return collapse(call.tokens, device.sm90, stream, call, partials);
   }
 
   template <int N>

@@ -37,6 +37,13 @@ MHC_SHARED T CeilDiv(T amount, int unit) {
   return (amount + unit - 1) / unit;
 }
 
+// A token's number fits in 32 bits, so an offset is one wide multiplication. Offsets do not.
+using Token = uint32_t;
+
+MHC_SHARED uint64_t Offset(Token token, uint32_t width, uint32_t column = 0) {
+  return uint64_t{token} * width + column;
+}
+
 // A `Size`, as a type.
 template <int M, int H, DType D>
 struct Dims {
@@ -64,8 +71,8 @@ MHC_SHARED bool HasSinkhorn(const Variant& variant) {
 // The workspace of the two-launch schedules: [T, slices, rows + 1], for the products with each row
 // of `fn`, and then the sum of squares.
 template <class D>
-MHC_SHARED int64_t PartialsOffset(int64_t token, int slice, int rows) {
-  return (token * D::kSlices + slice) * (rows + 1);
+MHC_SHARED uint64_t PartialsOffset(Token token, int slice, int rows) {
+  return Offset(token, D::kSlices * (rows + 1), slice * (rows + 1));
 }
 
 // Consecutive rows of `fn`.
@@ -76,7 +83,7 @@ struct Rows {
 
 // Consecutive tokens, in whole tiles but for the call's last.
 struct Run {
-  int64_t first;
+  Token first;
   int tokens;
 
   MHC_SHARED int tiles() const { return CeilDiv(tokens, kTileTokens); }
@@ -93,10 +100,10 @@ struct Runs {
     return {count, static_cast<int>(all / count), static_cast<int>(all % count)};
   }
 
-  MHC_SHARED Run At(int index, int64_t tokens) const {
-    const int64_t first = (int64_t{index} * tiles + Min(index, longer)) * kTileTokens;
-    const int64_t length = (tiles + (index < longer)) * kTileTokens;
-    return {first, static_cast<int>(Min(length, tokens - first))};
+  MHC_SHARED Run At(int index, int tokens) const {
+    const int first = (index * tiles + Min(index, longer)) * kTileTokens;
+    const int length = (tiles + (index < longer)) * kTileTokens;
+    return {static_cast<Token>(first), Min(length, tokens - first)};
   }
 };
 

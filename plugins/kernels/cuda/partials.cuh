@@ -18,7 +18,7 @@ struct ScalarPartialsKernel {
   static MHC_DEVICE void Main(const Call& call, float* partials) {
     hw::AwaitPreviousKernel();
     auto& streams = hw::Shared<Shared>().streams;
-    const int64_t token = blockIdx.x / D::kSlices;
+    const Token token = blockIdx.x / D::kSlices;
     const int slice = blockIdx.x % D::kSlices, first = slice * kSliceColumns;
     const int width = Min(kSliceColumns, D::kH - first), thread = threadIdx.x;
     if (thread < width) {
@@ -57,7 +57,7 @@ struct TensorPartialsKernel {
   static constexpr int kRowTileBytes = kTileRows * D::kM * kSliceColumns * sizeof(float);
   static constexpr int kRowTiles = Min(CeilDiv(D::kRows, kTileRows), kWeightBytes / kRowTileBytes);
   static constexpr int kBlockRows = kRowTiles * kTileRows;
-  using Block = Projector<D, kWarps, kRowTiles>;
+  using Block = Projector<D, kWarps, kRowTiles, D::kSlices>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kClusterBlocks = 1;
 

@@ -14,7 +14,7 @@ struct PostKernel {
 
   static MHC_DEVICE void Main(const Call& call) {
     hw::AwaitPreviousKernel();
-    const int64_t token = blockIdx.x / kBlocksPerToken;
+    const Token token = blockIdx.x / kBlocksPerToken;
     const int column = (blockIdx.x % kBlocksPerToken * kThreads + threadIdx.x) * N;
     if (column >= D::kH) return;
     Inputs<D, N> inputs;

@@ -22,7 +22,39 @@ MHC_DEVICE void TakeBf16(float (&values)[4], uint32_t (&pairs)[2]) {
   for (int i = 0; i < 4; ++i) values[i] -= FromBf16Pair(pairs[i / 2], i % 2);
 }
 
-template <class D, int kWarps, int kRowTiles>
+// A warp's sums of squares, one for each token of the tile.
+template <class D>
+class SquareSums {
+ public:
+  MHC_DEVICE void Add(const Pack<D, D::kVector>& pack) {
+    if constexpr (kOnTensorCores) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        hw::Mma(gram_[i % 2], {pack.words[i / 2 * 2], pack.words[i / 2 * 2 + 1]}, pack.words[i]);
+      }
+    } else {
+      sum_ += pack.SumOfSquares();
+    }
+  }
+
+  MHC_DEVICE void Store(float (&sums)[kTileTokens]) const {
+    const unsigned g = threadIdx.x % kWarp / 4, q = threadIdx.x % 4;
+    const float sum = !kOnTensorCores ? SumOverLanes<4>(sum_)
+                      : g % 2         ? gram_[0][1] + gram_[1][3]
+                                      : gram_[0][0] + gram_[1][2];
+    if (q == g / 2) sums[g] = sum;
+  }
+
+ private:
+  // The tile times itself has the sums on its diagonal, for a quarter of the instructions. Two
+  // neighbouring registers are an A operand as they stand: even words give the upper half of one
+  // product, and odd words the lower half of another.
+  static constexpr bool kOnTensorCores = D::kDType == DType::kBf16;
+  float gram_[2][4] = {};
+  float sum_ = 0;
+};
+
+template <class D, int kWarps, int kRowTiles, int kSlices>
 class Projector {
  public:
   using Tile = Streams<D, D::kVector>;
@@ -53,14 +85,13 @@ class Projector {
   static MHC_DEVICE int token_in_tile() { return lane() / 4; }
 
   // Lanes past the last token or column read the last one, and write nothing.
-  MHC_DEVICE int64_t token(int tile) const {
-    return run_.first + Min(index(tile), run_.tokens - 1);
-  }
-  MHC_DEVICE int column() const { return Min(column_, D::kH - D::kVector); }
-  MHC_DEVICE bool writes(int tile) const { return index(tile) < run_.tokens && column_ < D::kH; }
+  MHC_DEVICE Token token(int tile) const { return run_.first + Min(index(tile), run_.tokens - 1); }
+  MHC_DEVICE int column() const { return has_column() ? column_ : D::kH - D::kVector; }
+  MHC_DEVICE bool writes(int tile) const { return index(tile) < run_.tokens && has_column(); }
 
-  // Starts to load the weights and the first tile.
+  // Starts to load the first tile and the weights.
   MHC_DEVICE void Start() {
+    inputs_.Load(call_, token(0), column());
     // Neighbouring lanes copy neighbouring bytes, each into the place of the lane that needs them.
 #pragma unroll
     for (int pass = 0; pass < kFragments; ++pass) {
@@ -79,7 +110,6 @@ class Projector {
         }
       }
     }
-    inputs_.Load(call_, token(0), column());
   }
 
   // Waits for the weights, and splits them where they lie. From here on each has one reader.
@@ -88,17 +118,21 @@ class Projector {
     hw::SyncWarp();
 #pragma unroll 1
     for (int tile = 0; HasRows(tile); ++tile) {
+      // All are read before any is written, or each read would wait for the write before it.
+      Fragment raw[D::kM * kFragments];
 #pragma unroll
       for (int i = 0; i < D::kM * kFragments; ++i) {
-        Fragment& place = Place(tile, i / kFragments, i % kFragments, lane());
-        const Fragment raw = place;
+        raw[i] = Place(tile, i / kFragments, i % kFragments, lane());
+      }
+#pragma unroll
+      for (int i = 0; i < D::kM * kFragments; ++i) {
         float values[4];
 #pragma unroll
-        for (int k = 0; k < 4; ++k) values[k] = __uint_as_float(raw.words[k]);
+        for (int k = 0; k < 4; ++k) values[k] = __uint_as_float(raw[i].words[k]);
         uint32_t high[2], low[2];
         TakeBf16(values, high);
         TakeBf16(values, low);
-        place = {{high[0], low[0], high[1], low[1]}};
+        Place(tile, i / kFragments, i % kFragments, lane()) = {{high[0], low[0], high[1], low[1]}};
       }
     }
   }
@@ -109,7 +143,7 @@ class Projector {
     Tile streams = inputs_.Mixed(call_);
     if (tile + 1 < run_.tiles()) inputs_.Load(call_, token(tile + 1), column());
     if (residual_out && writes(tile)) streams.Store(residual_out, token(tile), column());
-    if (column_ >= D::kH) streams = {};
+    if (!has_column()) streams = {};
     Project(streams, sums);
     return streams;
   }
@@ -119,6 +153,7 @@ class Projector {
   static constexpr int kParts = D::kDType == DType::kBf16 ? 1 : D::kDType == DType::kFp16 ? 2 : 3;
 
   MHC_DEVICE int index(int tile) const { return tile * kTileTokens + token_in_tile(); }
+  MHC_DEVICE bool has_column() const { return kSlices * kColumns == D::kH || column_ < D::kH; }
   MHC_DEVICE bool HasRows(int tile) const { return tile == 0 || tile * kTileRows < rows_.count; }
 
   // Swapping places in the second fragment spreads a copied row over all the banks.
@@ -141,36 +176,41 @@ class Projector {
   }
 
   MHC_DEVICE void Project(const Tile& streams, WarpSums* sums) const {
-    float products[kRowTiles][4] = {};
-    // The streams times themselves, with the sums of squares on the diagonal. That is one MMA in
-    // place of eight other instructions.
-    float gram[4] = {};
+    SquareSums<D> squares;
+#pragma unroll
+    for (int i = 0; i < D::kM; ++i) squares.Add(streams.at[i]);
+    // A head has one tile of rows, and jumps over the others.
+    if (kRowTiles > 1 && HasRows(1)) {
+      Multiply<kRowTiles>(streams, sums);
+    } else {
+      Multiply<1>(streams, sums);
+    }
+    squares.Store(sums[kSquares]);
+  }
+
+  template <int kTiles>
+  MHC_DEVICE void Multiply(const Tile& streams, WarpSums* sums) const {
+    float products[kTiles][4] = {};
 #pragma unroll
     for (int i = 0; i < D::kM * kFragments; ++i) {
       uint32_t parts[kParts][2];
       Split(streams.at[i / kFragments], i % kFragments, parts);
-      uint32_t own[4] = {parts[0][0], 0, parts[0][1], 0};
-      if constexpr (kParts > 1) own[1] = parts[1][0], own[3] = parts[1][1];
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) hw::Mma(gram, own, parts[part]);
-#pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) {
-        if (!HasRows(tile)) continue;
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (tile > 1 && !HasRows(tile)) continue;
         const Fragment weights = Place(tile, i / kFragments, i % kFragments, lane());
 #pragma unroll
-        for (int part = 0; part < kParts; ++part)
+        for (int part = 0; part < kParts; ++part) {
           hw::Mma(products[tile], weights.words, parts[part]);
+        }
       }
     }
-
     // In the results, lane 4 * g + q has row g, for tokens 2q and 2q + 1.
-    const int g = lane() / 4, q = lane() % 4;
 #pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       const float (&c)[4] = products[tile];
-      reinterpret_cast<Floats<2>*>(sums[tile * kTileRows + g])[q] = {{c[0] + c[2], c[1] + c[3]}};
+      reinterpret_cast<Floats<2>*>(sums + tile * kTileRows)[lane()] = {{c[0] + c[2], c[1] + c[3]}};
     }
-    if (q == g / 2) sums[kSquares][g] = g % 2 ? gram[1] + gram[3] : gram[0] + gram[2];
   }
 
   const Call& call_;
@@ -184,10 +224,7 @@ class Projector {
 // Adds up one sum of each warp, always in the same order.
 template <int kWarps, int kSums>
 MHC_DEVICE float SumOverWarps(const float (&sums)[kWarps][kSums][kTileTokens], int sum, int token) {
-  float total = sums[0][sum][token];
-#pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) total += sums[warp][sum][token];
-  return total;
+  return SumOf<kWarps>([&](int warp) { return sums[warp][sum][token]; });
 }
 
 }  // namespace mhc::cuda

@@ -2,6 +2,7 @@
 // The thresholds come from counting bytes and instructions, and have not been timed on a GPU.
 #pragma once
 
+#include "kernels/cuda/launch.h"
 #include "kernels/cuda/layout.h"
 
 namespace mhc::cuda {
@@ -18,15 +19,6 @@ enum Schedule {
 
 constexpr const char* kScheduleNames[kScheduleCount] = {"scalar", "split", "decode", "prefill16",
                                                         "prefill8"};
-
-// What a device runs at once of one size's kernels. Zero: that kernel does not exist, or cannot
-// run.
-struct Capacity {
-  int processors;
-  int split_blocks;
-  int clusters_of_16;
-  int clusters_of_8;
-};
 
 // One tile is on its way to registers. Two more cover DRAM's latency, and keep it busy while the
 // weights load.

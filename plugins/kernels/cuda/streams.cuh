@@ -14,10 +14,19 @@ MHC_DEVICE float FromBf16Pair(uint32_t pair, int half) {
 template <int kLanes>
 MHC_DEVICE float SumOverLanes(float value) {
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    value += hw::Shuffle(value, (threadIdx.x % kWarp) ^ step);
-  }
+  for (int step = 1; step < kLanes; step *= 2) value += hw::ShuffleXor(value, step);
   return value;
+}
+
+// term(0) + ... + term(kCount - 1), as a tree: its chain of dependent additions is short.
+template <int kCount, int kFirst = 0, class Term>
+MHC_DEVICE float SumOf(const Term& term) {
+  if constexpr (kCount == 1) {
+    return term(kFirst);
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return SumOf<kHalf, kFirst>(term) + SumOf<kCount - kHalf, kFirst + kHalf>(term);
+  }
 }
 
 // N values of fp32, moved in one access. N is 1, 2 or 4.
@@ -44,12 +53,20 @@ struct alignas(N * sizeof(typename D::Element)) Pack {
   static constexpr int kPerWord = N > 1 && sizeof(Element) == 2 ? 2 : 1;
   std::conditional_t<kPerWord == 2, uint32_t, Element> words[N / kPerWord];
 
-  static MHC_DEVICE Pack Load(const void* tensor, int64_t offset) {
+  static MHC_DEVICE Pack Load(const void* tensor, uint64_t offset) {
     return *reinterpret_cast<const Pack*>(static_cast<const Element*>(tensor) + offset);
   }
 
-  MHC_DEVICE void Store(void* tensor, int64_t offset) const {
-    *reinterpret_cast<Pack*>(static_cast<Element*>(tensor) + offset) = *this;
+  MHC_DEVICE void Store(void* tensor, uint64_t offset) const {
+    Element* place = static_cast<Element*>(tensor) + offset;
+    if constexpr (N == 1) {
+      *place = words[0];
+    } else if constexpr (kPerWord == 2) {
+      hw::Store(place, words);
+    } else {
+      hw::Store(place, {__float_as_uint(words[0]), __float_as_uint(words[1]),
+                        __float_as_uint(words[2]), __float_as_uint(words[3])});
+    }
   }
 
   static MHC_DEVICE Pack Round(const float (&values)[N]) {
@@ -100,9 +117,10 @@ template <class D, int N>
 struct Streams {
   Pack<D, N> at[D::kM];
 
-  MHC_DEVICE void Store(void* tensor, int64_t token, int column) const {
+  MHC_DEVICE void Store(void* tensor, Token token, uint32_t column) const {
+    auto* first = static_cast<typename D::Element*>(tensor) + Offset(token, D::kM * D::kH, column);
 #pragma unroll
-    for (int i = 0; i < D::kM; ++i) at[i].Store(tensor, (token * D::kM + i) * D::kH + column);
+    for (int i = 0; i < D::kM; ++i) at[i].Store(first, i * D::kH);
   }
 
   MHC_DEVICE Pack<D, N> Collapse(const float (&weights)[D::kM]) const {
@@ -117,31 +135,38 @@ struct Streams {
 };
 
 // What a thread reads of an op's inputs. Loading is apart from use, so that it can be done early.
-template <class D, int N>
+// A kernel that is never given a POST saves half of the registers by saying so.
+template <class D, int N, bool kMayPost = true>
 class Inputs {
  public:
-  MHC_DEVICE void Load(const Call& call, int64_t token, int column) {
-    const int64_t single = token * D::kH + column;
-    const int64_t first = call.variant.equal ? single : token * kM * D::kH + column;
-    const int stride = call.variant.equal ? 0 : D::kH;
+  // C is the identity unless it is loaded.
+  MHC_DEVICE Inputs() {
 #pragma unroll
-    for (int i = 0; i < kM; ++i) {
-      residual_.at[i] = Pack<D, N>::Load(call.residual, first + i * stride);
-    }
-    if (!call.variant.has_post) return;
-    x_ = Pack<D, N>::Load(call.x, single);
-    LoadFloats<kUnit>(call.post + token * kM, post_);
-    if (call.variant.has_comb) {
-      LoadFloats<kUnit>(call.comb + token * kM * kM, comb_);
-    } else {
+    for (int i = 0; i < kM * kM; ++i) comb_[i] = i / kM == i % kM;
+  }
+
+  MHC_DEVICE void Load(const Call& call, Token token, uint32_t column) {
+    const uint32_t stride = call.variant.equal ? 0 : D::kH;
+    const auto* first = static_cast<const typename D::Element*>(call.residual) +
+                        Offset(token, (kM - 1) * stride + D::kH, column);
 #pragma unroll
-      for (int i = 0; i < kM * kM; ++i) comb_[i] = i / kM == i % kM;
-    }
+    for (int i = 0; i < kM; ++i) residual_.at[i] = Pack<D, N>::Load(first, Offset(i, stride));
+    if (!kMayPost || !call.variant.has_post) return;
+    x_ = Pack<D, N>::Load(call.x, Offset(token, D::kH, column));
+    LoadFloats<kUnit>(call.post + Offset(token, kM), post_);
+    if (call.variant.has_comb) LoadFloats<kUnit>(call.comb + Offset(token, kM * kM), comb_);
   }
 
   // The streams after the op's POST, if it has one, rounded to their dtype.
   MHC_DEVICE Streams<D, N> Mixed(const Call& call) const {
-    if (!call.variant.has_post) return residual_;
+    return kMayPost && call.variant.has_post ? Post() : residual_;
+  }
+
+ private:
+  static constexpr int kM = D::kM;
+  static constexpr int kUnit = N == 1 || kM % 2 ? 1 : kM % 4 ? 2 : 4;
+
+  MHC_DEVICE Streams<D, N> Post() const {
     Streams<D, N> mixed;
 #pragma unroll
     for (int j = 0; j < kM; ++j) {
@@ -156,10 +181,6 @@ class Inputs {
     }
     return mixed;
   }
-
- private:
-  static constexpr int kM = D::kM;
-  static constexpr int kUnit = N == 1 || kM % 2 ? 1 : kM % 4 ? 2 : 4;
 
   Streams<D, N> residual_;
   Pack<D, N> x_;

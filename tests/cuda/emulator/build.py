@@ -7,9 +7,12 @@ from pathlib import Path
 from mhc_export.codegen.build import cache_entry
 from mhc_export.codegen.common import toolchain
 from mhc_export.files import cache_dir
+from mhc_export.spec import DType, Size
 from tests.cuda import project
 
 HERE = Path(__file__).parent
+# Every schedule exists for it, and its last warps and blocks have few columns or none.
+SMALL = (Size(4, 328, DType.BF16),)
 SANITIZERS = (
     "-fsanitize=address,alignment,bounds,signed-integer-overflow",
     "-fno-sanitize-recover=all",

@@ -19,10 +19,6 @@ struct dim3 {
 };
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }

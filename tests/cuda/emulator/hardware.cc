@@ -41,8 +41,23 @@ size_t SharedOffset(const void* address, size_t bytes) {
   return offset;
 }
 
-void CheckAligned(const void* global) {
-  if (reinterpret_cast<uintptr_t>(global) % 16) Fail("an address is not aligned to 16 bytes");
+void CheckAligned(const void* global, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(global) % bytes) Fail("a misaligned address in global memory");
+}
+
+void CheckAccess(const void* global, size_t bytes) {
+  CheckAligned(global, bytes);
+  if (emulator::last_grid.overlaps && !context().awaited_previous_kernel) {
+    Fail("an access to global memory before the previous kernel has ended");
+  }
+}
+
+// The bytes arrive as late as they may, and what was there is lost at once.
+void StartCopy(void* shared, const void* global, size_t bytes, bool wanted) {
+  SharedOffset(shared, bytes);
+  CheckAccess(global, bytes);
+  std::memset(shared, 0xff, bytes);
+  context().copies.push_back({shared, wanted ? global : nullptr, bytes});
 }
 
 // Tensor cores round their sums towards zero.
@@ -88,8 +103,7 @@ float Reciprocal(float value) {
   return flushed(1 / flushed(value));
 }
 
-float Shuffle(float value, int lane) {
-  if (lane < 0 || lane >= 32) Fail("a shuffle from no lane");
+float FromLane(float value, int lane) {
   return __uint_as_float(Gather({__float_as_uint(value)})[lane][0]);
 }
 
@@ -104,23 +118,26 @@ void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   }
 }
 
-// The bytes arrive as late as they may.
-void CopyAsync(void* shared, const void* global, bool wanted) {
-  SharedOffset(shared, 16);
-  CheckAligned(global);
-  std::memset(shared, 0xff, 16);
-  context().copies.push_back({shared, wanted ? global : nullptr});
+void Store(void* global, const uint32_t (&words)[4]) {
+  CheckAccess(global, sizeof words);
+  std::memcpy(global, words, sizeof words);
 }
 
+void CopyAsync(void* shared, const void* global, bool wanted) {
+  StartCopy(shared, global, 16, wanted);
+}
+
+void CopyAsync(float* shared, const float* global) { StartCopy(shared, global, 4, true); }
+
 void AwaitCopies() {
-  for (const auto [to, from] : context().copies) {
-    from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+  for (const auto [to, from, bytes] : context().copies) {
+    from ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
   }
   context().copies.clear();
 }
 
 void Prefetch(const void* global, uint32_t bytes) {
-  CheckAligned(global);
+  CheckAligned(global, 16);
   if (bytes == 0 || bytes % 16) Fail("a prefetch of a bad length");
   for (uint32_t i = 15; i < bytes; i += 16) static_cast<const volatile char*>(global)[i];
 }

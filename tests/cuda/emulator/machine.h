@@ -73,6 +73,7 @@ struct Block {
 struct Copy {
   void* to;
   const void* from;  // null: zeros
+  size_t bytes;
 };
 
 // What the hardware keeps for a thread.

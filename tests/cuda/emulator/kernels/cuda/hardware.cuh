@@ -19,8 +19,22 @@ uint32_t ToFp16Pair(float first, float second);
 float FromFp16(uint16_t bits);
 float Reciprocal(float value);
 
-float Shuffle(float value, int lane);
+float FromLane(float value, int lane);
+
+template <int kLanes>
+float Shuffle(float value, int lane) {
+  if (lane < 0 || lane >= kLanes) emulator::Fail("a shuffle from no lane");
+  return FromLane(value, threadIdx.x % 32 / kLanes * kLanes + lane);
+}
+
+inline float ShuffleXor(float value, int mask) { return FromLane(value, threadIdx.x % 32 ^ mask); }
+
 void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+
+// Its operands are the first half of those above; test_fragments.py checks that.
+inline void Mma(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
+  Mma(c, {a[0], a[1], 0, 0}, {b, 0});
+}
 
 inline void SyncWarp() { emulator::context().warp->barrier.Sync(32); }
 inline void SyncBlock() { emulator::context().block->all.Sync(blockDim.x); }
@@ -30,7 +44,9 @@ void SyncSome() {
   emulator::context().block->some.Sync(kThreads);
 }
 
+void Store(void* global, const uint32_t (&words)[4]);
 void CopyAsync(void* shared, const void* global, bool wanted);
+void CopyAsync(float* shared, const float* global);
 void AwaitCopies();
 
 constexpr bool kHasClusters = true;
@@ -46,7 +62,9 @@ class alignas(8) Mailbox {
   void Expect(uint32_t bytes);
   void Await(uint32_t round);
   void Send(int rank, float* place, float value) { Deliver(rank, place, &value, sizeof value); }
-  void Send(int rank, float4* place, float4 value) { Deliver(rank, place, &value, sizeof value); }
+  void Send(int rank, float* place, const float (&four)[4]) {
+    Deliver(rank, place, four, sizeof four);
+  }
 
  private:
   void Deliver(int rank, void* place, const void* value, int bytes);
