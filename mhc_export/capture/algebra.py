@@ -7,7 +7,7 @@ of atoms. Atoms are interned, so equal atoms are the same object.
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,7 +18,7 @@ class NoMatchError(Exception):
     """Something is not mHC. The message says why."""
 
 
-class Fn(Enum):
+class Fn(IntEnum):
     """The kinds of atom, each with its arguments."""
 
     INPUT = auto()  # name, index: one value for each token
@@ -34,15 +34,11 @@ class Fn(Enum):
 
 
 class Atom:
-    __slots__ = ("__weakref__", "age", "args", "fn")
+    __slots__ = ("__weakref__", "age", "args", "fn", "varies")
 
     def __init__(self, fn: Fn, args: tuple[Any, ...]) -> None:
         self.fn, self.args, self.age = fn, args, next(_clock)
-
-    @property
-    def varies(self) -> bool:
-        """Whether it depends on h."""
-        return self.fn is Fn.STREAM or self.fn is Fn.WEIGHT
+        self.varies = fn is Fn.STREAM or fn is Fn.WEIGHT  # whether it depends on h
 
 
 Product = frozenset[tuple[Atom, float]]  # atoms with their exponents
@@ -53,7 +49,7 @@ _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
 
 
 def _intern(fn: Fn, *args: Hashable) -> Atom:
-    key = (fn.value, *args)
+    key = (fn, *args)
     found = _atoms.get(key)
     if found is None:
         found = _atoms[key] = Atom(fn, args)
@@ -63,11 +59,12 @@ def _intern(fn: Fn, *args: Hashable) -> Atom:
 class Expr:
     """A sum of products. A term that was multiplied by zero stays: it shows the structure."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_age", "_hash", "terms")
 
     def __init__(self, terms: Mapping[Product, float]) -> None:
         self.terms = terms
         self._hash: int | None = None
+        self._age: int | None = None
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -78,10 +75,7 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: "Expr") -> "Expr":
-        terms = dict(self.terms)
-        for product, coefficient in other.terms.items():
-            _accumulate(terms, product, coefficient)
-        return Expr(terms)
+        return total((self, other))
 
     def __sub__(self, other: "Expr") -> "Expr":
         return self + other.scaled(-1)
@@ -114,6 +108,13 @@ class Expr:
     def variable(self) -> "Expr":
         """All but the constant term."""
         return Expr({p: c for p, c in self.terms.items() if p})
+
+    @property
+    def age(self) -> int:
+        """That of its newest atom."""
+        if self._age is None:
+            self._age = max((f.age for product in self.terms for f, _ in product), default=-1)
+        return self._age
 
     @property
     def is_number(self) -> bool:
@@ -171,7 +172,11 @@ def weight(values: Any) -> Expr:
 
 
 def total(expressions: Iterable[Expr]) -> Expr:
-    return sum(expressions, Expr({}))
+    terms: dict[Product, float] = {}
+    for expression in expressions:
+        for product, coefficient in expression.terms.items():
+            _accumulate(terms, product, coefficient)
+    return Expr(terms)
 
 
 def _per_token(x: Expr) -> Expr:
@@ -183,13 +188,9 @@ def _per_token(x: Expr) -> Expr:
 def _ratio(numerator: Expr, denominator: Expr) -> Expr:
     """Repeated divisions nest, oldest divisor first, which keeps Sinkhorn's rounds readable."""
     inner = numerator.only(Fn.RATIO)
-    if inner and _age(inner.args[1]) > _age(denominator):
+    if inner and inner.args[1].age > denominator.age:
         return atom(Fn.RATIO, _ratio(inner.args[0], denominator), inner.args[1])
     return atom(Fn.RATIO, numerator, denominator)
-
-
-def _age(x: Expr) -> int:
-    return max((factor.age for product in x.terms for factor, _ in product), default=-1)
 
 
 def power(x: Expr, exponent: float) -> Expr:

@@ -1,7 +1,7 @@
 """Finds the tensors that could be streams: [..., M, H], and projected by constant weights."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -23,13 +23,15 @@ class Candidate:
     resembles_mhc: bool
 
 
-def candidates(facts: Facts) -> Iterator[Candidate]:
+def candidates(facts: Facts, explained: Container[Node]) -> Iterator[Candidate]:
+    """In the graph's order. The caller may add to `explained` as it goes, to skip those nodes."""
     for root, views in list(facts.views.items()):
-        if root in facts.constants or root in facts.fills or not facts.numel(root):
+        if root in explained or root in facts.constants or root in facts.fills:
             continue
-        for m, h in facts.stream_sizes(views) if aten.dtype(root).is_floating_point else []:
+        floats = facts.numel(root) and aten.dtype(root).is_floating_point
+        for m, h in facts.stream_sizes(views) if floats else []:
             projection, weighed = _explore(facts, root, h)
-            if projection:
+            if projection and projection not in explained:
                 geometry = Geometry(facts.numel(root) // (m * h), m, h, aten.dtype(root))
                 yield Candidate(
                     root, geometry, projection, weighed and _has_stream_axis(facts, views, geometry)

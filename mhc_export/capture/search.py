@@ -19,11 +19,14 @@ from mhc_export.spec import Slot
 def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
     """The matches, and for each near miss the node that stopped it and why."""
     readings = {}
-    for candidate in candidates(facts):
+    explained: set[Node] = set()
+    for candidate in candidates(facts, explained):
         reading = read_streams(facts, candidate.root, candidate.geometry)
         if reading.collapse or reading.gates or reading.comb or candidate.resembles_mhc:
             _refuse_broken_weights(reading)
             readings[candidate] = reading
+        for node, _ in filter(None, [reading.collapse, reading.comb]):
+            explained |= reading.region.interior([node]) - {node}
     streams = {candidate.root: candidate.geometry for candidate in readings}
     gates = {gate: c.root for c, reading in readings.items() for gate in reading.gates}
     collapsed = {c.root for c, reading in readings.items() if reading.collapse}

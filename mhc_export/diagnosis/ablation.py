@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,7 @@ class Ablator:
         run: Runner,
         inputs: tuple[Tensor, ...],
         outputs: tuple[Tensor, ...],
-        mask: Tensor | None,
+        mask: np.ndarray | None,
         wanted: Sequence[Change],
     ) -> None:
         self.batches += 1
@@ -72,7 +73,7 @@ class Ablator:
             ) from error
 
     def _compare(
-        self, output: Tensor, changed: Tensor, mask: Tensor | None, sums: dict[str, float]
+        self, output: Tensor, changed: Tensor, mask: np.ndarray | None, sums: dict[str, float]
     ) -> None:
         keep = kept_tokens(mask, tuple(output.shape[:-1]))
         output, changed = (torch.atleast_2d(t).flatten(0, -2) for t in (output, changed))

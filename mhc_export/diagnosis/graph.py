@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mhc_export import ops, reference
+from mhc_export import reference
 from mhc_export.capture.observe import Tap, run_observed
 from mhc_export.capture.result import Captured
 from mhc_export.diagnosis.sites import UNCHANGED, Change, Names, Reader, Reading, read_mhc
@@ -73,17 +73,19 @@ class _Pass:
         streams = reference.input_streams(op, inputs)
         if op.has_post:
             post = Op(Kind.POST, Mix.DEEPSEEK if op.has_comb else Mix.IDENTITY)
-            given = inputs | {Slot.RESIDUAL: self._swapped(streams)}
-            streams = ops.call(post, recipe, given)[Slot.RESIDUAL_OUT]
+            given = {slot: inputs[slot] for slot in post.inputs}
+            given[Slot.RESIDUAL] = self._swapped(streams)
+            streams = reference.run(post, recipe, given)[Slot.RESIDUAL_OUT]
         changed = self.change.streams(name, streams)
         if not op.has_post and changed is not streams:
             self.swap = streams, changed
-        outputs = {Slot.RESIDUAL_OUT: changed}
+        outputs = {Slot.RESIDUAL_OUT: changed.contiguous()} if op.has_post else {}
         if op.kind is not Kind.POST:
             second = replace(op, kind=Kind.PRE, equal=False)
             if op.has_head:
                 second = Op(Kind.HEAD, gate=op.gate, norm=op.norm)
-            outputs |= ops.call(second, recipe, inputs | {Slot.RESIDUAL: changed})
+            given = {slot: inputs[slot] for slot in second.inputs} | {Slot.RESIDUAL: changed}
+            outputs |= {s: t.contiguous() for s, t in reference.run(second, recipe, given).items()}
         if self.read:
             self.read(read_mhc(Reading(name, op.name, streams), op, recipe, inputs | outputs))
         return outputs

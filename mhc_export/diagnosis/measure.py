@@ -21,6 +21,16 @@ _ORIGINS = {
 
 
 def measure(subject: Subject, settings: Settings) -> Measured:
+    try:
+        return _measure(subject, settings)
+    except InputError as error:
+        if subject.split and not subject.output_names:  # not even the first batch ran
+            rows = subject.loaded.sizes["batch"]
+            error.args = (f"{error}\nTo run the inputs in one piece, give --batch-size {rows}.",)
+        raise
+
+
+def _measure(subject: Subject, settings: Settings) -> Measured:
     signals, count = Signals(), 0
     ablator: Ablator | None = None
     with step("Measuring streams"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from mhc_export.diagnosis import tables
-from mhc_export.diagnosis.report import DiagnoseReport
+from mhc_export.diagnosis.report import HEALTHY, DiagnoseReport
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import atomic_file, staging_dir
 
@@ -34,6 +34,7 @@ def write(report: DiagnoseReport, path: Path) -> None:
     template = resources.files(__package__).joinpath("page.html.j2").read_text("utf-8")
     text = environment.from_string(template).render(
         report=report,
+        alike=(report.sites[-1].cosine or 0) > HEALTHY[1],
         heat_maps=list(map(plots.over_training, report.histories)),
         plots=plots.by_site(report),
         tables=list(tables.of(report)),

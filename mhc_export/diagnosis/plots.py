@@ -101,6 +101,7 @@ def _streams(report: DiagnoseReport) -> Iterator[Plot]:
 
     if alone := [ablation for ablation in report.ablations if ablation.site is not None]:
         axes = _axes("output change")
+        axes.set_xlim(-0.5, len(sites) - 0.5)
         for title in dict.fromkeys(ablation.title for ablation in alone):
             points = [(a.site, a.relative_change) for a in alone if a.title == title]
             axes.plot(*np.array(points, float).T, "o-", label=title)
@@ -138,11 +139,12 @@ def _deployment(sites: Sequence[SiteSignals]) -> Iterator[Plot]:
         yield _plot(axes, "Range of the streams", "The largest magnitude on these inputs.")
     if counts := sorted({rounds for site in sites for rounds in site.sinkhorn_errors}):
         axes = _axes("largest change in C")
+        axes.set_xlim(-0.5, len(sites) - 0.5)
         for rounds in counts:
             errors = np.array([site.sinkhorn_errors.get(rounds) for site in sites], float)
-            axes.plot(errors.clip(1e-8), "o-", label=f"{rounds} round{'s' * (rounds > 1)}")
+            axes.plot(errors.clip(1e-8), "o-", label=str(rounds))
         _logarithmic(axes)
-        yield _plot(axes, "Fewer Sinkhorn rounds", "Against the model's own round count.")
+        yield _plot(axes, "Fewer Sinkhorn rounds", "Each count against the model's own.")
 
 
 def _logarithmic(axes: Axes) -> None:
@@ -174,8 +176,9 @@ def _axes(quantity: str) -> Axes:
 
 
 def _plot(axes: Axes, title: str, caption: str) -> Plot:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, columnspacing=1)
+    if labels := axes.get_legend_handles_labels()[1]:
+        short = max(map(len, labels)) < 4
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5 if short else 3)
     svg = io.BytesIO()
     axes.figure.figure.savefig(svg, format="svg", metadata={"Date": None})
     return Plot(title, caption, svg.getvalue())

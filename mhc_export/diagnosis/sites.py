@@ -1,7 +1,7 @@
 """What a site shows while a model runs, and what an ablation does to it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from mhc_export import reference
-from mhc_export.spec import Gate, Op, Recipe, Slot
+from mhc_export.spec import Gate, Op, Recipe, Sinkhorn, Slot
 
-_FEWER_ROUNDS = (1, 2, 3, 5, 10)
+
+class FirstRound(NamedTuple):
+    comb: Tensor  # C after one round
+    form: Sinkhorn
+    recipe: Recipe
 
 
 class Reading(NamedTuple):
@@ -21,8 +25,7 @@ class Reading(NamedTuple):
     pre: Tensor | None = None  # [..., M, 1]
     post: Tensor | None = None  # [..., M, 1]
     comb: Tensor | None = None  # [..., M, M], or one [M, M] for all tokens
-    rounds: int | None = None
-    shortened: dict[int, Tensor] | None = None  # C after fewer rounds
+    sinkhorn: FirstRound | None = None
 
 
 Reader = Callable[[Reading], None]
@@ -87,14 +90,6 @@ def read_mhc(reading: Reading, op: Op, recipe: Recipe, tensors: dict[Slot, Tenso
         reading = reading._replace(pre=own.unsqueeze(-1))
     if op.sinkhorn:
         logits = (z[..., 2 * m :] * scale[2] + base[2 * m :]).unflatten(-1, (m, m))
-        shortened = dict(_shortened(logits, op, recipe))
-        reading = reading._replace(rounds=recipe.sinkhorn_iters, shortened=shortened)
+        first = reference.sinkhorn(logits, op.sinkhorn, replace(recipe, sinkhorn_iters=1))
+        reading = reading._replace(sinkhorn=FirstRound(first, op.sinkhorn, recipe))
     return reading
-
-
-def _shortened(logits: Tensor, op: Op, recipe: Recipe) -> Iterator[tuple[int, Tensor]]:
-    assert op.sinkhorn
-    for rounds in _FEWER_ROUNDS:
-        if rounds < recipe.sinkhorn_iters:
-            fewer = replace(recipe, sinkhorn_iters=rounds)
-            yield rounds, reference.sinkhorn(logits, op.sinkhorn, fewer)

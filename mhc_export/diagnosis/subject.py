@@ -37,6 +37,7 @@ class Subject:
         self.loaded: Loaded = load(model, inputs, options)
         given = inputs is not None or options.sample_inputs is not None
         self.origin = "user" if given else self.loaded.example_origin
+        self.split = False  # whether the inputs were cut into batches
         self.near_misses: Sequence[str] = ()
         self.output_names: Sequence[str] = ()  # known once a batch has run
         self._graphs: list[tuple[Traced, Runner]] = []
@@ -52,7 +53,7 @@ class Subject:
             drawn = (loaded.sample({}, seed) for seed in range(1, _RANDOM_BATCHES))
             found = chain([loaded.example], drawn)
         else:
-            found = self._split(rows)
+            found = self._split(rows) if self.origin == "user" else [loaded.example]
         return ((batch, self._runner(batch)) for batch in found)
 
     def _split(self, rows: int) -> list[Batch]:
@@ -60,6 +61,7 @@ class Subject:
         total = loaded.sizes.get("batch", 0)
         if total <= rows:
             return [loaded.example]
+        self.split = True
         return [
             tuple(
                 tensor.narrow(axes.index("batch"), start, min(rows, total - start))

@@ -6,11 +6,11 @@ Names are imported on first use, so that the command line can declare options wi
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mhc_export.load.options import LoadOptions
+from mhc_export.load.options import LoadOptions, Range
 
 if TYPE_CHECKING:
     from mhc_export.load.entry import Model, load, trace
-    from mhc_export.load.loaded import Loaded, Range
+    from mhc_export.load.loaded import Loaded
     from mhc_export.load.tracing import Traced
 
 _HOMES = {
@@ -18,7 +18,6 @@ _HOMES = {
     "load": "entry",
     "trace": "entry",
     "Loaded": "loaded",
-    "Range": "loaded",
     "Traced": "tracing",
 }
 

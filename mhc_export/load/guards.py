@@ -82,7 +82,7 @@ def _value(node: ast.expr, arguments: dict[str, Any]) -> Any:
         case ast.Call(func=function, args=operands, keywords=[]):
             return _FUNCTIONS[ast.unparse(function)](*map(number, operands))
         case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int(power))):
-            if power <= _MAX_EXPONENT:
+            if power <= _MAX_EXPONENT and "**" not in ast.unparse(left):
                 return number(left) ** power
         case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]):
             return _OPERATORS[type(op)](number(a), number(b))

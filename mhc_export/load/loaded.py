@@ -3,23 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from mhc_export.load.options import Range
 from mhc_export.load.trees import tensors_in
 
 Axes = tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis
 Origin = Literal["user", "file", "random"]
 Sampler = Callable[[Mapping[str, int], int], tuple[Tensor, ...]]
-
-
-class Range(NamedTuple):
-    """The sizes that an axis may have, both ends included."""
-
-    lower: int
-    upper: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

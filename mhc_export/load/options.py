@@ -2,8 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mhc_export.spec import DType
+
+
+class Range(NamedTuple):
+    """The sizes that an axis may have, both ends included."""
+
+    lower: int
+    upper: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.lower} or more" if self.upper is None else f"{self.lower} to {self.upper}"
+
+    def holds(self, size: int) -> bool:
+        return self.lower <= size and (self.upper is None or size <= self.upper)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from torch.utils import _pytree as pytree
 from mhc_export.errors import InputError
 from mhc_export.load import shapes
 from mhc_export.load.guards import replay
-from mhc_export.load.loaded import Axes, Loaded, Range, named_sizes
+from mhc_export.load.loaded import Axes, Loaded, named_sizes
+from mhc_export.load.options import Range
 from mhc_export.load.samplers import make_sampler
 from mhc_export.load.specs import InputSpec, reshaped
 from mhc_export.load.tracing import Traced, with_program

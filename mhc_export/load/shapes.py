@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from mhc_export.load.dry_run import dry_run
-from mhc_export.load.loaded import Axes, Loaded, Range
+from mhc_export.load.loaded import Axes, Loaded
+from mhc_export.load.options import Range
 from mhc_export.spec import MAX_STREAMS
 
 _MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too

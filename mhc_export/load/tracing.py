@@ -13,6 +13,7 @@ from mhc_export.errors import InputError, MhcError
 from mhc_export.load import shapes
 from mhc_export.load.failures import describe, quiet
 from mhc_export.load.loaded import Loaded, inference, shape_at
+from mhc_export.load.source_lines import innermost_lines
 from mhc_export.load.trees import Path, output_names, tensors_in
 from mhc_export.progress import log, step
 
@@ -88,7 +89,7 @@ def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, 
         return tuple(found.values())
 
     try:
-        with inference(loaded.module), loaded.tracing(), quiet():
+        with inference(loaded.module), loaded.tracing(), innermost_lines(), quiet():
             program = torch.export.export(
                 _stand_in(loaded.module, forward), tensors, dynamic_shapes=(dynamic,), strict=False
             )

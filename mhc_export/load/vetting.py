@@ -18,7 +18,10 @@ from torch.utils._sympy import functions
 from mhc_export.errors import InputError
 from mhc_export.load.allowed import RefusedError
 
-_MAX_EXPONENT = 64
+_POWER = re.compile("Pow|Shift")
+_SMALL_EXPONENT = re.compile(
+    r"(Integer|Rational)\(-?[0-9]{1,2}(, [0-9]+)?\)|Float\('-?[0-9]{1,2}\.[0-9]*'[^()]*\)"
+)
 _OPERATOR = re.compile(r"torch\.ops\.(aten|prims|mhc)\.(\w+)\.\w+")
 _NOT_ARITHMETIC = ("from_file", "save", "_print", "warn", "set_", "_reinterpret_tensor")
 _CONTROL_FLOW = re.compile(
@@ -150,8 +153,10 @@ def _is_size(node: ast.expr) -> bool:
             match arguments:
                 case [ast.Constant(value=str(text))] if name in _TEXT_ARGUMENTS:
                     return bool(_TEXT_ARGUMENTS[name].fullmatch(text))
-                case [_, ast.Call(args=[ast.Constant(value=int(power))])] if "Pow" in name:
-                    if power > _MAX_EXPONENT:
+                case [base, exponent] if _POWER.search(name):
+                    # Towers of powers would take for ever to work out.
+                    small = _SMALL_EXPONENT.fullmatch(ast.unparse(exponent))
+                    if not small or _POWER.search(ast.unparse(base)):
                         return False
             return name in _SIZE_FUNCTIONS and all(map(_is_size, arguments))
     return False

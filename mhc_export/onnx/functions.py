@@ -165,7 +165,8 @@ class _Body:
             comb = _normalise(b, comb, axes[0], eps)
             axes.reverse()
             rounds = b.Sub(rounds, b.constant("value_int", 1))
-        comb = b.Loop(rounds, None, comb, body=_round(axes, eps))
+        # Without a condition, TensorRT unrolls the loop and its builder stalls.
+        comb = b.Loop(rounds, b.Constant(value=ir.tensor(True)), comb, body=_round(axes, eps))
         if form.start == "log":
             comb = b.Exp(comb)
         transposed = b.Cast(self.attribute("transpose_comb"), to=ir.DataType.BOOL)

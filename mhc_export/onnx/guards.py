@@ -15,10 +15,8 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.conditions import Conditions, symbol
-from mhc_export.onnx.ranges import Range
+from mhc_export.onnx.ranges import MARK, Range
 from mhc_export.progress import log
-
-MARK = "mhc-export: this file needs"
 
 _INT, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
 _FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {

@@ -2,26 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
+from mhc_export.load.options import Range
 
 KEY = "mhc_export.ranges"
-
-
-class Range(NamedTuple):
-    """Both ends are included."""
-
-    lower: int
-    upper: int | None = None
-
-    def __str__(self) -> str:
-        return f"{self.lower} or more" if self.upper is None else f"{self.lower} to {self.upper}"
-
-    def holds(self, size: int) -> bool:
-        return self.lower <= size and (self.upper is None or size <= self.upper)
+# Starts the name of each node that fails on sizes which the file is not valid for.
+MARK = "mhc-export: this file needs"
 
 
 def read(model: ir.Model) -> dict[str, Range]:

@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.load import Traced
 from mhc_export.load.failures import describe
-from mhc_export.onnx import files, guards, precision, ranges
+from mhc_export.onnx import files, precision, ranges
 from mhc_export.parity.oracle import Oracle, Outcome, OutputCheck
 from mhc_export.parity.probes import Sizes, probe_sizes
 from mhc_export.progress import step
@@ -95,8 +95,7 @@ def _check_interface(traced: Traced, model: ir.Model, path: Path) -> None:
 
 
 def _ranges(traced: Traced, model: ir.Model) -> dict[str, ranges.Range]:
-    own = {axis: ranges.Range(*limits) for axis, limits in traced.ranges.items()}
-    return own | ranges.read(model)
+    return {**traced.ranges, **ranges.read(model)}
 
 
 def _open(
@@ -131,7 +130,7 @@ def _compare(traced: Traced, runner: Runner, oracle: Oracle, sizes: Sizes, widen
         try:
             results = runner.run(dict(zip(traced.input_names, map(to_numpy, feeds), strict=True)))
         except InputError as error:
-            outcome = Outcome.UNDECIDED if guards.MARK in str(error) else Outcome.FAILED
+            outcome = Outcome.UNDECIDED if ranges.MARK in str(error) else Outcome.FAILED
             return Run(sizes, outcome, problem=str(error).partition(": ")[2])
         outcome, outputs = oracle.judge(inputs, expected, [to_torch(r) for r in results.values()])
         if outcome is not Outcome.UNDECIDED:

@@ -5,6 +5,8 @@ from pathlib import Path
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
 
+# By number. Engines store the numbers, so this list only grows at its end.
+SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
 KERNELS = "generated/cuda_kernels.cu"
 INTERFACE = ("plugins/c/mhc.cc", "plugins/common/op.cc", "generated/op_table.cc", "no_cpu.cc")
 FLAGS = ("-std=c++17", "-Iplugins", "-DMHC_WITH_CUDA")

@@ -58,7 +58,7 @@ def test_linear_attention(length):
     query, key, value, decay = torch.randn(4, 2, length, 3, 4)
     given = (query, key, value, -decay.sigmoid(), torch.rand(2, length, 3))
     torch.testing.assert_close(
-        linear_attention.kimi_delta_attention(*given)[0],
+        linear_attention.delta_attention(*given)[0],
         glm.chunk_kimi_delta_attention(*given, use_qk_l2norm_in_kernel=True)[0],
     )
 

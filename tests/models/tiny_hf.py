@@ -58,6 +58,31 @@ def glm5_next(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
     return _build(transformers.Glm5NextForConditionalGeneration, config, seed, dtype)
 
 
+def qwen4(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
+    """Its gated residual is not mHC. From depth 2 it has linear and indexed attention."""
+    settings = {
+        "num_hidden_layers": depth,
+        "layer_types": _repeat(["linear_attention", "indexed_attention"], depth),
+        "hc_count": m,
+        "hc_lowrank": 8,
+        "hidden_size": h,
+        "vocab_size": VOCABULARY,
+        "intermediate_size": 24,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 24,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 6,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "indexer_n_heads": 24,
+        "indexer_head_dim": 24,
+        "indexer_budget": WINDOW,
+    }
+    config = transformers.Qwen4TextConfig(**settings | overrides)
+    return _build(transformers.Qwen4ForCausalLM, config, seed, dtype)
+
+
 FAMILIES = {"deepseek_v4": deepseek_v4, "hy_v4": hy_v4, "glm5_next": glm5_next}
 
 

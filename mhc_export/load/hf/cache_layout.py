@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from mhc_export.errors import InputError
 from mhc_export.load.loaded import Axes
 
@@ -19,7 +21,8 @@ class Entry(NamedTuple):
     def shape(self, batch: int, past: int) -> tuple[int, ...]:
         """The shape after `past` tokens."""
         rate = self.rate or 1
-        grown = (past + rate - 1) // rate
+        # The maximum only spares the trace a guard that the count is not negative.
+        grown = past if rate == 1 else torch.sym_max((past + rate - 1) // rate, 0)
         return (batch, *(grown if isinstance(axis, str) else axis for axis in self.axes[1:]))
 
 

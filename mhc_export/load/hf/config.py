@@ -12,9 +12,11 @@ from transformers.utils import logging
 from mhc_export.errors import InputError
 from mhc_export.load.failures import first_line, quiet
 from mhc_export.load.formats import read_json
+from mhc_export.spec import MAX_ROUNDS
 
 # These may name a kernel on the hub, which transformers would download and run.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_LIMITS = {"num_hidden_layers": 1024, "hc_sinkhorn_iters": MAX_ROUNDS}
 _HEADS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 
 
@@ -34,7 +36,7 @@ def read_config(path: Path) -> Any:
         )
     with _blaming(path):
         config_class = transformers.CONFIG_MAPPING[kind]
-        settings = config_class._decode_special_floats(_without_implementations(settings))
+        settings = config_class._decode_special_floats(_vetted(settings, path))
         # The eager form reads one expert at a time, so mapped weights are never joined.
         return config_class.from_dict(settings, experts_implementation="eager")
 
@@ -77,6 +79,8 @@ def _blaming(source: Path | str) -> Iterator[None]:
     try:
         with silenced():
             yield
+    except InputError:
+        raise
     except Exception as error:  # a bad value fails wherever it is first used
         cause = f"{first_line(error)} {first_line(error.__cause__) if error.__cause__ else ''}"
         raise InputError(
@@ -85,9 +89,12 @@ def _blaming(source: Path | str) -> Iterator[None]:
         ) from error
 
 
-def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
+def _vetted(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    for key, limit in _LIMITS.items():
+        if isinstance(count := settings.get(key), int) and count > limit:
+            raise InputError(f"{path}: {key} is {count}, above the limit of {limit}. Correct it.")
     return {
-        key: _without_implementations(value) if isinstance(value, dict) else value
+        key: _vetted(value, path) if isinstance(value, dict) else value
         for key, value in settings.items()
         if not any(word in key for word in _IMPLEMENTATIONS)
     }

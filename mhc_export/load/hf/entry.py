@@ -1,11 +1,10 @@
 """From a transformers folder, hub id or model to a `Loaded`."""
 
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mhc_export.errors import InputError
 from mhc_export.load.checkpoints import read_state_dict
@@ -23,21 +22,18 @@ from mhc_export.tensors import TORCH_DTYPES
 def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
     """`source` is a folder, a state dict with config.json beside it, or (a str) a hub id."""
     if isinstance(source, str):
-        config_path = hub.config_file(source)
+        remote = hub.Repository(source)
+        config_path, some_weights = remote.config_file, remote.some_weights
     else:
         config_path = (source if source.is_dir() else source.parent) / "config.json"
+        some_weights = partial(read_state_dict, source, options)
     config = read_config(config_path)
     _check(config, options)
-    if options.only_mhc:
-        if isinstance(source, str):
-            weights = hub.some_weights(source, only_mhc.may_be_needed)
-        else:
-            weights = read_state_dict(source, options, only_mhc.may_be_needed)
-        model = skeleton(architectures(config, config_path)[0], config, config_path)
-        dtype = _asked(options) or config.dtype or _narrowest(weights)
-        return only_mhc.stand_in(model, weights, dtype, inputs)
-    path = hub.weights_file(source) if isinstance(source, str) else source
     with step("Reading weights"):
+        if options.only_mhc:
+            empty = skeleton(architectures(config, config_path)[0], config, config_path)
+            return only_mhc.stand_in(empty, some_weights, _asked(options) or config.dtype, inputs)
+        path = remote.weights_file() if isinstance(source, str) else source
         weights = read_state_dict(path, options)
         model = pretrained.from_weights(config, config_path, weights, _asked(options))
     return _called(model, inputs, options)
@@ -49,8 +45,7 @@ def prepare(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
     dtype = _asked(options)
     if options.only_mhc:
         empty = skeleton(type(model), model.config, type(model).__name__)
-        weights = {n: t for n, t in model.state_dict().items() if only_mhc.may_be_needed(n)}
-        return only_mhc.stand_in(empty, weights, dtype or model.dtype, inputs)
+        return only_mhc.stand_in(empty, lambda _: model.state_dict(), dtype or model.dtype, inputs)
     return _called(pretrained.in_dtype(model, dtype) if dtype else model, inputs, options)
 
 
@@ -72,8 +67,3 @@ def _called(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
 
 def _asked(options: LoadOptions) -> torch.dtype | None:
     return TORCH_DTYPES[options.dtype] if options.dtype else None
-
-
-def _narrowest(weights: Mapping[str, Tensor]) -> torch.dtype:
-    narrow = (tensor.dtype for tensor in weights.values() if tensor.dtype.itemsize == 2)
-    return next(narrow, torch.float32)

@@ -1,4 +1,4 @@
-"""GLM's linear attention as one op. transformers' Python loop over chunks fixes the length."""
+"""Linear attention as one op. transformers' Python loop over chunks fixes the length."""
 
 from typing import Any
 
@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 
-def kimi_delta_attention(
+def delta_attention(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """`chunk_kimi_delta_attention`, as GLM calls it without a cache."""
+    """GLM's `chunk_kimi_delta_attention` or Qwen's `torch_chunk_gated_delta_rule`, with no cache.
+
+    Qwen has one decay for each head, not each channel, and shares keys among heads.
+    """
     from transformers.models.glm5_next.modeling_glm5_next import l2norm
 
-    queries = l2norm(query.float()) * query.shape[-1] ** -0.5
+    if (sharing := value.shape[2] // key.shape[2]) > 1:
+        query, key = (tensor.repeat_interleave(sharing, 2) for tensor in (query, key))
     by_token = (
-        queries,
+        l2norm(query.float()) * query.shape[-1] ** -0.5,
         l2norm(key.float()),
         value.float(),
-        g.float().exp(),
-        beta.float()[..., None],
+        (g if g.ndim == key.ndim else g.unsqueeze(-1)).float().exp(),
+        beta.float().unsqueeze(-1),
     )
     result = delta_rule(*(tensor.transpose(0, 1).unsqueeze(-2) for tensor in by_token))
     return result.squeeze(-2).transpose(0, 1).to(query.dtype), None

@@ -1,9 +1,9 @@
 """`--only-mhc`: a model's own decoder layers, with nothing in them but mHC and the norms."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -14,14 +14,15 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from mhc_export import ops
 from mhc_export.errors import InputError
+from mhc_export.load.checkpoints import Keep
 from mhc_export.load.hf.patches import exportable
 from mhc_export.load.hf.pretrained import MHC_MODULES, kept_in_fp32
 from mhc_export.load.loaded import Loaded
 from mhc_export.load.weights import assign
 from mhc_export.spec import Gate, Kind, Mix, Op, Recipe, Slot
 
-_NORMS = ("input_layernorm", "post_attention_layernorm", "norm")
-_CANDIDATES = re.compile(r"hc_|_hc\.|norm\.weight$")
+_NORMS = ("input_layernorm", "post_attention_layernorm")
+_CANDIDATES = re.compile(r"hc_|_hc\.|norm\.weight$")  # spares renaming every expert's tensors
 
 
 class _Family(NamedTuple):
@@ -33,6 +34,7 @@ class _Family(NamedTuple):
 _FAMILIES = {
     "deepseek_v4": _Family(Mix.DEEPSEEK, Gate.OWN, 1),
     "hy_v4": _Family(Mix.IDENTITY, Gate.OWN, 2),
+    "hy_v4_vl_text": _Family(Mix.IDENTITY, Gate.OWN, 2),
     "glm5_next_text": _Family(Mix.DEEPSEEK, Gate.MEAN, 2),
 }
 
@@ -49,11 +51,6 @@ class _Rotate(nn.Module):
         return (rotated, *[None] * self.extras) if self.extras else rotated
 
 
-def may_be_needed(name: str) -> bool:
-    """Whether a checkpoint's tensor is worth reading, under any family's names."""
-    return bool(_CANDIDATES.search(name))
-
-
 def check_family(config: Any) -> None:
     if config.get_text_config().model_type not in _FAMILIES:
         raise InputError(
@@ -62,8 +59,13 @@ def check_family(config: Any) -> None:
         )
 
 
-def stand_in(model: Any, weights: Mapping[str, Tensor], dtype: torch.dtype, inputs: Any) -> Loaded:
-    """Prune `model`, which has no data yet, and give what is left its weights."""
+def stand_in(
+    model: Any,
+    read: Callable[[Keep], Mapping[str, Tensor]],
+    dtype: torch.dtype | None,
+    inputs: Any,
+) -> Loaded:
+    """Prune `model`, which has no data yet, and `read` the weights of what is left."""
     if inputs is not None:
         raise InputError("--only-mhc makes its own inputs. Leave out the example inputs.")
     config = model.config.get_text_config()
@@ -71,19 +73,22 @@ def stand_in(model: Any, weights: Mapping[str, Tensor], dtype: torch.dtype, inpu
     renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
     decoder = next(module for module in model.modules() if hasattr(module, "hc_head"))
     _prune(model, decoder, family)
+    places = model.state_dict()
 
-    places, wide = model.state_dict(), kept_in_fp32(model, dtype)
-    state = {}
-    for name, tensor in weights.items():
+    @cache
+    def place(name: str) -> str | None:
+        """transformers' name for a checkpoint's tensor, or None if it is not needed."""
+        if not _CANDIDATES.search(name):
+            return None
+        if name in places:
+            return name
         own, _ = rename_source_key(name, renamings, [], model.base_model_prefix, places)
-        own = name if name in places else own
-        if own in places:
-            if tensor.dtype.itemsize == 1:
-                raise InputError(f"holds {name} as {tensor.dtype}. Dequantise the mHC weights.")
-            state[own] = tensor.detach().to("cpu", torch.float32 if own in wide else dtype)
-        elif _is_mhc_of_unknown_layer(model, own):
-            state[own] = tensor
-    assign(model, state)
+        return own if own in places or _is_mhc_of_unknown_layer(model, own) else None
+
+    saved = read(lambda name: place(name) is not None)
+    weights = {own: tensor for name, tensor in saved.items() if (own := place(name))}
+    dtype = dtype or next((t.dtype for t in weights.values() if t.itemsize == 2), torch.float32)
+    assign(model, dict(_cast(weights, dtype, kept_in_fp32(model, dtype))))
 
     def sampler(sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
         shape = (sizes["batch"], sizes["seq"], config.hidden_size)
@@ -99,6 +104,15 @@ def stand_in(model: Any, weights: Mapping[str, Tensor], dtype: torch.dtype, inpu
         sampler=sampler,
         tracing=partial(_as_ops, decoder, family),
     )
+
+
+def _cast(
+    weights: Mapping[str, Tensor], dtype: torch.dtype, wide: set[str]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in weights.items():
+        if tensor.itemsize == 1 or not tensor.is_floating_point():
+            raise InputError(f"holds {name} as {tensor.dtype}. Dequantise the mHC weights.")
+        yield name, tensor.detach().to("cpu", torch.float32 if name in wide else dtype)
 
 
 def _is_mhc_of_unknown_layer(model: Any, name: str) -> bool:
@@ -141,7 +155,7 @@ def _as_ops(decoder: Any, family: _Family) -> Iterator[None]:
         return gated(Op(Kind.HEAD, gate=family.head), decoder.hc_head, streams)[Slot.HIDDEN]
 
     def layer_of(layer: Any, streams: Tensor) -> Tensor:
-        for site, norm in zip(MHC_MODULES[:2], _NORMS, strict=False):
+        for site, norm in zip(MHC_MODULES[:2], _NORMS, strict=True):
             gates = getattr(layer, site)(streams)
             given = {
                 Slot.X: layer.mlp(getattr(layer, norm)(gates[Slot.LAYER_INPUT])),
@@ -172,5 +186,5 @@ def _recipe(config: Any, family: _Family) -> Recipe:
         pre_eps=eps,
         softmax_eps=eps,
         sinkhorn_eps=eps,
-        sinkhorn_iters=config.hc_sinkhorn_iters,
+        sinkhorn_iters=max(config.hc_sinkhorn_iters, 1),  # transformers always does one round
     )

@@ -1,4 +1,4 @@
-"""The sparse-attention bookkeeping of DeepSeek V4, HY V4 and GLM, for every length.
+"""The sparse-attention bookkeeping of DeepSeek V4, HY V4, GLM and Qwen4, for every length.
 
 Each function stands in for transformers' of the same name. Those branch on lengths, and use
 `cummax`, `searchsorted` and scatters that add, which ONNX or TensorRT lack. `counts` is
@@ -69,7 +69,7 @@ def select_tokens(
     counts: Tensor,
     budget: int,
     group_size: int = 1,
-    include_tail: bool = False,
+    include_tail: bool = True,
     **kwargs: Any,
 ) -> Tensor:
     """HY's `select_indexer_tokens` and GLM's `select_compression_indices`: positions, or -1."""

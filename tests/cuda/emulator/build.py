@@ -21,16 +21,14 @@ _INTERFACE_HEADERS = ("/launch.h", "/call.h", "/op.h", "/mhc.h")
 _FLAGS = ("-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Iemulator", *project.FLAGS)
 
 
-def kernel_objects(sizes, sanitize=True, edit=None):
+def kernel_objects(sizes, sanitize=True, mutate=None):
     """Objects that define `mhc::cuda::kKernels`. If sanitised, link them with SANITIZERS.
 
-    `edit` is (header, old, new): a fault to put into the kernels.
+    `mutate` takes the project's files, and returns those that it has put faults into.
     """
     files = _files(sizes)
-    if edit:
-        name, old, new = f"plugins/kernels/cuda/{edit[0]}", edit[1].encode(), edit[2].encode()
-        assert files[name].count(old) == 1, f"{edit[1]!r} is not in {name} exactly once"
-        files[name] = files[name].replace(old, new)
+    if mutate:
+        files |= mutate(files)
     checks = SANITIZERS if sanitize else ()
     return [
         _object(files, project.KERNELS, "-O1", *checks),
@@ -39,9 +37,9 @@ def kernel_objects(sizes, sanitize=True, edit=None):
     ]
 
 
-def program(sizes, edit=None):
+def program(sizes, mutate=None):
     """replay.cc, with the sanitizers."""
-    objects = kernel_objects(sizes, edit=edit) + _interface(sizes, "emulator/replay.cc")
+    objects = kernel_objects(sizes, mutate=mutate) + _interface(sizes, "emulator/replay.cc")
     return _built("replay", [*SANITIZERS, *map(str, objects)], {})
 
 

@@ -1,9 +1,11 @@
 """Runs ops on the emulated kernels, in a process of their own under AddressSanitizer."""
 
+import atexit
 import os
 import subprocess
-import tempfile
+from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import cache
 
 import torch
 
@@ -11,8 +13,7 @@ from mhc_export import ops
 from mhc_export.runtimes.native import AUTO_SCHEDULE
 from mhc_export.spec import Slot
 from tests.cuda.emulator import build
-
-SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
+from tests.cuda.project import SCHEDULES
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Device:
     largest_cluster: int = 16
     order: int = 0
     edge_clusters: int = 0
+    fault: int = 0
 
 
 SMALL_HOPPER = Device()
@@ -39,24 +41,12 @@ class CrashError(Exception):
 
 
 class Emulator:
-    def __init__(self, *sizes, edit=None):
-        self._program = build.program(sizes, edit)
+    """Its process is started on first use, and again after a crash."""
+
+    def __init__(self, size, mutate=None):
+        self._program = build.program((size,), mutate)
         self._process = None
-
-    def __enter__(self):
-        self._errors = tempfile.TemporaryFile()
-        self._process = subprocess.Popen(
-            [self._program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
-        )
-        return self
-
-    def __exit__(self, *_):
-        self._process.communicate()
-        self._errors.close()
+        atexit.register(self._stop)
 
     def schedules(self, spec, device=SMALL_HOPPER):
         """The names of those that support the op."""
@@ -93,13 +83,27 @@ class Emulator:
         attributes = spec.attributes.values()
         words = [command, spec.op.name, spec.size.namespace, *astuple(device)]
         words += [len(attributes), *attributes, *fields]
-        self._process.stdin.write(" ".join(map(str, words)).encode() + b"\n" + payload)
-        self._process.stdin.flush()
+        self._process = self._process or self._start()
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(" ".join(map(str, words)).encode() + b"\n" + payload)
+            self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return line.decode().removesuffix("\n")
-        self._process.wait()
-        self._errors.seek(0)
-        raise CrashError(self._errors.read().decode())
+        raise CrashError(self._stop())
+
+    def _start(self):
+        # A report is a few kilobytes, and ends the process, so its pipe never fills.
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
+        return subprocess.Popen([self._program], env=os.environ | {"ASAN_OPTIONS": options}, **pipes)
+
+    def _stop(self):
+        """What the process reported."""
+        process, self._process = self._process, None
+        return process.communicate()[1].decode() if process else ""
+
+
+emulator_for = cache(Emulator)
 
 
 def _view(tensor):

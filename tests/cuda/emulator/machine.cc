@@ -81,6 +81,7 @@ void FiberMain() {
   for (;;) {
     (*current_kernel)();
     if (!current->copies.empty()) Fail("a thread ended with copies under way");
+    if (current->cluster_phase >= 0) Fail("a thread ended half way through the cluster's barrier");
     --current->block->running;
     Switch(current, &scheduler, false);
   }

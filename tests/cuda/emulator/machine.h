@@ -22,6 +22,8 @@ struct Settings {
   int order = 0;
   // If not 0, only so many clusters at each end of a grid are run.
   int edge_clusters = 0;
+  // Which fault is switched on, in a build that mutants.py has changed.
+  int fault = 0;
 };
 extern Settings settings;
 

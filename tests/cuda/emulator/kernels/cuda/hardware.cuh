@@ -31,7 +31,7 @@ inline float ShuffleXor(float value, int mask) { return FromLane(value, threadId
 
 void Mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 
-// Its operands are the first half of those above; test_fragments.py checks that.
+// Its operands are the first half of those above; like_nvidia.cu checks that.
 inline void Mma(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
   Mma(c, {a[0], a[1], 0, 0}, {b, 0});
 }

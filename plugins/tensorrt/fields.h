@@ -1,0 +1,25 @@
+// Between a `Recipe` and TensorRT's plugin fields, which come from an ONNX node or from an engine.
+#pragma once
+
+#include <NvInferRuntime.h>
+
+#include <vector>
+
+#include "common/op.h"
+
+namespace mhc::trt {
+
+// Engines store the op's attributes under their own names, and this number as "format".
+inline constexpr int32_t kStoredFormat = 1;
+
+// The op's attributes. They point into `recipe`, or hold no data if that is null.
+std::vector<nvinfer1::PluginField> AttributeFields(const Op& op, const Recipe* recipe);
+
+// What an engine stores. They point into `recipe`.
+std::vector<nvinfer1::PluginField> StoredFields(const Op& op, const Recipe& recipe);
+
+// Each attribute must be given once, as one number. There are no defaults: they would be wrong for
+// most models.
+Error ReadFields(const Op& op, Span<nvinfer1::PluginField> fields, Recipe* recipe);
+
+}  // namespace mhc::trt

@@ -1,0 +1,50 @@
+"""Times the export of a narrow DeepSeek V4 beside torch.onnx.export, each in a new process.
+
+    python -m tools.measure_export --depth 3 --depth 43
+
+Imports and building the model are not timed. Ours includes its checks; stock runs none.
+"""
+
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import typer
+
+
+def timed(exporter: str, depth: int) -> tuple[float, float]:
+    """Seconds on the clock, and of the processor."""
+    import torch
+
+    from mhc_export import export
+    from tests.models import tiny_hf
+
+    # Stock transformers can be traced only with this form of the experts.
+    settings = {"experts_implementation": "batched_mm"} if exporter == "stock" else {}
+    model = tiny_hf.deepseek_v4(depth, use_cache=False, **settings)
+    inputs = dict(zip(("input_ids", "attention_mask"), tiny_hf.tokens(3, 19), strict=True))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        wall, cpu = time.perf_counter(), time.process_time()
+        if exporter == "stock":
+            dynamic = {name: [torch.export.Dim.DYNAMIC] * 2 for name in inputs}
+            torch.onnx.export(model, (), path, kwargs=inputs, dynamic_shapes=dynamic, verbose=False)
+        else:
+            whole = export(model, inputs, path).whole
+            assert whole.passed and not whole.skipped
+        return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def main(depth: list[int] = (3, 43), exporter: list[str] = ("ours", "stock")) -> None:
+    print("layers  exporter   wall s    CPU s  CPU s a layer")
+    for layers in depth:
+        for name in exporter:
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                wall, cpu = pool.submit(timed, name, layers).result()
+            print(f"{layers:6}  {name:8} {wall:8.1f} {cpu:8.1f} {cpu / layers:14.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
