@@ -49,8 +49,7 @@ def export(
         raise InputError(f"{path}: is the model itself. Give another name for the output.")
     traced = trace(model, inputs, options)
     try:
-        with step("Finding mHC"):
-            captured = capture(traced.program)
+        captured = capture(traced.program)
         refuse_non_finite(captured)
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
