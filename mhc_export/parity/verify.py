@@ -7,6 +7,8 @@ from typing import Any
 
 from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
+from mhc_export.codegen.kernels import library_in
+from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.load import LoadOptions, Model, Traced, trace
 from mhc_export.onnx import files, provenance
@@ -89,8 +91,7 @@ def verify(
 def _library(given: Path | str | None, backend: Backend) -> Path | None:
     if given is None or backend is Backend.PORTABLE:
         return None
-    name = "libmhc_trt.so" if backend is Backend.TENSORRT else "libmhc_ort.so"
-    return Path(given, name) if Path(given).is_dir() else Path(given)
+    return library_in(Path(given), Target(backend.value))
 
 
 def _check(

@@ -64,6 +64,8 @@ class OrtRunner:
             binding.bind_output(name, self._device)
         options = ort.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # The default. If it is unset, every call looks it up at the price of a C++ exception.
+        options.add_run_config_entry("gpu_graph_id", "0")
 
         def repeat(count: int, _keep_alive: object = values) -> None:
             with self._reported("failed to run"):
