@@ -23,7 +23,7 @@ def _display() -> "Progress":
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
+        console=Console(file=sys.stderr),  # keeps drawing while a library's output is held back
         transient=True,
         redirect_stdout=False,
     )

@@ -17,7 +17,11 @@ from mhc_export.errors import InputError
 from mhc_export.progress import log
 
 _MAX_LENGTH = 300
-_NOT_MODEL_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_NOT_MODEL_CODE = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parent}{os.sep}",
+    "<",
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -46,7 +46,7 @@ def lowered(
         lowering = _Lowering(registry)
         module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
         if obstacle := lowering.rewrite(module):
-            log.info("Tracing again, which is slower, to take %s apart.", obstacle.target)
+            log.debug("Tracing again, which is slower, to take %s apart.", obstacle.target)
             program = program.run_decompositions(lowering.decompositions)
             module = program.graph_module
         for part in module.modules():

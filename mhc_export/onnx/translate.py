@@ -18,11 +18,13 @@ from mhc_export.errors import InputError
 from mhc_export.load.failures import first_line, quiet
 from mhc_export.load.hf.deferred import pieces
 from mhc_export.onnx.aten import lowered
+from mhc_export.onnx.attention import attention
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.onnx.nodes import make_node
 from mhc_export.ops import OP_OF_TARGET, overload
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
+_OWN = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
 class _Weight(TorchTensor):
@@ -38,9 +40,9 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     with quiet():
         registry = ONNXRegistry.from_torchlib(OPSET)
         mhc = {overload(site.spec.op): _site_node for site in captured.sites}
-        for target, function in {**translations, **mhc}.items():
+        for target, function in {**_OWN, **translations, **mhc}.items():
             registry.register_op(target, function)
-    program, module = lowered(captured.program, registry)
+        program, module = lowered(captured.program, registry)
     _refuse_unknown_ops(module, registry)
     for node, site in zip(_site_calls(module), captured.sites, strict=True):
         node.kwargs = {"site": lambda site=site: site}

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mhc_export.load import Traced
+from mhc_export.load.failures import quiet
 from mhc_export.parity.reruns import TieBreak, Widened, typical_size
 from mhc_export.progress import log
 
@@ -114,7 +115,7 @@ class Oracle:
             return None
 
     def _run(self, inputs: Sequence[Tensor], *modes: AbstractContextManager[Any]) -> list[Tensor]:
-        with ExitStack() as stack:
+        with ExitStack() as stack, quiet():
             for mode in modes:
                 stack.enter_context(mode)
             outputs = self.traced.run(*inputs)

@@ -16,7 +16,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from mhc_export.errors import UnavailableError
-from mhc_export.load.hf import experts, linear_attention, selection, unguarded
+from mhc_export.load.hf import experts, linear_attention, rotary, selection, unguarded
 
 _TESTED = "5.27.*"
 
@@ -40,14 +40,21 @@ _FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
         "select_topk_indices": selection.select_topk_indices,
     },
     "hy_v4": {**_HY, "HYV4Attention.expand_kv": selection.expand_kv},
-    "hy_v4_vl": {**_HY, "HYV4VLAttention.expand_kv": selection.expand_kv},
+    "hy_v4_vl": {
+        **_HY,
+        "HYV4VLAttention.expand_kv": selection.expand_kv,
+        "HYV4VLRotaryEmbedding.recomposition_frequencies": rotary.interleaved,
+    },
     "glm5_next": {
         **_HYBRID,
         "Glm5NextTextAttention.expand_kv": selection.expand_kv,
         "chunk_kimi_delta_attention": linear_attention.delta_attention,
     },
-    "qwen4": _QWEN,
-    "qwen4_moe": _QWEN,
+    "qwen4": {**_QWEN, "Qwen4TextRotaryEmbedding.recomposition_frequencies": rotary.interleaved},
+    "qwen4_moe": {
+        **_QWEN,
+        "Qwen4MoeTextRotaryEmbedding.recomposition_frequencies": rotary.interleaved,
+    },
 }
 
 

@@ -33,9 +33,9 @@ _SAME_AT_EVERY_SIZE = {
 
 class NoLayoutGuards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.flatten:
-            args = (args[0].contiguous(), *args[1:])
         with _unguarded(args) if func in _SAME_AT_EVERY_SIZE else nullcontext():
+            if func is Tensor.flatten:
+                args = (args[0].contiguous(), *args[1:])
             return func(*args, **(kwargs or {}))
 
 
