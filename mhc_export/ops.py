@@ -4,7 +4,7 @@ Each takes its tensors in the declared order, then its attributes by keyword.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,10 +13,13 @@ from torch import Tensor
 from mhc_export import reference
 from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, OPS, Op, Recipe, Slot
 
-Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
+# From an op's inputs to its dense outputs, both in the declared order.
+Launcher = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+# Makes the launcher for all inputs with these ones' shapes, dtypes and device.
+Prepare = Callable[[Op, Recipe, Mapping[Slot, Tensor], torch.device], Launcher]
 
 # What runs the ops on each device type. Where there is no entry, the reference does.
-implementations: dict[str, Implementation] = {}
+implementations: dict[str, Prepare] = {}
 
 _LIBRARY = torch.library.Library(DOMAIN, "DEF")
 
@@ -41,6 +44,14 @@ def allocate_outputs(op: Op, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor
     }
 
 
+def prepare_reference(op: Op, recipe: Recipe, *_: object) -> Launcher:
+    def launch(tensors: Sequence[Tensor]) -> list[Tensor]:
+        outputs = reference.run(op, recipe, dict(zip(op.inputs, tensors, strict=True)))
+        return [tensor.contiguous() for tensor in outputs.values()]
+
+    return launch
+
+
 def _geometry(op: Op, inputs: Mapping[Slot, Tensor]) -> tuple[Tensor, tuple[int, ...], int, int]:
     residual = inputs[Slot.RESIDUAL]
     tokens = tuple(residual.shape[: -1 if op.equal else -2])
@@ -56,26 +67,41 @@ def _checked(op: Op, tensors: Sequence[Tensor]) -> dict[Slot, Tensor]:
     residual, tokens, m, h = _geometry(op, inputs)
     for slot, tensor in inputs.items():
         shape, dtype = op.shape(slot, m, h, tokens), _dtype(slot, residual)
-        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != residual.device:
+        if tensor.shape != shape or tensor.dtype != dtype:
             raise ValueError(
-                f"{op.name}: {slot.value} must be {dtype}{list(shape)} on {residual.device}, "
-                f"not {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
+                f"{op.name}: {slot.value} must be {dtype}{list(shape)}, "
+                f"not {tensor.dtype}{list(tensor.shape)}"
             )
     return inputs
 
 
-def _returned(outputs: Mapping[Slot, Tensor]) -> Tensor | tuple[Tensor, ...]:
-    tensors = tuple(tensor.contiguous() for tensor in outputs.values())
-    return tensors if len(tensors) > 1 else tensors[0]
+def _returned(outputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+@lru_cache(maxsize=1024)
+def _launcher(
+    prepare: Prepare,
+    name: str,
+    attributes: tuple[tuple[str, Any], ...],
+    *layouts: tuple[torch.Size, torch.dtype, torch.device],
+) -> Launcher:
+    """Checking and planning take longer than a small launch, so they are done once."""
+    shapes, dtypes, devices = zip(*layouts, strict=True)
+    if len(set(devices)) > 1:
+        raise ValueError(f"{name}: its inputs are on {', '.join(map(str, set(devices)))}")
+    like = [torch.empty(s, dtype=d, device="meta") for s, d in zip(shapes, dtypes, strict=True)]
+    return prepare(OPS[name], Recipe(**dict(attributes)), _checked(OPS[name], like), devices[0])
 
 
 def _forward(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-    run = implementations.get(tensors[0].device.type, reference.run)
-    return _returned(run(op, Recipe(**attributes), _checked(op, tensors)))
+    prepare = implementations.get(tensors[0].device.type, prepare_reference)
+    layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+    return _returned(_launcher(prepare, op.name, tuple(attributes.items()), *layouts)(tensors))
 
 
 def _fake(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-    return _returned(allocate_outputs(op, _checked(op, tensors)))
+    return _returned(list(allocate_outputs(op, _checked(op, tensors)).values()))
 
 
 def _save(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:

@@ -7,16 +7,17 @@ from typing import TypeVar
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from mhc_export import ops, reference
+from mhc_export import reference
 from mhc_export.benchmark import BOUNDARY, CHAIN
 from mhc_export.errors import InputError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.parity.cases import make_inputs
-from mhc_export.spec import OPS, Kind, Op, Size, Slot, Spec
+from mhc_export.spec import OPS, Kind, Op, Recipe, Size, Slot, Spec
 from mhc_export.tensors import to_numpy
 
 _Value = TypeVar("_Value")
+_Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
 _BOUNDARY = Op(Kind.POST_PRE, norm=True)
 _NAMED = {BOUNDARY: (_BOUNDARY,), CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),)}
 # In a chain the sublayers are left out, so each op reads the outputs of the one before.
@@ -53,7 +54,7 @@ class Workload(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return self.run(reference.run, *tensors)
 
-    def run(self, implementation: ops.Implementation, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def run(self, implementation: _Implementation, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = self._walk(
             dict(zip(self.slots, tensors, strict=True)),
             lambda name: getattr(self, name),

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -57,12 +57,19 @@ class NativeLibrary:
         stream: int = 0,
     ) -> None:
         """Run on dense tensors, whose shapes and dtypes the caller has checked."""
-        slots = spec.op.inputs + spec.op.outputs
-        tensors = (c_void_p * len(slots))(*[addresses[slot] for slot in slots])
-        kernel = self._kernel(spec, device)
-        self._check(
-            self._c.mhc_launch(kernel, tokens, tensors, schedule, threads, workspace, stream)
-        )
+        ordered = [addresses[slot] for slot in spec.op.inputs + spec.op.outputs]
+        self.launcher(spec, device, tokens, schedule)(ordered, threads, workspace, stream)
+
+    def launcher(
+        self, spec: Spec, device: str, tokens: int, schedule: int = AUTO_SCHEDULE
+    ) -> Callable[[Sequence[int], int, int, int], None]:
+        """`launch` as a function of addresses in declared order, threads, workspace and stream."""
+        kernel, array = self._kernel(spec, device), c_void_p * len(spec.op.inputs + spec.op.outputs)
+
+        def launch(addresses: Sequence[int], *where: int) -> None:
+            self._check(self._c.mhc_launch(kernel, tokens, array(*addresses), schedule, *where))
+
+        return launch
 
     def _kernel(self, spec: Spec, device: str) -> c_void_p:
         kernel = self._kernels.get((spec, device))
