@@ -1,6 +1,5 @@
 """Conversions between our dtypes, torch and numpy (bf16 through ml_dtypes)."""
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -11,6 +10,8 @@ STREAM_DTYPES: dict[torch.dtype, DType] = {value: key for key, value in TORCH_DT
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    import ml_dtypes  # here, because tools/gpu-check needs only what torch installs
+
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.uint16).numpy().view(ml_dtypes.bfloat16)
@@ -18,6 +19,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
+    import ml_dtypes
+
     array = np.require(array, requirements="CW")
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)

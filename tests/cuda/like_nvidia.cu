@@ -77,7 +77,8 @@ extern "C" __global__ void Exchange(int rank, uint32_t bytes, float value) {
   cutlass::arch::fence_barrier_init();
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
   Barrier::arrive_and_expect_tx(barrier, bytes);
-  cute::store_shared_remote(__float_as_uint(value), hw::Address(&place), hw::Address(barrier), rank);
+  cute::store_shared_remote(__float_as_uint(value), hw::Address(&place), hw::Address(barrier),
+                            rank);
 #else
   mailbox.Open();
   hw::ArriveAtCluster();

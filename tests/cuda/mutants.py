@@ -1,4 +1,4 @@
-"""Faults to put into the kernels. One build holds them all, and each is switched on by its number."""
+"""Faults to put into the kernels. One build holds them all, each switched on by its number."""
 
 import re
 from dataclasses import dataclass
@@ -35,7 +35,12 @@ def _dropped_waits():
 _EXPRESSIONS = {
     "reads one token too many": ("projector.cuh", "run_.tokens - 1)", "1", "0"),
     "writes one vector too few": ("post.cuh", "column >= D::kH", "D::kH", "D::kH - N"),
-    "sums one slice too few": ("collapse.cuh", "slice < D::kSlices", "D::kSlices", "D::kSlices - 1"),
+    "sums one slice too few": (
+        "collapse.cuh",
+        "slice < D::kSlices",
+        "D::kSlices",
+        "D::kSlices - 1",
+    ),
     "one round too few": ("gates.cuh", "round < end / 2", "end / 2", "end / 2 - 1"),
     "gates of one token too many": ("cluster.cuh", "token >= run_.tokens ||", "token", "token - 1"),
     "workspace one token short": ("kernel.cuh", "Max<int64_t>(tokens, 0)", "tokens", "tokens - 1"),
@@ -49,7 +54,12 @@ _EXPRESSIONS = {
     ),
     "Sinkhorn order": ("gates.cuh", "variant.rows_first ?", "variant.rows_first", "true"),
     "fn in bf16": ("projector.cuh", "high[0], low[0]", "low[0]", "0u"),
-    "norm weight dropped": ("streams.cuh", "(*this)[i] * inverse_rms", "inverse_rms", "inverse_rms / values[i]"),
+    "norm weight dropped": (
+        "streams.cuh",
+        "(*this)[i] * inverse_rms",
+        "inverse_rms",
+        "inverse_rms / values[i]",
+    ),
 }
 
 MUTANTS = [*_dropped_waits(), *(_replacing(name, *edit) for name, edit in _EXPRESSIONS.items())]

@@ -7,11 +7,24 @@ import torch
 
 from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, make_inputs
-from mhc_export.spec import OPS, DType, Recipe, Slot, Spec
+from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
+from tests.cuda.project import SCHEDULES
 
 BOUNDARY = "MhcPostPreNorm"
-RELEASED_WIDTHS = (4096, 5120, 6144, 7168)
+RELEASED = tuple(Size(4, h, DType.BF16) for h in (4096, 5120, 6144, 7168))
 _SHARP = Case("sharp logits", logit_deviation=10.0)
+
+_TWO_LAUNCHES = ("scalar", "split")
+# Each size takes a path of its own, and these are the schedules that its boundary has.
+OTHER_SIZES = {
+    Size(2, 1056, DType.FP16): SCHEDULES,
+    Size(3, 204, DType.FP32): SCHEDULES,
+    Size(5, 77, DType.BF16): ("scalar",),
+    Size(6, 136, DType.BF16): _TWO_LAUNCHES,
+    Size(7, 301, DType.FP32): ("scalar",),
+    Size(8, 136, DType.FP16): _TWO_LAUNCHES,
+    Size(16, 1, DType.FP16): ("scalar",),
+}
 
 # Between them, every kind of op and every variant word.
 FAMILIES = (
@@ -37,15 +50,15 @@ class Problem:
     case: Case = TYPICAL
     cyclic: bool = False  # C is a cyclic shift, which is far from its transpose
 
-    def make(self, size, tokens, seed=0):
+    def make(self, size, tokens, seed=0, device="cpu") -> tuple[Spec, dict[Slot, torch.Tensor]]:
         """The spec, and its inputs."""
         spec = Spec(OPS[self.op], size, self.recipe)
         case = self.case
         if size.dtype is DType.FP16:
             case = replace(case, magnitude=max(case.magnitude, 1e-3))
-        inputs = make_inputs(spec, (tokens,), case, seed)
+        inputs = make_inputs(spec, (tokens,), case, seed, device)
         if self.cyclic:
-            inputs[Slot.COMB] = torch.eye(size.m).roll(1, 0).repeat(tokens, 1, 1)
+            inputs[Slot.COMB] = torch.eye(size.m, device=device).roll(1, 0).repeat(tokens, 1, 1)
         return spec, inputs
 
 

@@ -14,21 +14,18 @@ from mhc_export.parity.cases import DISTINCT_RECIPE
 from mhc_export.spec import OPS, DType, Size, Slot
 from tests.cuda.emulator import build
 from tests.cuda.emulator.client import Device, emulator_for
-from tests.cuda.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures, same_bits
+from tests.cuda.problems import (
+    BOUNDARY,
+    FAMILIES,
+    FAULTS,
+    OTHER_SIZES,
+    Problem,
+    failures,
+    same_bits,
+)
 from tests.cuda.project import SCHEDULES
 
 (SMALL,) = build.SMALL
-TWO_LAUNCHES = ("scalar", "split")
-# Each size takes a path of its own, and these are the schedules that its boundary has.
-OTHER_SIZES = {
-    Size(2, 1056, DType.FP16): SCHEDULES,
-    Size(3, 204, DType.FP32): SCHEDULES,
-    Size(5, 77, DType.BF16): ("scalar",),
-    Size(6, 136, DType.BF16): TWO_LAUNCHES,
-    Size(7, 301, DType.FP32): ("scalar",),
-    Size(8, 136, DType.FP16): TWO_LAUNCHES,
-    Size(16, 1, DType.FP16): ("scalar",),
-}
 
 
 def check(size, problem, tokens, schedules=None, seed=0, **device):
@@ -91,7 +88,9 @@ def test_a_token_does_not_depend_on_its_batch(schedule):
     transposed=st.integers(0, 1),
 )
 def test_any_call(op, tokens, choice, order, processors, rounds, transposed):
-    problem = Problem(op, replace(DISTINCT_RECIPE, sinkhorn_iters=rounds, transpose_comb=transposed))
+    problem = Problem(
+        op, replace(DISTINCT_RECIPE, sinkhorn_iters=rounds, transpose_comb=transposed)
+    )
     options = [None, *emulator_for(SMALL).schedules(problem.make(SMALL, 0)[0])]
     schedule = options[choice % len(options)]
     check(SMALL, problem, tokens, [schedule], seed=order, order=order, processors=processors)

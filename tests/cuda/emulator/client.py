@@ -95,7 +95,9 @@ class Emulator:
         # A report is a few kilobytes, and ends the process, so its pipe never fills.
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
-        return subprocess.Popen([self._program], env=os.environ | {"ASAN_OPTIONS": options}, **pipes)
+        return subprocess.Popen(
+            [self._program], env=os.environ | {"ASAN_OPTIONS": options}, **pipes
+        )
 
     def _stop(self):
         """What the process reported."""

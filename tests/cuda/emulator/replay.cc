@@ -74,7 +74,8 @@ void Launch(const MhcKernel* kernel) {
 int main() {
   std::ios::sync_with_stdio(false);
   for (std::string command, op, size; std::cin >> command >> op >> size;) {
-    emulator::settings = {Read<int>(), Read<int>(), Read<int>(), Read<int>(), Read<int>(), Read<int>(), Read<int>()};
+    emulator::settings = {Read<int>(), Read<int>(), Read<int>(), Read<int>(),
+                          Read<int>(), Read<int>(), Read<int>()};
     std::vector<double> attributes(Read<size_t>());
     for (double& value : attributes) std::cin >> value;
     MhcKernel* kernel;
