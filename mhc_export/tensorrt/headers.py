@@ -46,12 +46,7 @@ def include_dir(given: Path | None = None) -> Path:
     """The headers on this machine, or else the installed version's, downloaded once."""
     if folder := find(given):
         return folder
-    installed = installed_version()
-    if installed is None:
-        raise UnavailableError(
-            "TensorRT's headers were not found, and no TensorRT package says which version to "
-            f"download. Run `pip install 'mhc-export[tensorrt]'`. Or: {_REMEDY}"
-        )
+    installed = downloadable()
     folder = _cached(installed)
     with cache_entry(folder) as scratch:
         if not folder.exists():
@@ -60,6 +55,19 @@ def include_dir(given: Path | None = None) -> Path:
                 (scratch / "include" / name).write_bytes(content)
             (scratch / "include").replace(folder)
     return folder
+
+
+def downloadable() -> Version:
+    """The version whose headers would be downloaded."""
+    installed = installed_version()
+    if installed is None:
+        raise UnavailableError(
+            "TensorRT's headers were not found, and no TensorRT package says which version to "
+            f"download. Run `pip install 'mhc-export[tensorrt]'`. Or: {_REMEDY}"
+        )
+    if not os.environ.get(_URL_OVERRIDE, _URL):
+        raise _not_downloaded(installed, f"{_URL_OVERRIDE} is empty, which turns downloads off")
+    return installed
 
 
 def find(given: Path | None = None) -> Path | None:
@@ -148,8 +156,7 @@ def _download(wanted: Version) -> dict[str, bytes]:
     from urllib.error import HTTPError
 
     url = os.environ.get(_URL_OVERRIDE, _URL).rstrip("/")
-    problem = f"{_URL_OVERRIDE} is empty, which turns downloads off"
-    for minor in range(wanted.minor, -1, -1) if url else ():
+    for minor in range(wanted.minor, -1, -1):
         version = Version(wanted.major, minor)
         try:
             files = _fetch_release(f"{url}/release/{version}/include", version)
@@ -160,7 +167,11 @@ def _download(wanted: Version) -> dict[str, bytes]:
             break
         log.info("Downloaded the headers of TensorRT %s from %s, for %s", version, url, wanted)
         return files
-    raise UnavailableError(
+    raise _not_downloaded(wanted, problem)
+
+
+def _not_downloaded(wanted: Version, problem: str) -> UnavailableError:
+    return UnavailableError(
         f"The headers of TensorRT {wanted} are not on this machine, and could not be downloaded "
         f"({problem}). {_REMEDY}"
     )

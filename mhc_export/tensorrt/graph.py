@@ -1,0 +1,67 @@
+"""The form of an exported graph that TensorRT is given. It has no functions.
+
+Given a function and no plugin, the parser silently takes the function, and before 10.7 it always
+does. With no function, a missing or wrong library is an error on every version.
+"""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from mhc_export.errors import InputError
+from mhc_export.files import atomic_file
+from mhc_export.onnx import files, nodes
+from mhc_export.spec import DOMAIN
+from mhc_export.tensorrt.scatters import rewrite_scatters
+
+_MARK, _FORMAT = "mhc_export.tensorrt", "1"
+
+
+def load(path: Path, portable: bool = False) -> ir.Model:
+    """Its mHC nodes are left for plugins. If `portable`, their bodies take their place."""
+    model = files.load(path)
+    try:
+        for node in nodes.mhc_nodes(model):
+            nodes.spec_of(node)
+            if portable and node.op_identifier() not in model.functions:
+                raise InputError("has no function bodies. Give --portable the file from `export`.")
+        for key in [key for key in model.functions if key[0] == DOMAIN and not portable]:
+            del model.functions[key]
+        # The parser's own inlining confuses a function's tensors with outer ones of the same name.
+        InlinePass()(model)
+        rewrite_scatters(model)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    NameFixPass()(model)
+    model.metadata_props[_MARK] = _FORMAT
+    return model
+
+
+def write_copy(path: Path, folder: Path) -> Path:
+    """Write that form of the model at `path` for trtexec and other tools, and return its path.
+
+    It goes into `folder`, unless the weights are in a data file. Then it shares that file, and
+    lies beside it, as parsers look nowhere else.
+    """
+    model = load(path)
+    target = (path.parent if files.data_files(path) else folder) / f"{path.stem}.trt.onnx"
+    if target.exists() and not _is_copy(target):
+        raise InputError(
+            f"{target}: would be replaced, but mhc-export did not write it. Move it away."
+        )
+    with atomic_file(target) as draft:
+        ir.save(model, draft, format="protobuf")
+    return target
+
+
+def _is_copy(path: Path) -> bool:
+    """Its data file may be gone, after another export."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (OSError, DecodeError):
+        return False
+    return any(entry.key == _MARK for entry in model.metadata_props)

@@ -1,0 +1,46 @@
+"""Finds or builds a model's plugin library, and loads it into TensorRT."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mhc_export.codegen import build
+from mhc_export.codegen.kernels import library_in, plan_for
+from mhc_export.codegen.plan import Target
+from mhc_export.errors import InputError
+from mhc_export.spec import DOMAIN_VERSION, Spec
+
+_REMEDY = "Build one with `mhc-export kernels MODEL.onnx --target tensorrt`."
+
+
+def library_for(
+    model: Path, given: Path | None, archs: Sequence[str] = (), include: Path | None = None
+) -> Path:
+    if given is not None:
+        return library_in(given, Target.TENSORRT)
+    return build.library(plan_for(model, Target.TENSORRT, archs, include))
+
+
+def load(registry: Any, library: Path, major: int, specs: Iterable[Spec] = ()) -> None:
+    """Load `library` into the `registry` of TensorRT `major`. It must serve all of `specs`.
+
+    Give it a builder's or a runtime's own registry. A registry refuses a library that repeats one
+    of its plugins, so in the global one the libraries of two models could clash.
+    """
+    try:
+        built_for = ctypes.CDLL(str(library.absolute())).MhcTensorRtMajor()
+    except (OSError, AttributeError) as error:
+        raise InputError(
+            f"{library}: is not an mHC library for TensorRT ({error}). {_REMEDY}"
+        ) from error
+    if built_for != major:
+        raise InputError(
+            f"{library}: was built with the headers of TensorRT {built_for}, and this is TensorRT "
+            f"{major}. Build it again, with --tensorrt-include set to this version's headers."
+        )
+    # A library that registers itself is refused here, and its plugins are found all the same.
+    registry.load_library(str(library.absolute()))
+    for spec in specs:
+        if registry.get_creator(spec.op.name, str(DOMAIN_VERSION), spec.size.namespace) is None:
+            raise InputError(f"{library}: has no {spec.op.name} for {spec.size}. {_REMEDY}")
