@@ -39,7 +39,8 @@ def command(
         typer.Option(help="The server's GPU, such as sm_90; repeatable.  [default: this GPU's]"),
     ] = None,
     engine: Annotated[
-        Path | None, typer.Option(help="An engine that was built from MODEL. Default: build one.")
+        Path | None,
+        typer.Option(help="An engine built from MODEL, with the same --shape. Default: build one."),
     ] = None,
     tensorrt_include: Annotated[
         Path | None, typer.Option(help="The folder that holds NvInfer.h.")
