@@ -1,4 +1,4 @@
-"""What the statistics cost against a plain forward pass: python -m tests.diagnosis.cost [NAME...]"""
+"""What the statistics cost against a plain forward pass: python -m tools.measure_diagnose [NAME]"""
 
 import sys
 import time
