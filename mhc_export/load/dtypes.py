@@ -55,7 +55,7 @@ def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Lo
         outputs = judge(*map(Tensor.to, tensors, dtypes))
         return map_tensors(lambda _, tensor: _cast([tensor], target)[0], outputs)
 
-    return replace(result, forward=forward)
+    return replace(result, forward=forward, converted=runnable(program).forward)
 
 
 def _with_inputs(loaded: Any, dtype: torch.dtype) -> Any:

@@ -1,11 +1,15 @@
 """Moves 16-bit arithmetic to fp32, for runtimes and ops that lack it."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
+from torch.onnx._internal.exporter import _building
 
 from mhc_export.onnx.builder import OPSET
 from mhc_export.spec import DOMAIN
@@ -21,8 +25,39 @@ def narrow_types(model: ir.Model) -> set[ir.DataType]:
     return {value.dtype for value in values if value.dtype in NARROW}  # type: ignore[misc]
 
 
+def exact_scalars() -> AbstractContextManager[Any]:
+    """While translating, write a number that 16 bits cannot hold as a Cast of its fp32 value.
+
+    Runtimes fold that Cast. `widen` removes it, and so leaves no rounding to blur the check.
+    """
+    stock = _building._get_or_create_constant
+
+    def constant(known: Any, number: Any, dtype: ir.DataType, op: Any) -> Any:
+        if dtype in NARROW and isinstance(number, int | float):
+            with np.errstate(over="ignore"):
+                if float(np.float32(number).astype(dtype.numpy())) != number:
+                    return op.Cast(stock(known, float(number), _FLOAT, op), to=dtype)
+        return stock(known, number, dtype, op)
+
+    return patch.object(_building, "_get_or_create_constant", constant)
+
+
+def rounds_constant(node: ir.Node) -> bool:
+    """Whether `node` is a Cast to 16 bits that changes a constant."""
+    if node.op_type != "Cast" or (dtype := node.attributes["to"].as_int()) not in NARROW:
+        return False
+    values = ir.convenience.get_const_tensor(node.inputs[0]).numpy()  # type: ignore[arg-type,union-attr]
+    with np.errstate(over="ignore"):
+        rounded = values.astype(ir.DataType(dtype).numpy())
+    return not np.array_equal(rounded.astype(np.float64), values.astype(np.float64))
+
+
 def widen_undefined(model: ir.Model) -> None:
     """Compute in fp32 where ONNX does not define an op for a 16-bit type, such as Sin for bf16."""
+    if not narrow_types(model):
+        return
+    # Values from inside onnxscript's functions have no type yet.
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     for node in list(model.graph.all_nodes()):
         narrow = _narrow_inputs(node)
         if not narrow or node.domain:

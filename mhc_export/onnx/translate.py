@@ -21,6 +21,7 @@ from mhc_export.onnx.aten import lowered
 from mhc_export.onnx.attention import attention
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.onnx.nodes import make_node
+from mhc_export.onnx.precision import exact_scalars
 from mhc_export.ops import OP_OF_TARGET, overload
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
@@ -49,7 +50,7 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
 
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
     try:
-        with quiet():
+        with quiet(), exact_scalars():
             _translate_module(module, model.graph, model, registry)
     except _errors.ConversionError as error:
         raise InputError(

@@ -8,7 +8,7 @@ far it moves in another precision, or by which rows change when near ties go the
 import math
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -54,10 +54,15 @@ class OutputCheck:
 
 
 class Oracle:
-    """`narrow` holds the 16-bit dtypes that the model rounds to. It is then run in fp32."""
+    """`narrow` holds the 16-bit dtypes that the model rounds to. It is then run in fp32.
 
-    def __init__(self, traced: Traced, narrow: Collection[torch.dtype]) -> None:
-        self.traced, self.narrow = traced, narrow
+    `rounds` says that the outputs to be judged carry that rounding, which this run does not.
+    """
+
+    def __init__(
+        self, traced: Traced, narrow: Collection[torch.dtype], rounds: bool = False
+    ) -> None:
+        self.traced, self.narrow, self.rounds = traced, narrow, rounds
         steps = [_NARROW_STEPS * torch.finfo(dtype).eps for dtype in narrow]
         self.tolerance = max(steps, default=FP32_TOLERANCE)
 
@@ -84,15 +89,17 @@ class Oracle:
             if _missed(outputs):
                 reversed_ = self.expected(inputs, TieBreak(max(tolerances) / 2))
                 outputs = checks(tolerances, list(map(_moved, reversed_, expected, tolerances)))
-        if not all(output.passed for output in outputs):
-            return Outcome.FAILED, outputs
+        if _missed(outputs):
+            chance = self.rounds and all(map(_may_be_rounding, outputs, got, expected))
+            return Outcome.UNDECIDED if chance else Outcome.FAILED, outputs
         undecided = any(output.tied > 0.5 for output in outputs)
         return Outcome.UNDECIDED if undecided else Outcome.PASSED, outputs
 
     def _tolerances(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
         """Deep models amplify rounding. The median row ignores those whose routing changed."""
         if self.narrow:
-            other = self._run(inputs)
+            rounding = replace(self.traced, forward=self.traced.converted or self.traced.forward)
+            other = Oracle(rounding, ()).expected(inputs)
         else:
             other = self._widened(inputs, [torch.float32], torch.float64) or list(expected)
         noises = (_by_row(_errors(a, b)).median() for a, b in zip(other, expected, strict=True))
@@ -124,6 +131,15 @@ class Oracle:
 
 def _missed(outputs: Sequence[OutputCheck]) -> bool:
     return not all(output.passed for output in outputs)
+
+
+def _may_be_rounding(output: OutputCheck, got: Tensor, expected: Tensor) -> bool:
+    """16-bit rounding can change a route that no near tie showed, and with it a few rows."""
+    if output.passed or output.problem or not math.isfinite(output.error):
+        return output.passed
+    if not output.tied:
+        return output.error <= _NOISE_MARGIN * output.tolerance
+    return output.tied > 0.5 or _by_row(_errors(got, expected)).median().item() <= output.tolerance
 
 
 def _errors(got: Tensor, expected: Tensor) -> Tensor:

@@ -43,12 +43,14 @@ class Run:
 class WholeCheck:
     passed: bool  # nothing differed or crashed; see also `skipped`
     skipped: str | None = None  # why nothing was compared
-    widened: bool = False  # the backend lacks the 16-bit standard ops, so they ran in fp32
+    widened: bool = False  # the 16-bit standard ops ran in fp32
     runs: tuple[Run, ...] = ()
 
     def lines(self) -> list[str]:
         outcome = "passed" if self.passed else "FAILED"
-        title = f"Whole model against PyTorch: {f'skipped: {self.skipped}' if self.skipped else outcome}"
+        if self.skipped:
+            outcome = f"skipped: {self.skipped}"
+        title = f"Whole model against PyTorch: {outcome}"
         if self.widened:
             title += " (standard ops widened to fp32, as the CPU provider lacks 16-bit ones)"
         return [title, *(f"  {run}" for run in self.runs)]
@@ -72,7 +74,8 @@ def check_whole(
             if not _lacks_kernel(error):
                 raise
             return WholeCheck(True, f"ONNX Runtime lacks a kernel: {error.__cause__}")
-        oracle, runs = Oracle(traced, narrow), []
+        rounds = bool(narrow) and (backend is not Backend.PORTABLE or bool(traced.converted))
+        oracle, runs = Oracle(traced, narrow, rounds), []
         for sizes in all_sizes:
             runs.append(_compare(traced, runner, oracle, sizes, widened))
             advance(1)
@@ -103,15 +106,12 @@ def _open(
 ) -> tuple[Runner, bool]:
     """A runner, and whether `model` had to be widened for it."""
     lean = files.weight_bytes(model) > files.INLINE_LIMIT
-    try:
-        return open_runner(path, backend, library, lean=lean), False
-    except UnavailableError as error:
-        if not _lacks_kernel(error) or not precision.narrow_types(model):
-            raise
-    precision.widen(model, keep_mhc=backend is not Backend.PORTABLE)
-    return open_runner(
-        stack.enter_context(files.variant(model, path)), backend, library, lean=lean
-    ), True
+    # The CPU provider has no bf16 arithmetic, and computes most of fp16 in fp32 anyway.
+    widened = backend in (Backend.PORTABLE, Backend.CPU) and bool(precision.narrow_types(model))
+    if widened:
+        precision.widen(model, keep_mhc=backend is Backend.CPU)
+        path = stack.enter_context(files.variant(model, path))
+    return open_runner(path, backend, library, lean=lean), widened
 
 
 def _lacks_kernel(error: UnavailableError) -> bool:
@@ -133,6 +133,7 @@ def _compare(traced: Traced, runner: Runner, oracle: Oracle, sizes: Sizes, widen
             outcome = Outcome.UNDECIDED if ranges.MARK in str(error) else Outcome.FAILED
             return Run(sizes, outcome, problem=str(error).partition(": ")[2])
         outcome, outputs = oracle.judge(inputs, expected, [to_torch(r) for r in results.values()])
-        if outcome is not Outcome.UNDECIDED:
+        # With few rows, one changed route is most of the output. A fault shows in every draw.
+        if outcome is Outcome.PASSED or (outcome is Outcome.FAILED and not oracle.rounds):
             break
     return Run(sizes, outcome, outputs)

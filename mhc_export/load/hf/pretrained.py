@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from mhc_export.errors import InputError
 from mhc_export.load.checkpoints import listed
@@ -56,8 +57,17 @@ def in_dtype(model: Any, dtype: torch.dtype) -> Any:
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    pattern = re.compile("|".join((*model._get_dtype_plan(dtype), *MHC_MODULES)))
+    pattern = re.compile("|".join(_dtype_plan(model, dtype)))
     return set(filter(pattern.search, model.state_dict()))
+
+
+def _dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Patterns for the weights that stay in fp32."""
+    if model.config.model_type == "deepseek_v4":
+        # Its plan for fp16 widens projections whose inputs stay fp16, so the model cannot run.
+        dtype = torch.bfloat16
+    own = PreTrainedModel._get_dtype_plan(model, dtype)
+    return own | dict.fromkeys(MHC_MODULES, torch.float32)
 
 
 def _refuse_quantised(sign: str) -> NoReturn:
@@ -79,10 +89,9 @@ def _check_count(model: Any, weights: Mapping[str, Tensor]) -> None:
 def _filled(
     architecture: Any, config: Any, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> Any:
-    wide = [*(architecture._keep_in_fp32_modules_strict or ()), *MHC_MODULES]
     misfit = f"does not fit {architecture.__name__}"
     try:
-        with silenced(), patch.object(architecture, "_keep_in_fp32_modules_strict", wide):
+        with silenced(), patch.object(architecture, "_get_dtype_plan", _dtype_plan):
             model, report = architecture.from_pretrained(
                 None,
                 config=config,
