@@ -2,7 +2,7 @@ import logging
 import os
 
 import torch  # noqa: F401  (it configures the logger below)
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # pytest adds handlers to loggers that do not propagate, and torch then logs every traced graph.
 logging.getLogger("torch.__trace").propagate = True
@@ -12,6 +12,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a failure would take many minutes
     max_examples=int(os.environ.get("MHC_TEST_EXAMPLES", "25")),
     suppress_health_check=list(HealthCheck),
 )

@@ -8,10 +8,12 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from enum import IntEnum, auto
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 _MAX_PRODUCT_TERMS = 1024
+_MAX_EXPONENT = 20
 
 
 class NoMatchError(Exception):
@@ -75,25 +77,34 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: "Expr") -> "Expr":
+        # c − log s is −log(s / eᶜ), as when Sinkhorn's marginals are not 1.
+        for a, b in ((self, other), (other, self)):
+            if a.is_number and 0 < abs(a.constant) < _MAX_EXPONENT:
+                logarithm, factor = b.multiple_of(Fn.LOG)
+                if logarithm and factor == -1:
+                    return log(logarithm.args[0].scaled(math.exp(-a.constant))).scaled(-1)
         return total((self, other))
 
     def __sub__(self, other: "Expr") -> "Expr":
         return self + other.scaled(-1)
 
     def __mul__(self, other: "Expr") -> "Expr":
+        if self is ABSENT or other is ABSENT:
+            return ABSENT
         for a, b in ((self, other), (other, self)):
             if b.is_number:
                 return a.scaled(b.constant)
         for a, b in ((self, other), (other, self)):
-            if (group := b.only(Fn.GROUP, -1)) and not a.varies:
-                return _ratio(a, group.args[0])
+            group, factor = b.multiple_of(Fn.GROUP, -1)
+            if group and factor > 0 and not a.varies:
+                return _ratio(a, group.args[0] if factor == 1 else group.args[0].scaled(1 / factor))
         if len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
             raise NoMatchError("its formula is too long")
         terms: dict[Product, float] = {}
         for (p, c), (q, d) in itertools.product(self.terms.items(), other.terms.items()):
             exponents = dict(p)
-            for factor, exponent in q:
-                exponents[factor] = exponents.get(factor, 0) + exponent
+            for base, exponent in q:
+                exponents[base] = exponents.get(base, 0) + exponent
             _accumulate(terms, frozenset(item for item in exponents.items() if item[1]), c * d)
         return Expr(terms)._unbracketed()
 
@@ -126,18 +137,22 @@ class Expr:
 
     def only(self, fn: Fn, exponent: float = 1) -> Atom | None:
         """The atom, if the expression is exactly one atom of this kind to this power."""
-        if len(self.terms) == 1:
-            ((product, coefficient),) = self.terms.items()
-            if coefficient == 1:
-                return sole(product, fn, exponent)
-        return None
+        found, factor = self.multiple_of(fn, exponent)
+        return found if factor == 1 else None
+
+    def multiple_of(self, fn: Fn, exponent: float = 1) -> tuple[Atom | None, float]:
+        """As `only`, with any coefficient."""
+        if len(self.terms) != 1:
+            return None, 0.0
+        ((product, coefficient),) = self.terms.items()
+        return sole(product, fn, exponent), coefficient
 
     def _unbracketed(self) -> "Expr":
-        if len(self.terms) == 1:
-            ((product, coefficient),) = self.terms.items()
-            if group := sole(product, Fn.GROUP):
-                return group.args[0].scaled(coefficient)
-        return self
+        group, factor = self.multiple_of(Fn.GROUP)
+        return group.args[0].scaled(factor) if group else self
+
+
+ABSENT = Expr({})  # a zero that is no weight's value, so its products leave no term
 
 
 def sole(product: Product, fn: Fn, exponent: float = 1) -> Atom | None:
@@ -215,12 +230,30 @@ def log(x: Expr) -> Expr:
     return atom(Fn.LOG, _per_token(x))
 
 
+def absolute(x: Expr) -> Expr:
+    if not _is_positive(x):
+        raise NoMatchError("it takes the magnitude of what may be negative")
+    return x
+
+
+@lru_cache(maxsize=4096)  # each round of Sinkhorn asks about the one before
+def _is_positive(x: Expr) -> bool:
+    return all(c >= 0 for c in x.terms.values()) and all(
+        f.fn in (Fn.EXP, Fn.SIGMOID) or (f.fn is Fn.RATIO and all(map(_is_positive, f.args)))
+        for product in x.terms
+        for f, _ in product
+    )
+
+
 def maximum(expressions: Iterable[Expr]) -> Expr:
     return atom(Fn.MAX, frozenset(map(_per_token, expressions)))
 
 
 def exp(x: Expr) -> Expr:
     """exp(a − log b) becomes exp(a) / b, which gives the log domain the same normal form."""
+    logarithm, factor = x.multiple_of(Fn.LOG)
+    if logarithm:
+        return power(logarithm.args[0], factor)
     rest = dict(_per_token(x).terms)
     logs = [(f, p) for p, c in rest.items() if c == -1 and (f := sole(p, Fn.LOG))]
     for _, product in logs:

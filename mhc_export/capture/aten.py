@@ -19,14 +19,16 @@ PERMUTES = frozenset({
 })  # fmt: skip
 EXPANDS = frozenset({"expand", "expand_as", "broadcast_to"})
 REPEATS = frozenset({"repeat", "tile", "repeat_interleave"})
-SPLITS = frozenset({"split", "split_with_sizes", "chunk", "tensor_split", "unbind"})
+SPLITS = frozenset({
+    "split", "split_with_sizes", "chunk", "tensor_split", "unbind", "vsplit", "hsplit", "dsplit",
+})  # fmt: skip
 PICKS = frozenset({"slice", "narrow", "select", "index_select", "index", "flip", "getitem"})
 # These only move the elements of their first argument.
 MOVES = RESHAPES | PERMUTES | EXPANDS | REPEATS | SPLITS | PICKS
 
 CONTRACTIONS = frozenset({
     "linear", "matmul", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "tensordot",
-    "linalg_vecdot",
+    "linalg_vecdot", "inner", "conv1d",
 })  # fmt: skip
 PRODUCTS = CONTRACTIONS | {"mul", "multiply", "addcmul"}
 # These add or assemble their arguments.

@@ -30,7 +30,7 @@ def candidates(facts: Facts, explained: Container[Node]) -> Iterator[Candidate]:
             continue
         floats = facts.numel(root) and aten.dtype(root).is_floating_point
         for m, h in facts.stream_sizes(views) if floats else []:
-            projection, weighed = _explore(facts, root, h)
+            projection, weighed = _explore(facts, root, m, h)
             if projection and projection not in explained:
                 geometry = Geometry(facts.numel(root) // (m * h), m, h, aten.dtype(root))
                 yield Candidate(
@@ -44,7 +44,7 @@ def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> boo
     return any(len(shape) > 3 or shape[-1] == geometry.m * geometry.h for shape in shapes)
 
 
-def _explore(facts: Facts, root: Node, h: int) -> tuple[Node | None, bool]:
+def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, bool]:
     """Follow what is computed from `root` and constants alone."""
     numel = facts.numel(root)
     plain: set[Node] = set()
@@ -58,16 +58,13 @@ def _explore(facts: Facts, root: Node, h: int) -> tuple[Node | None, bool]:
         if not all(n in plain or n in projected or n in weights for n in inputs):
             continue
         word = aten.name(node)
-        weighs_streams = (
-            word in aten.PRODUCTS
-            and any(n in plain and facts.numel(n) >= numel for n in inputs)
-            and (word in aten.CONTRACTIONS or _is_summed(facts, node))
-        )
+        summed = word in aten.CONTRACTIONS or (word in aten.PRODUCTS and _is_summed(facts, node))
+        weighed = max((facts.numel(n) for n in inputs if n in plain and summed), default=0)
         if any(n in projected for n in inputs):
-            if weighs_streams:
+            if weighed >= numel:
                 return projection, True
             projected.add(node)
-        elif weighs_streams and any(facts.numel(n) >= h for n in weights):
+        elif weighed * m >= numel and any(facts.numel(n) >= h for n in weights):
             projection = projection or node
             projected.add(node)
         elif facts.numel(node) <= numel:

@@ -51,16 +51,27 @@ def same(values: Sequence[float], what: str) -> float:
 
 
 def read_gate(cells: Sequence[Expr], h: int) -> Gate:
-    logits, multipliers = [], []
-    for cell in cells:
-        ((product, multiplier), *others) = cell.variable.terms.items() or [(frozenset(), 0.0)]
-        activation = sole(product, Fn.SIGMOID)
-        if others or not activation or cell.constant < 0:
-            raise NoMatchError("the gate is not a multiple of a sigmoid, plus an eps")
-        logits.append(read_logit(activation.args[0], len(cells), h))
-        multipliers.append(multiplier)
-    eps = same([cell.constant for cell in cells], "the gate's eps")
-    return Gate(tuple(logits), same(multipliers, "the gate's multiplier"), eps)
+    logits, multipliers, eps = zip(*map(_read_sigmoid, cells), strict=True)
+    return Gate(
+        tuple(read_logit(logit, len(cells), h) for logit in logits),
+        same(multipliers, "the gate's multiplier"),
+        same(eps, "the gate's eps"),
+    )
+
+
+def _read_sigmoid(x: Expr) -> tuple[Expr, float, float]:
+    """z, k and eps, where `x` is k · sigmoid(z) + eps."""
+    ((product, k), *others) = x.variable.terms.items() or [(frozenset(), 0.0)]
+    found = {factor.fn: factor.args[0] for factor, exponent in product if exponent == 1}
+    z, eps = found.pop(Fn.SIGMOID, None), x.constant
+    if z and not others and len(product) == 1 + len(found):
+        if found == {Fn.EXP: z.scaled(-1)}:  # eᶻ / (1 + eᶻ)
+            z = found.pop(Fn.EXP)
+        if k < 0 <= eps + k:  # 1 − sigmoid(−z)
+            z, k, eps = z.scaled(-1), -k, eps + k
+        if not found and eps >= 0:
+            return z, k, eps
+    raise NoMatchError("the gate is not a multiple of a sigmoid, plus an eps")
 
 
 def read_logit(x: Expr, m: int, h: int) -> Logit:

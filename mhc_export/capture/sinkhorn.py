@@ -30,11 +30,16 @@ class _Step:
     axis: int
     eps: float  # added to the sums
     offset: float  # added to the result
+    gain: float  # of the result; the next step, or a factor at the end, must cancel it
 
 
 def read_comb(cells: np.ndarray, h: int, log_domain: bool) -> Comb:
     """`cells` is M × M. The log domain has the same formula as plain division, so it is told."""
     steps: list[_Step] = []
+    ratio, factor = cells.flat[0].multiple_of(Fn.RATIO)
+    factor = factor if ratio and factor else 1.0
+    unscaled = [Expr({p: c / factor for p, c in x.terms.items()}) for x in cells.flat]
+    cells = cell_array(unscaled).reshape(cells.shape)
     while all(cell.variable.only(Fn.RATIO) for cell in cells.flat):
         step, cells = _peel(cells, steps[-1] if steps else None)
         steps.append(step)
@@ -42,6 +47,10 @@ def read_comb(cells: np.ndarray, h: int, log_domain: bool) -> Comb:
     exponentials = [cell.only(Fn.EXP) for cell in cells.flat]
     if not steps or not all(exponentials):
         raise NoMatchError("C is not a Sinkhorn normalisation of exponentials")
+
+    gains = [step.gain for step in steps[:-1]] if any(s.eps or s.offset for s in steps) else []
+    if not all(math.isclose(gain, 1, rel_tol=1e-12) for gain in [*gains, steps[-1].gain * factor]):
+        raise NoMatchError("C's rows or columns are scaled to a sum other than 1")
 
     logits = cell_array([e.args[0] for e in exponentials if e]).reshape(cells.shape)
     transposed = steps[0].axis == _COLUMNS
@@ -73,10 +82,11 @@ def _peel(cells: np.ndarray, later: _Step | None) -> tuple[_Step, np.ndarray]:
             continue
         if later and later.axis != axis and not later.eps and not offset:
             lines = _with_cancelled_scaling(lines, divisors[:, 0])
+        weight = next(iter(divisors[0, 0].variable.terms.values()), 0)
         pairs = list(zip(map(algebra.total, lines), divisors[:, 0], strict=True))
-        if all(total.variable == divisor.variable for total, divisor in pairs):
-            eps = same([d.constant - t.constant for t, d in pairs], "sinkhorn_eps")
-            return _Step(axis, eps, offset), lines if axis == _ROWS else lines.T
+        if weight > 0 and all(t.variable.scaled(weight) == d.variable for t, d in pairs):
+            eps = same([d.constant / weight - t.constant for t, d in pairs], "sinkhorn_eps")
+            return _Step(axis, eps, offset, 1 / weight), lines if axis == _ROWS else lines.T
     raise NoMatchError("a Sinkhorn step does not divide by the row or column sums")
 
 
@@ -100,8 +110,10 @@ def _form(steps: list[_Step], shifted: bool, log_domain: bool) -> tuple[Mix, int
     if steps[0].offset < 0 or steps[-1].eps < 0 or any(step.offset for step in steps[1:]):
         raise NoMatchError("something other than an eps is added between Sinkhorn steps")
     # Exact forms that could overflow or underflow where the model's own does not are left out.
-    starts = ["log"] if log_domain else ["softmax"] if shifted else ["exp", "softmax"]
     eps = steps[-1].eps
+    starts = ["softmax"] if shifted else ["exp", "softmax"]
+    if log_domain and not eps and not steps[0].offset:
+        starts = ["log"]
     for start, (mix, form) in itertools.product(starts, SINKHORN.items()):
         counted = steps[1:] if start == "softmax" else steps
         rounds, odd = divmod(len(counted) + form.skipped_steps, 2)

@@ -15,7 +15,7 @@ from mhc_export.capture import aten
 def tidied_graph(program: ExportedProgram) -> Graph:
     """A copy of the program's graph, with the same behaviour for inference."""
     graph = copy.deepcopy(program.graph)
-    pending = list(graph.nodes)
+    pending, magnitudes = list(graph.nodes), []
     for node, original in zip(pending, program.graph.nodes, strict=True):
         node.name = original.name  # a copy renames `input`, as it is a builtin
     for node in pending:
@@ -28,13 +28,27 @@ def tidied_graph(program: ExportedProgram) -> Graph:
             graph.erase_node(node)
         elif word == "type_as":
             node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], aten.dtype(node))
+        elif word == "select" and _is_one(node.args[0].meta["val"].shape[node.args[1]]):
+            node.target, node.args = torch.ops.aten.squeeze.dim, node.args[:2]
+        elif word == "abs" and aten.dtype(node.all_input_nodes[0]).is_floating_point:
+            magnitudes.append(node)
         elif word == "rms_norm" and (args := aten.arguments(node))["eps"] is None:
             eps = torch.finfo(torch.promote_types(aten.dtype(node), torch.float32)).eps
             node.args, node.kwargs = tuple((args | {"eps": eps}).values()), {}
     if not any(map(aten.mutates, graph.nodes)):
         _skip_whole_slices(graph)
+        for node in magnitudes:
+            node.replace_all_uses_with(node.all_input_nodes[0], _is_square)
     _read_sizes_early(graph)
     return graph
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def _is_square(node: Node) -> bool:
+    return aten.name(node) == "square" or (aten.name(node) == "pow" and node.args[1] == 2)
 
 
 def _skip_whole_slices(graph: Graph) -> None:

@@ -208,9 +208,9 @@ class Head(Gates):
 
 
 class Block(Gates):
-    def __init__(self, m, h, spelling):
+    def __init__(self, m, h, spelling, linear=nn.Linear):
         super().__init__(m, h, spelling, [m, m, m * m] if spelling.sinkhorn else [m, m])
-        self.norm, self.linear = nn.RMSNorm(h), nn.Linear(h, h)
+        self.norm, self.linear = nn.RMSNorm(h), linear(h, h)
         nn.init.uniform_(self.norm.weight, 0.5, 1.5)
 
     def gates(self, logits):
