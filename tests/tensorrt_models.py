@@ -1,0 +1,48 @@
+"""ONNX files for the tests of TensorRT and of serving."""
+
+import atexit
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import onnx
+import onnx.parser
+import torch
+
+import mhc_export
+from mhc_export.onnx import ranges
+from mhc_export.onnx.builder import IR_VERSION, OPSET
+from tests.models.plain import plain_model
+
+
+def example():
+    return (torch.randint(50, (2, 7), generator=torch.Generator().manual_seed(0)),)
+
+
+@cache
+def exported():
+    """`plain_model()`, exported once for each process. Do not change the file."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    path = Path(folder.name, "plain.onnx")
+    mhc_export.export(plain_model(), example(), path)
+    return path
+
+
+def written(path, text, limits=None):
+    """A graph in ONNX's text form, with the ranges of its axes."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}]> graph {text}'
+    )
+    if limits:
+        model.metadata_props.add(key=ranges.KEY, value=json.dumps(limits))
+    onnx.save(model, path)
+    return path
+
+
+def with_data_file(path):
+    """A copy of `exported()` whose weights are in a file beside it."""
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(onnx.load(exported()), path, save_as_external_data=True, location=f"{path.name}.data")
+    return path
