@@ -81,9 +81,9 @@ def _about_likeness(snapshot: Snapshot, histories: Sequence[History]) -> Iterato
 
 def _about_mixing(sites: Sequence[SiteSignals]) -> Iterator[str]:
     def count(field: str, low: float, high: float) -> str:
-        values = [value for site in sites if (value := getattr(site, field)) is not None]
-        found = sum(low <= value < high for value in values)
-        return f"{found} of {len(values)} sites" if found else ""
+        having = [site for site in sites if getattr(site, field) is not None]
+        found = [site.name for site in having if low <= getattr(site, field) < high]
+        return f"{len(found)} of {len(having)} sites" if len(found) > 1 else "".join(found)
 
     if where := count("pre_entropy", -1, _RULED_BELOW):
         yield f"For each token, one stream rules the pre gate at {where}."
@@ -117,7 +117,7 @@ def _about_deployment(sites: Sequence[SiteSignals]) -> Iterator[str]:
         elif headroom < _SAFE_HEADROOM:
             yield f"{text}, only {headroom:.1f}× below fp16's limit. Prefer bf16."
         else:
-            yield f"{text}, {headroom:,.0f}× below fp16's limit on these inputs."
+            yield f"{text}, which is {headroom:,.0f}× below fp16's limit on these inputs."
     if errors := sinkhorn_errors(sites):
         rounds = max(errors)
         yield (
