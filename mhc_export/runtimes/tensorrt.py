@@ -26,8 +26,7 @@ class TensorRtRunner:
         self._dtypes = {str(v.name): v.dtype.numpy() for v in values if v.dtype is not None}
         self._outputs = [str(value.name) for value in onnx.graph.outputs]
         self._axes = profile.Axes(onnx)
-        has_sites = any(True for _ in nodes.mhc_nodes(onnx))
-        self._library = plugins.library_for(model, library) if has_sites else None
+        self._library = plugins.library_for([*map(nodes.spec_of, nodes.mhc_nodes(onnx))], library)
         self._network = Network(self._bindings, onnx, model, self._library)
         self._engine: Any = None
         self._spans: dict[str, profile.Span] = {}

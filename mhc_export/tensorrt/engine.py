@@ -71,10 +71,9 @@ def engine(
     bindings = for_building(portable, targets)
     log.info("Building with %s. Sizes (least:tuned:most): %s", bindings, _described(spans))
 
-    sites, found = len(list(nodes.mhc_nodes(onnx))), None
-    if sites:
-        given, include = (None if p is None else Path(p) for p in (library, tensorrt_include))
-        found = plugins.library_for(model, given, archs, include)
+    specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(onnx)]
+    given, include = (None if path is None else Path(path) for path in (library, tensorrt_include))
+    found = plugins.library_for(specs, given, archs, include)
     here, beside = gpu_archs(), out.with_name(f"{out.name}.so")
     loadable = bool(set(targets or here) & set(here))
     with staging_dir(out) as folder:
@@ -93,7 +92,7 @@ def engine(
         edition=bindings.edition,
         version=bindings.trt.__version__,
         archs=tuple(f"sm_{arch}" for arch in targets or here),
-        plugin_layers=sites,
+        plugin_layers=len(specs),
         shapes=spans,
         loaded=loadable,
     )

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mhc_export.codegen import build
-from mhc_export.codegen.kernels import library_in, plan_for
-from mhc_export.codegen.plan import Target
+from mhc_export.codegen.kernels import library_in
+from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.errors import InputError
 from mhc_export.spec import DOMAIN_VERSION, Spec
 
@@ -15,11 +15,18 @@ _REMEDY = "Build one with `mhc-export kernels MODEL.onnx --target tensorrt`."
 
 
 def library_for(
-    model: Path, given: Path | None, archs: Sequence[str] = (), include: Path | None = None
-) -> Path:
+    specs: Sequence[Spec],
+    given: Path | None,
+    archs: Sequence[str] = (),
+    include: Path | None = None,
+) -> Path | None:
+    """The `given` library, or else a cached one that has every op at these sizes."""
+    if not specs:
+        return None
     if given is not None:
         return library_in(given, Target.TENSORRT)
-    return build.library(plan_for(model, Target.TENSORRT, archs, include))
+    sizes = distinct(spec.size for spec in specs)
+    return build.library(Plan(Target.TENSORRT, sizes, archs=tuple(archs), tensorrt_include=include))
 
 
 def load(registry: Any, library: Path, major: int, specs: Iterable[Spec] = ()) -> None:

@@ -19,7 +19,8 @@ def release(folder, major, minor):
     texts = {
         "NvInferRuntime.h": '#include "NvInferImpl.h"\n',
         "NvInferImpl.h": '#include "NvInferRuntime.h"\n',
-        "NvInferVersion.h": f"#define NV_TENSORRT_MAJOR {major}\n#define NV_TENSORRT_MINOR {minor}\n",
+        "NvInferVersion.h": f"#define NV_TENSORRT_MAJOR {major}\n"
+        f"#define NV_TENSORRT_MINOR {minor}\n",
         "NvUnused.h": "",
     }
     for name, text in texts.items():
