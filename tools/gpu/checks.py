@@ -133,6 +133,22 @@ def torch_ops(device: Gpu) -> Iterator[Row]:
     yield _row(list(map(str, wrong)), 1)
 
 
+def tensorrt_plugins(device: Gpu) -> Iterator[Row]:
+    """The plugins' life cycle, driven as TensorRT drives it, under graph capture."""
+    if device.name != "cuda":
+        raise SkipError("it needs a GPU")
+    try:
+        from mhc_export.tensorrt import headers
+        from tests.tensorrt_plugin.life_cycle import check_on_gpu
+
+        if not headers.find():
+            raise SkipError("TensorRT's headers were not found: set TENSORRT_INCLUDE_DIR")
+        runs, faults = check_on_gpu()
+    except ModuleNotFoundError as error:
+        raise SkipError(f"it needs the package {error.name}") from error
+    yield _row(faults, runs)
+
+
 def exercise(device: Gpu) -> Iterator[Row]:
     """A few launches of each schedule, for a sanitizer to watch."""
     wrong, count = [], 0

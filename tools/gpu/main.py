@@ -39,6 +39,7 @@ def shared_tasks(device: Gpu) -> list[Task]:
         *[("sanitizer", tool) for tool in ("memcheck", "racecheck")],
         *[("graph_replay", schedule) for schedule in _ALL],
         ("torch_ops",),
+        ("tensorrt_plugins",),
         *[("precompile", size, tokens) for tokens in device.compiled_tokens for size in sizes],
     ]
 

@@ -19,6 +19,7 @@ _TASKS: list[Callable[..., Iterator[Row]]] = [
     checks.graph_replay,
     checks.large_offsets,
     checks.torch_ops,
+    checks.tensorrt_plugins,
     checks.exercise,
     sanitizer,
     timing.precompile,
