@@ -37,13 +37,13 @@ def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) 
         return change.streams(name, streams)
 
     def before_fusion(path: str, fusion: GatedFusion, args: Any, kwargs: Any) -> Any:
-        name, (streams,) = names.next(path), (*args, *kwargs.values())
+        name, streams = names.next(path), [*args, *kwargs.values()][0]
         if read:
             read(Reading(name, GatedFusion.__name__, streams, pre=fusion.gate(streams)))
         return (change.streams(name, streams),), {}
 
     def after_mhc(path: str, site: Any, args: Any, kwargs: Any, result: Any) -> None:
-        name, (streams,) = names.next(path), (*args, *kwargs.values())
+        name, streams = names.next(path), [*args, *kwargs.values()][0]
         outputs = zip(site.op.outputs, result if site.op.has_pre else [result], strict=True)
         tensors = {Slot.FN: site.fn, Slot.SCALE: site.scale, Slot.BASE: site.base, **dict(outputs)}
         if read:

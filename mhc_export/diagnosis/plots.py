@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from mhc_export.diagnosis.report import (
@@ -25,7 +26,7 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=[_BLUE, _ORANGE, _GREEN, "#7d5ba6", "#666666"]),
+    "axes.prop_cycle": cycler(color=[_BLUE, _ORANGE, _GREEN, "#7d5ba6", "#666666"]),
     "legend.frameon": False,
     "lines.markersize": 3,
     "svg.fonttype": "none",

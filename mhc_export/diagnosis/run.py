@@ -38,11 +38,16 @@ def diagnose(
     `inputs` is one call of the model, which is split into batches. `batches` takes its place with
     any number of calls, such as a DataLoader's. `metric` is a function or "FILE.py:NAME".
     """
-    sources = list(models) if isinstance(models, list | tuple) else [models]
+    sources: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
     if not sources:
         raise InputError("Give at least one model or training log.")
     if batches is not None and (inputs is not None or options.sample_inputs):
         raise InputError("Give inputs or batches, not both.")
+    if options.only_mhc:
+        raise InputError(
+            "--only-mhc leaves out the sublayers, which make the streams what they are, so a "
+            "verdict would mean nothing. Diagnose the whole model."
+        )
     if html is not None:
         from mhc_export.diagnosis import page
 

@@ -13,6 +13,7 @@ from mhc_export import diagnose
 from mhc_export.cli.app import run
 from mhc_export.diagnosis.run import training_steps
 from mhc_export.errors import InputError
+from mhc_export.load import LoadOptions
 from tests.diagnosis import built
 from tests.models import plain, tiny_hf
 
@@ -167,6 +168,7 @@ def test_random_inputs_are_labelled(tmp_path, capsys):
         ({"ablations": "all"}, "Choose none"),
         ({"metric": lambda outputs, inputs: outputs[0]}, "the metric failed"),
         ({"metric": "accuracy"}, "names no function"),
+        ({"options": LoadOptions(only_mhc=True)}, "whole model"),
         ({"batches": [built.tokens()]}, "not both"),
     ],
 )
