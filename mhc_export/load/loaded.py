@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -48,10 +49,15 @@ class Loaded:
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The outputs of the model's own code, run eagerly."""
-        with inference(self.module):
+        with inference(self.module), patch.object(torch, "cond", _branch):
             # A model may write to its inputs.
             result = self.forward(*(tensor.clone() for tensor in tensors))
         return tuple(tensors_in(result).values())
+
+
+def _branch(condition: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+    """`torch.cond` itself compiles its branches, which fails inside a dispatch mode."""
+    return (true_fn if condition else false_fn)(*operands)
 
 
 def named_sizes(axes: Sequence[Axes], tensors: Sequence[Tensor]) -> dict[str, int]:

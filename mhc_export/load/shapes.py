@@ -16,7 +16,11 @@ from mhc_export.load.loaded import Axes, Loaded
 from mhc_export.load.options import Range
 from mhc_export.spec import MAX_STREAMS
 
+aten = torch.ops.aten
+
 _MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too
+_LARGEST_TRIED = 4096
+_SAME_VALUES = (aten.to, aten._to_copy, aten.unsqueeze, aten.expand, aten.view, aten.reshape)
 
 
 def weight_sizes(module: nn.Module) -> set[int]:
@@ -29,6 +33,7 @@ def telling_sizes(loaded: Loaded) -> dict[str, int]:
     """New sizes for axes that torch would take for constants, or for each other."""
     taken = {0, 1} | weight_sizes(loaded.module) | set(loaded.trace_sizes.values())
     taken |= {axis for axes in loaded.axes for axis in axes if isinstance(axis, int)}
+    taken |= {size for buffer in loaded.module.buffers() for size in buffer.shape}
     moved = dict(loaded.trace_sizes)
     for name, size in loaded.sizes.items():
         if name in moved:
@@ -82,6 +87,15 @@ def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
     return {name for name, size in _named(program, axes) if size.is_number}
 
 
+def excluded_size(relation: Any) -> int | None:
+    """The one size that `relation` rules out, if it says no more and that size is cheap to run."""
+    if not isinstance(relation, sympy.Ne) or len(relation.free_symbols) != 1:
+        return None
+    difference = (relation.lhs - relation.rhs).as_poly(*relation.free_symbols)
+    roots = [r for r in difference.ground_roots() if r.is_Integer and r > 0] if difference else []
+    return int(roots[0]) if len(roots) == 1 and roots[0] <= _LARGEST_TRIED else None
+
+
 def axes_unfit_for(
     program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
 ) -> set[str]:
@@ -89,10 +103,11 @@ def axes_unfit_for(
     unfit = frozen_axes(program, axes)
     env = shape_env(program)
     names = {size: name for name, size in _named(program, axes) if size.is_Symbol}
-    # Sizes below 2 break guards that torch adds for its own sake. Export checks them by running.
+    # Sizes below 2, and single excluded sizes, break guards that torch adds for its own sake.
+    # Export checks them by running.
     values = {symbol: sizes[name] for symbol, name in names.items() if sizes[name] > 1}
     for guard in (env.replace(guard.expr) for guard in env.guards) if env else ():
-        if guard.subs(values) is sympy.false:
+        if guard.subs(values) is sympy.false and not excluded_size(guard):
             unfit |= {names[symbol] for symbol in guard.free_symbols & values.keys()}
     return unfit
 
@@ -107,14 +122,31 @@ def traced_axes(
     for name, size in named:
         first.setdefault(size, final.setdefault(name, first.get(size, name)))
     ranges: dict[str, Range] = {}
+    tables = _position_tables(program)
     for name, size in named:
         if isinstance(axis := final[name], str):
             known = [ranges.get(axis, Range(0, None)), limits.get(name, Range(1, None))]
-            known.append(_traced_range(program, size))
+            known += [_traced_range(program, size), Range(0, tables.get(size))]
             uppers = [r.upper for r in known if r.upper is not None]
             ranges[axis] = Range(max(r.lower for r in known), min(uppers, default=None))
     renamed = tuple(tuple(final[a] if isinstance(a, str) else a for a in names) for names in axes)
     return renamed, ranges
+
+
+def _position_tables(program: ExportedProgram) -> dict[Any, int]:
+    """The limit of each size n for which `embedding(arange(n))` is looked up. torch sets none."""
+    lengths: dict[Any, int] = {}
+    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
+        table, positions = node.args[:2]
+        while getattr(positions.target, "overloadpacket", None) in _SAME_VALUES:
+            positions = positions.args[0]
+        counts = positions.target is aten.arange.default or (
+            positions.target is aten.arange.start and positions.args[0] == 0
+        )
+        if counts and isinstance(rows := table.meta["val"].shape[0], int):
+            size = expression(positions.meta["val"].shape[0])
+            lengths[size] = min(rows, lengths.get(size, rows))
+    return lengths
 
 
 def _traced_range(program: ExportedProgram, size: Any) -> Range:

@@ -1,6 +1,6 @@
 """`export`: capture, translate, guard, check, and only then publish."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from mhc_export.load.failures import first_line, quiet
 from mhc_export.onnx import files, provenance, ranges, tidy
 from mhc_export.onnx.conditions import Conditions, conditions_of
 from mhc_export.onnx.guards import add_guards
+from mhc_export.onnx.limits import Point, doubtful, limits
 from mhc_export.onnx.nodes import add_functions
-from mhc_export.onnx.ranges import Range
 from mhc_export.onnx.report import ExportReport
 from mhc_export.onnx.translate import translate
 from mhc_export.onnx.weights import refuse_non_finite
@@ -59,25 +59,19 @@ def export(
         raise InputError(f"{source}: {error}") from error
     provenance.write(onnx_model, options)
 
-    # torch traces as if no size were 1. Each such bound is lowered, unless the check then fails.
-    lowered = {axis for axis, (lower, _) in traced.ranges.items() if lower == 2}
-    lowered -= {axis for axis in lowered if conditions.broken_by({axis: 1})}
+    added = doubtful(traced.ranges, conditions)
     while True:
-        limits = {
-            axis: Range(1 if axis in lowered else lower, upper)
-            for axis, (lower, upper) in traced.ranges.items()
-        }
         try:
-            return _publish(onnx_model.clone(), path, traced, captured, conditions, limits)
-        except _NotAtOne as error:
-            lowered -= error.axes
+            return _publish(onnx_model.clone(), path, traced, captured, conditions, added)
+        except _Unproven as error:
+            added = [point for point in added if point not in error.points]
 
 
-class _NotAtOne(Exception):
-    """The file was not shown to be right with these axes at size 1."""
+class _Unproven(Exception):
+    """The file was not shown to be right at these sizes, which its trace does not cover."""
 
-    def __init__(self, axes: set[str]) -> None:
-        self.axes = axes
+    def __init__(self, points: Collection[Point]) -> None:
+        self.points = points
 
 
 def _convert(traced: Traced, captured: Captured) -> tuple[ir.Model, Conditions]:
@@ -99,10 +93,11 @@ def _publish(
     traced: Traced,
     captured: Captured,
     conditions: Conditions,
-    limits: Mapping[str, Range],
+    added: Sequence[Point],
 ) -> ExportReport:
-    guarded = add_guards(model, conditions, limits)
-    ranges.write(model, limits)
+    valid = limits(traced.ranges, conditions, added)
+    guarded = add_guards(model, valid)
+    ranges.write(model, valid.ranges)
     with files.staged(model, path) as draft:
         try:
             onnx.checker.check_model(draft, full_check=True)
@@ -111,19 +106,16 @@ def _publish(
                 f"{path}: was not written, as the model has no valid ONNX form: "
                 f"{first_line(error)}. Rewrite that step with other ops."
             ) from error
-        whole = check_whole(traced, draft)
-        lowered = [
-            axis for axis, limit in limits.items() if limit.lower < traced.ranges[axis].lower
-        ]
-        if unproven := _unproven(lowered, whole):
-            raise _NotAtOne(unproven)
+        whole = check_whole(traced, draft, added=added)
+        if unproven := _unproven(added, whole):
+            raise _Unproven(unproven)
         sites = _check_sites(traced, captured, draft, whole)
         if not whole.passed or not all(site.passed for site in sites):
             lines = [*whole.lines(), *(str(site) for site in sites if not site.passed)]
             raise MismatchError(
                 "\n".join([f"{path}: was not written, as it differs from PyTorch.", *lines])
             )
-    if broken := conditions.broken_by(traced.sizes):
+    if broken := valid.conditions.broken_by(traced.sizes):
         log.warning("The file refuses the example's own sizes, which break %s.", broken[0])
     return ExportReport(
         path=path,
@@ -131,19 +123,19 @@ def _publish(
         sites=captured.sites,
         near_misses=captured.near_misses,
         standard_nodes=len(model.graph) - len(captured.sites),
-        ranges=limits,
+        ranges=valid.ranges,
         conditions=tuple(guarded),
         whole=whole,
         site_checks=tuple(sites),
     )
 
 
-def _unproven(lowered: list[str], whole: WholeCheck) -> set[str]:
-    """The lowered axes to give up. None if the file is wrong at other sizes too."""
-    ones = [({axis for axis in lowered if run.sizes[axis] == 1}, run.outcome) for run in whole.runs]
-    if failed := [axes for axes, outcome in ones if outcome is Outcome.FAILED]:
-        return set(sorted(min(failed, key=len), key=lowered.index)[-1:])
-    return set(lowered).difference(*(axes for axes, outcome in ones if outcome is Outcome.PASSED))
+def _unproven(added: Sequence[Point], whole: WholeCheck) -> Collection[Point]:
+    """The added sizes to give up. None if the file is wrong at other sizes too."""
+    runs = [([p for p in added if p in run.sizes.items()], run.outcome) for run in whole.runs]
+    if failed := [points for points, outcome in runs if outcome is Outcome.FAILED]:
+        return min(failed, key=len)[-1:]
+    return set(added).difference(*(points for points, outcome in runs if outcome is Outcome.PASSED))
 
 
 def _check_sites(

@@ -10,12 +10,12 @@ from typing import Any
 
 import onnx_ir as ir
 import sympy
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from mhc_export.load.options import Range
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.conditions import Conditions, symbol
-from mhc_export.onnx.ranges import MARK, Range
+from mhc_export.onnx.conditions import symbol
+from mhc_export.onnx.limits import Limits
+from mhc_export.onnx.ranges import MARK
 from mhc_export.progress import log
 
 _INT, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
@@ -31,25 +31,16 @@ _FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
 _ROUNDINGS = {"CeilToInt": "Ceil", "FloorToInt": "Floor", "ceiling": "Ceil", "floor": "Floor"}
 
 
-def needed(conditions: Conditions, ranges: Mapping[str, Range]) -> list[Any]:
-    """The relations that `ranges` do not imply."""
-    bounds = {
-        symbol(axis): ValueRanges(lower, int_oo if upper is None else upper)
-        for axis, (lower, upper) in ranges.items()
-    }
-    return [r for r in conditions.relations if bound_sympy(r, bounds).lower is not sympy.true]
-
-
-def add_guards(model: ir.Model, conditions: Conditions, ranges: Mapping[str, Range]) -> list[str]:
-    """Guard `ranges`, `conditions`, and that axes of one name agree. Returns the conditions."""
-    graph = model.graph
+def add_guards(model: ir.Model, limits: Limits) -> list[str]:
+    """Guard `limits`, and that axes of one name agree. Returns the conditions as text."""
+    graph, conditions = model.graph, limits.conditions
     dynamic = [value for value in graph.inputs if _axes(value)]
     if not dynamic:
         return []
     sizes = _Sizes(graph)
-    checks = dict(_range_checks(sizes, ranges, graph)) | dict(sizes.agreements())
+    checks = dict(_range_checks(sizes, limits.ranges, graph)) | dict(sizes.agreements())
     relations = {}
-    for relation in needed(conditions, ranges):
+    for relation in conditions.relations:
         try:
             relations[describe(relation)] = sizes.evaluate(relation)
         except NotImplementedError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mhc_export.capture.result import NearMiss, Site, near_miss_lines
-from mhc_export.onnx.ranges import Range
+from mhc_export.load.options import Range
 from mhc_export.parity.sites import SiteCheck
 from mhc_export.parity.whole import WholeCheck
 

@@ -1,24 +1,33 @@
 """Chooses the input sizes at which a whole model is checked."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from mhc_export.load import Traced
+from mhc_export.load import Range, Traced
 from mhc_export.load.loaded import named_sizes
 from mhc_export.onnx.conditions import Conditions, conditions_of
-from mhc_export.onnx.ranges import Range
+from mhc_export.onnx.limits import Point, doubtful, limits
 
 _SHORT = (2, 5, 3, 7)  # by axis, so that they differ
 _LONG = 131  # odd, and past two chunks of 64 tokens
 _SEARCHED = 1024  # how far from a wanted size to look for a valid one
 _SAMPLED = 32  # how many of those to draw inputs for
+_ANY = Range(0)
 
 Sizes = dict[str, int]
 
 
-def probe_sizes(traced: Traced, ranges: Mapping[str, Range]) -> list[Sizes]:
-    """Valid sizes: the example's, short ones, each axis long, each axis least, and all least."""
-    search = _Search(traced, conditions_of(traced), ranges)
+def probe_sizes(
+    traced: Traced, stored: Mapping[str, Range], added: Sequence[Point] | None
+) -> list[Sizes]:
+    """The example's, short ones, each axis long, each axis least, all least, and those `added`."""
+    conditions = conditions_of(traced)
+    if added is None:
+        points = doubtful(traced.ranges, conditions)
+        added = [(axis, size) for axis, size in points if stored.get(axis, _ANY).holds(size)]
+    valid = limits(traced.ranges, conditions, added)
+    ranges = {**valid.ranges, **stored}
+    search = _Search(traced, valid.conditions, ranges)
     traced_at = search.conditions.traced_sizes
     short = {
         axis: size + (size == traced_at[axis])
@@ -27,6 +36,7 @@ def probe_sizes(traced: Traced, ranges: Mapping[str, Range]) -> list[Sizes]:
     least = {axis: ranges[axis].lower for axis in short}
     wanted = [short, *(short | {axis: _LONG} for axis in short if axis != "batch")]
     wanted += [*(short | {axis: size} for axis, size in least.items()), least]
+    wanted += [short | {axis: size} for axis, size in added]
     found = [traced.sizes] if search.allows(traced.sizes) else []
     found += map(search.nearest, wanted)
     return [sizes for index, sizes in enumerate(found) if sizes not in found[:index]]

@@ -1,7 +1,7 @@
 """Compares an ONNX file on a backend with the PyTorch model, at several input sizes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from mhc_export.errors import InputError, UnavailableError
 from mhc_export.load import Traced
 from mhc_export.load.failures import describe
 from mhc_export.onnx import files, precision, ranges
+from mhc_export.onnx.limits import Point
 from mhc_export.parity.oracle import Oracle, Outcome, OutputCheck
 from mhc_export.parity.probes import Sizes, probe_sizes
 from mhc_export.progress import step
@@ -57,16 +58,23 @@ class WholeCheck:
 
 
 def check_whole(
-    traced: Traced, path: Path, backend: Backend = Backend.PORTABLE, library: Path | None = None
+    traced: Traced,
+    path: Path,
+    backend: Backend = Backend.PORTABLE,
+    library: Path | None = None,
+    added: Sequence[Point] | None = None,
 ) -> WholeCheck:
-    """Run the file at `path` and the model's own eager code on the same inputs."""
+    """Run the file at `path` and the model's own eager code on the same inputs.
+
+    `added` holds the sizes beyond the trace that the file accepts, where that is known.
+    """
     model = files.load(path)
     _check_interface(traced, model, path)
     largest = max((tensor.nbytes for tensor in files.initializers(model)), default=0)
     if _COPIES * largest > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
         return WholeCheck(True, f"a weight of {largest / 1e9:.1f} GB is too large for this machine")
     narrow = {to_torch_dtype(dtype) for dtype in precision.narrow_types(model)}
-    all_sizes = probe_sizes(traced, _ranges(traced, model))
+    all_sizes = probe_sizes(traced, ranges.read(model), added)
     with step("Checking against PyTorch", len(all_sizes)) as advance, ExitStack() as stack:
         try:
             runner, widened = _open(model, path, backend, library, stack)
@@ -95,10 +103,6 @@ def _check_interface(traced: Traced, model: ir.Model, path: Path) -> None:
                 f"{path}: has the {kind} {found}, but the model has {list(names)}. "
                 "Give the model and the options that it was exported with."
             )
-
-
-def _ranges(traced: Traced, model: ir.Model) -> dict[str, ranges.Range]:
-    return {**traced.ranges, **ranges.read(model)}
 
 
 def _open(
