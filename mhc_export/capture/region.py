@@ -130,6 +130,9 @@ class Region:
             raise NoMatchError(f"mHC has no {word}")
         if aten.mutates(node):
             raise NoMatchError("it works in place")
+        shape = self.facts.shape(node)
+        if any(0 in one for one in (shape if isinstance(shape, list) else [shape])):
+            raise NoMatchError(_ODD_SHAPE)  # it is empty, or of a size that is not known
         self._check_rounding(node)
         args = aten.arguments(node)
         if word in aten.FILLS:
@@ -144,7 +147,6 @@ class Region:
                 key: item for key, item in args.items() if key in ("input", "train", "p", "dtype")
             }
         resolved = {key: map_arg(item, self.argument) for key, item in args.items()}
-        shape = self.facts.shape(node)
         call = Call(node.target, word, resolved, shape, geometry.m, geometry.h, geometry.max_cells)
         result = RULES[word](call)
         if isinstance(result, Grid) and (result.shape != shape or not result.cells.size):

@@ -1,7 +1,9 @@
 """The whole of capture: tidy, search, replace, fuse."""
 
+import gc
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.export import ExportedProgram
@@ -20,13 +22,25 @@ from mhc_export.progress import step
 
 def capture(program: ExportedProgram) -> Captured:
     """A copy of `program` with each mHC site replaced by a `torch.ops.mhc` node."""
-    with step("Finding mHC"), torch.no_grad():
+    with step("Finding mHC"), torch.no_grad(), _no_collection():
         captured = _capture(program)
         if captured is None:
             # Making a graph functional traces it again, so it is done only where it matters.
             captured = _capture(program.run_decompositions({}))
     assert captured is not None
     return captured
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Formulas are many small objects with no cycles, and each collection would walk them all."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _capture(program: ExportedProgram) -> Captured | None:

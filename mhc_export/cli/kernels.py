@@ -53,3 +53,5 @@ def command(
         print(f"{report.library}: {report.target} kernels for {sizes}")
     else:
         print(f"{report.project}: sources of {report.target} kernels for {sizes}; not built")
+    if report.graph:
+        print(f"{report.graph}: the graph for trtexec and other TensorRT tools")

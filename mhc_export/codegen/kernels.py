@@ -21,6 +21,7 @@ class KernelsReport:
     target: Target
     sizes: tuple[Size, ...]
     ops: tuple[str, ...]
+    graph: Path | None  # for TensorRT: the model without function bodies
 
 
 def kernels(
@@ -60,7 +61,12 @@ def kernels(
         project[plan.library_file] = build_library(plan, parts, project).read_bytes()
     folder.write(out, project)
     library = out / plan.library_file if build else None
-    return KernelsReport(out, library, target, plan.sizes, tuple(op.name for op in plan.ops))
+    graph = None
+    if model is not None and target is Target.TENSORRT:
+        from mhc_export.tensorrt.graph import write_copy
+
+        graph = write_copy(Path(model), out)
+    return KernelsReport(out, library, target, plan.sizes, tuple(op.name for op in plan.ops), graph)
 
 
 def plan_for(
