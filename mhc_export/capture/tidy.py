@@ -1,6 +1,5 @@
 """Removes what only hides a graph's meaning: wrappers, asserts, needless dependencies."""
 
-import copy
 import operator
 import sys
 from typing import Any
@@ -10,14 +9,13 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from mhc_export.capture import aten
+from mhc_export.graphs import copy_of
 
 
 def tidied_graph(program: ExportedProgram) -> Graph:
     """A copy of the program's graph, with the same behaviour for inference."""
-    graph = copy.deepcopy(program.graph)
+    graph = copy_of(program.graph)
     pending, magnitudes = list(graph.nodes), []
-    for node, original in zip(pending, program.graph.nodes, strict=True):
-        node.name = original.name  # a copy renames `input`, as it is a builtin
     for node in pending:
         word = aten.name(node)
         if word == "wrap_with_set_grad_enabled":
