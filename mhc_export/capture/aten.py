@@ -38,7 +38,7 @@ GATHERS = frozenset({
 })  # fmt: skip
 
 # The value of every element, or the argument that holds it. Tensor arguments only give a shape.
-FILLS: dict[str, float | str | None] = {
+FILLS: dict[str, Any] = {
     name: value
     for word, value in {"zeros": 0.0, "ones": 1.0, "full": "fill_value", "empty": None}.items()
     for name in (word, f"{word}_like", f"new_{word}")

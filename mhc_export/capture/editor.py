@@ -76,7 +76,7 @@ class Editor:
         values = [self._fake(shapes[slot], dtypes[slot]) for slot in op.outputs]
         several = len(values) > 1
         call = self._call(ops.overload(op), inputs, tuple(values) if several else values[0])
-        call.kwargs, call.meta[MODULE] = spec.attributes, match.module
+        call.kwargs, call.meta[MODULE] = dict(spec.attributes), match.module
         results = {
             slot: self._call(operator.getitem, (call, index), value) if several else call
             for index, (slot, value) in enumerate(zip(op.outputs, values, strict=True))
@@ -194,20 +194,17 @@ class Editor:
             if spec is None:
                 path, value = self.stored[node]
                 origin = self._copies.get(node)
-                if origin in self._specs and not origin.users:
+                if origin and origin in self._specs and not origin.users:
                     path = self.stored[origin][0]
                 while path in state or path in constants:
                     path += "_"
                 state[path] = torch.nn.Parameter(value, requires_grad=False)
                 spec = InputSpec(InputKind.PARAMETER, TensorArgument(node.name), path)
             specs.append(spec)
+        results: Any = graph.output_node().args[0]
         outputs = [
             replace(spec, arg=replace(spec.arg, name=node.name)) if isinstance(node, Node) else spec
-            for spec, node in zip(
-                program.graph_signature.output_specs,
-                graph.output_node().args[0],
-                strict=True,  # type: ignore[arg-type]
-            )
+            for spec, node in zip(program.graph_signature.output_specs, results, strict=True)
         ]
         return ExportedProgram(
             root=program.graph_module,

@@ -85,9 +85,8 @@ def _exits(region: Region) -> list[Node]:
 
     def is_per_token(node: Node) -> bool:
         value = region.values.get(node)
-        return (
-            bool(value) and (value[0] if isinstance(value, list) else value).size(Axis.WIDTH) == 1
-        )  # type: ignore[union-attr]
+        first = value[0] if isinstance(value, list) else value
+        return first is not None and first.size(Axis.WIDTH) == 1
 
     projected: dict[Node, None] = {}
     for node, value in region.values.items():

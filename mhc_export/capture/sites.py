@@ -30,12 +30,14 @@ def match_site(reading: Reading, sums: Sums, gates: dict[Node, Node]) -> Match:
     later = next((node for node, op in users.items() if op.has_head), None)
     spare = [node for node in reading.gates if node not in users]
     post = next((node for node, op in users.items() if op.has_post), spare[0] if spare else None)
+    hidden: Node | None
+    pre: formulas.Gate | None
     if reading.collapse:
         (hidden, pre), gate = reading.collapse, Gate.OWN
     else:
         hidden, inputs[Slot.PRE] = _delayed_collapse(reading, sums, gates, passes_on=bool(later))
         later = later or next((node for node in spare if node is not post), None)
-        pre, gate = reading.gates.get(later), Gate.DELAYED  # type: ignore[arg-type,assignment]
+        pre, gate = reading.gates[later] if later else None, Gate.DELAYED
         outputs |= {Slot.PRE_OUT: later} if later else {}
     if pre and pre.multiplier != 1:
         raise NoMatchError("the pre gate is a multiple of a sigmoid")

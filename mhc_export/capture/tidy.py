@@ -46,7 +46,7 @@ def _is_one(size: int | torch.SymInt) -> bool:
 
 
 def _is_square(node: Node) -> bool:
-    return aten.name(node) == "square" or (aten.name(node) == "pow" and node.args[1] == 2)
+    return aten.name(node) == "square" or (aten.name(node) == "pow" and node.args[1:] == (2,))
 
 
 def _skip_whole_slices(graph: Graph) -> None:

@@ -159,7 +159,7 @@ class _Checker:
             self._known[spec, stored] = run, hard
         run, hard = self._known[spec, stored]
         results = [("real", verdict) for verdict in judge(spec, real, run({**real, **weights}))]
-        case, worst = max(results + hard, key=lambda result: result[1].share)
+        case_name, worst = max(results + hard, key=lambda result: result[1].share)
         differences = tuple(_differences(spec, real, stored, weights))
         passed = worst.passed and not differences
         return SiteCheck(
@@ -167,7 +167,7 @@ class _Checker:
             site.module,
             spec.op.name,
             passed,
-            case,
+            case_name,
             worst.output,
             worst.error,
             worst.share,

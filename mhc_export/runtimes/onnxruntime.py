@@ -17,10 +17,14 @@ from mhc_export.runtimes import Backend
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BF16, _BF16_CODE = "tensor(bfloat16)", 16  # numpy lacks it, so it travels as 16-bit words
 _FATAL_ONLY = 4  # failures reach us as exceptions
-_FAILURES = tuple(
-    value
-    for value in vars(ort_errors).values()
-    if isinstance(value, type) and issubclass(value, Exception)
+_FAILURES: tuple[type[Exception], ...] = (
+    RuntimeError,
+    ValueError,
+    *tuple(
+        value
+        for value in vars(ort_errors).values()
+        if isinstance(value, type) and issubclass(value, Exception)
+    ),
 )
 
 
@@ -79,7 +83,7 @@ class OrtRunner:
     def _reported(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (*_FAILURES, RuntimeError, ValueError) as error:
+        except _FAILURES as error:
             cause = str(error).rpartition("Status Message: ")[2].strip()
             cause = cause[max(cause.find("This kernel library"), 0) :]
             lacks_kernel = isinstance(error, ort_errors.NotImplemented)

@@ -67,7 +67,7 @@ def _repeat(call: Call) -> Grid:
 @rule(*aten.SPLITS)
 def _split(call: Call) -> list[Grid]:
     whole, start, parts = call.grid().shape, 0, []
-    d = call.args.get("dim", {"vsplit": 0, "hsplit": 1, "dsplit": 2}.get(call.name))
+    d = call.args["dim"] if "dim" in call.args else ["vsplit", "hsplit", "dsplit"].index(call.name)
     for shape in call.shape:
         size = 1 if call.name == "unbind" else shape[d]
         parts.append(call.grid().take(d, range(start, start + size)).reshape(shape))
