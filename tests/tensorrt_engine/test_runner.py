@@ -96,6 +96,12 @@ def test_verify_shows_the_backends_side_by_side(driver, tmp_path, capsys):
     assert driver.built
 
 
+def test_bench_times_the_backend(driver):
+    command = ["bench", "--backend", "tensorrt", "-M", "2", "-H", "8", "-T", "3"]
+    assert run([*command, "--seconds", "0.01", "--peer", "portable"]) == 0
+    assert driver.replays and len(driver.built) == 2
+
+
 def test_with_no_gpu_the_backend_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(bindings, "gpu_archs", lambda: ())
     with pytest.raises(UnavailableError, match="TensorRT"):

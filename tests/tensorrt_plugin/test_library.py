@@ -85,6 +85,11 @@ def test_the_registry_makes_a_plugin_for_each_node_of_two_models(
     assert len(found) == 4
 
 
+def test_kernels_also_writes_the_graph_with_no_functions(library):
+    copy = library.with_name("plain.trt.onnx")
+    assert not files.load(copy).functions and specs_in(copy) == specs_in(exported())
+
+
 def test_a_library_for_another_size_has_no_plugin_for_the_model(lean, other_library):
     assert set(client("lean", "dynamic", other_library, exported())) == {None}
 
