@@ -5,7 +5,22 @@ use, so that generating and running kernels never imports torch.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from mhc_export.errors import InputError, MhcError, MismatchError, UnavailableError
+
+if TYPE_CHECKING:
+    from mhc_export.benchmark.run import bench
+    from mhc_export.capture.report import inspect
+    from mhc_export.codegen.kernels import kernels
+    from mhc_export.diagnosis.run import diagnose
+    from mhc_export.environment import doctor
+    from mhc_export.load.options import LoadOptions
+    from mhc_export.onnx.export import export
+    from mhc_export.parity.verify import verify
+    from mhc_export.serving import package
+    from mhc_export.tensorrt.engine import engine
+    from mhc_export.torch_kernels import use_kernels
 
 _HOMES = {
     "export": "onnx.export",
@@ -17,9 +32,27 @@ _HOMES = {
     "diagnose": "diagnosis.run",
     "doctor": "environment",
     "package": "serving",
+    "LoadOptions": "load.options",
+    "use_kernels": "torch_kernels",
 }
 
-__all__ = list(_HOMES)
+__all__ = [
+    "InputError",
+    "LoadOptions",
+    "MhcError",
+    "MismatchError",
+    "UnavailableError",
+    "bench",
+    "diagnose",
+    "doctor",
+    "engine",
+    "export",
+    "inspect",
+    "kernels",
+    "package",
+    "use_kernels",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
