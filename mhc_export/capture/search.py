@@ -66,6 +66,10 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
         unmixed = gate not in sums.by_gate and site.node(Slot.RESIDUAL) not in mixed
         if gate and unmixed and (user := _first_arithmetic_use(gate)):
             misses[user] = "the post gate does not go into post · x + Cᵀ · R"
+    for post in sums.posts.values():
+        gate = post.node(Slot.POST)
+        if gate not in gates and post.node(Slot.RESIDUAL) not in read and _has_sigmoid(gate):
+            misses[gate] = "the gates are not a projection of the streams by stored weights"
     return matches, misses
 
 
@@ -76,6 +80,14 @@ def _refuse_broken_weights(reading: Reading) -> None:
             raise InputError(
                 f"the mHC weight {path} holds NaN or infinite values. Use another checkpoint."
             )
+
+
+def _has_sigmoid(gate: Node) -> bool:
+    """Whether a sigmoid is a few steps back, so that the model computes this gate itself."""
+    nodes = [gate]
+    for _ in range(4):
+        nodes += [source for node in nodes for source in aten.data_inputs(node)]
+    return any(aten.name(node) == "sigmoid" for node in nodes)
 
 
 def _first_arithmetic_use(gate: Node) -> Node | None:

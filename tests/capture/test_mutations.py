@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from examples.small_model import hc_post, hc_pre
 from mhc_export.capture.rewrite import capture
 from tests.capture import spellings as sp
 from tests.capture.helpers import assert_equal_outputs, captured_exactly, names, traced
@@ -149,3 +150,15 @@ def test_a_post_of_another_form_is_a_near_miss():
     )
     assert names(captured) == ["MhcPreNorm"]
     assert "post gate" in captured.near_misses[0].reason
+
+
+def test_weights_that_are_inputs_are_a_near_miss():
+    class Functional(torch.nn.Module):
+        def forward(self, streams, *weights):
+            post, comb, x = hc_pre(streams, *weights, rounds=2)
+            return hc_post(x, streams, post, comb)
+
+    inputs = [torch.randn(shape) for shape in [(5, 4, 16), (24, 64), 3, 24]]
+    captured = captured_exactly(Functional(), *inputs, dynamic=0)
+    assert names(captured) == ["MhcPost"]
+    assert "stored weights" in captured.near_misses[0].reason
