@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -89,7 +90,14 @@ def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, 
         return tuple(found.values())
 
     try:
-        with inference(loaded.module), loaded.tracing(), innermost_lines(), quiet():
+        with (
+            inference(loaded.module),
+            loaded.tracing(),
+            innermost_lines(),
+            quiet(),
+            # With symbolic sizes, an entry of this cache costs more than it saves.
+            dynamo_config.patch(fake_tensor_cache_enabled=False),  # type: ignore[attr-defined]
+        ):
             program = torch.export.export(
                 _stand_in(loaded.module, forward), tensors, dynamic_shapes=(dynamic,), strict=False
             )
