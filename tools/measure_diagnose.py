@@ -5,12 +5,12 @@ import time
 
 import torch
 
+from examples.small_model import plain_model
 from examples.train_streams import Model
 from mhc_export.diagnosis.signals import Signals, padding_mask
 from mhc_export.diagnosis.subject import Subject
 from mhc_export.load import LoadOptions
 from tests.models import tiny_hf
-from tests.models.plain import plain_model
 
 SMALL, LARGE = (2, 16), (8, 256)
 CASES = {

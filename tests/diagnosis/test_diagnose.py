@@ -9,13 +9,14 @@ import pytest
 import torch
 from pytest import approx
 
+from examples import small_model
 from mhc_export import diagnose
 from mhc_export.cli.app import run
 from mhc_export.diagnosis.run import training_steps
 from mhc_export.errors import InputError
 from mhc_export.load import LoadOptions
 from tests.diagnosis import built
-from tests.models import plain, tiny_hf
+from tests.models import tiny_hf
 
 CODE = ["--code", built.__file__]
 
@@ -55,14 +56,14 @@ def test_streams_that_never_differ():
 
 
 def test_captured_mhc_is_measured_and_ablated_as_its_own_code_would_be():
-    model, tokens = plain.plain_model(rounds=3), built.tokens()
+    model, tokens = small_model.plain_model(rounds=3), built.tokens()
 
     def forward(change):
         seen, streams = [], model.embed(tokens).unsqueeze(-2).repeat(1, 1, 4, 1)
         for block in model.blocks:
             seen.append(streams := block(streams))
             streams = change(streams)
-        head = plain.hc_head(streams, model.head.fn, model.head.scale, model.head.base)
+        head = small_model.hc_head(streams, model.head.fn, model.head.scale, model.head.base)
         return model.out(model.norm(head)).log_softmax(-1).detach(), seen
 
     report = diagnose(model, tokens, metric=lambda outputs, inputs: outputs[0].mean())
@@ -89,7 +90,7 @@ def test_captured_mhc_is_measured_and_ablated_as_its_own_code_would_be():
 
 
 def test_captured_mhc_built_to_collapse():
-    model = plain.plain_model(rounds=2, depth=3)
+    model = small_model.plain_model(rounds=2, depth=3)
     with torch.no_grad():
         for block in model.blocks[1:]:  # a uniform C, and equal post gates
             block.scale[1:], block.base[4:] = 0, 0
