@@ -11,9 +11,9 @@ import onnx.parser
 import torch
 
 import mhc_export
+from examples.small_model import plain_model
 from mhc_export.onnx import ranges
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from tests.models.plain import plain_model
 
 
 def example():

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import mhc_export
+from examples.small_model import plain_model
 from mhc_export.codegen import build
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.load import LoadOptions
@@ -16,7 +17,6 @@ from mhc_export.tensorrt import bindings
 from mhc_export.tensors import to_numpy, to_torch
 from tests import tensorrt_needs as needs
 from tests.cuda.problems import FAMILIES, FAULTS, Problem, failures, same_bits
-from tests.models.plain import plain_model
 from tests.tensorrt_models import example, exported
 
 SIZES = (Size(4, 4096, DType.BF16), Size(4, 7168, DType.FP16), Size(3, 101, DType.FP32))

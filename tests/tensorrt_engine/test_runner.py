@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mhc_export
+from examples.small_model import plain_model
 from mhc_export.cli.app import run
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import files, nodes
@@ -17,7 +18,6 @@ from mhc_export.tensorrt import bindings, device
 from mhc_export.tensors import to_numpy, to_torch
 from tests import tensorrt_needs as needs
 from tests.cuda.problems import BOUNDARY, failures
-from tests.models.plain import plain_model
 from tests.tensorrt_engine import stand_ins
 from tests.tensorrt_models import example, exported
 
