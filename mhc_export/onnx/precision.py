@@ -16,7 +16,7 @@ from mhc_export.spec import DOMAIN
 
 NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
 _FLOAT = ir.DataType.FLOAT
-_LOOKUPS = ("Gather", "GatherND", "GatherElements")
+LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice")
 
 
 def narrow_types(model: ir.Model) -> set[ir.DataType]:
@@ -84,7 +84,9 @@ def widen(model: ir.Model, keep_mhc: bool) -> None:
         _retype(graph.inputs)
     for node, narrow in nodes.items():
         weights = [i for i in narrow if node.inputs[i].is_initializer()]  # type: ignore[union-attr]
-        if (keep_mhc and node.domain == DOMAIN) or (weights and node.op_type in _LOOKUPS):
+        if (keep_mhc and node.domain == DOMAIN) or (
+            weights and node.op_type in (*LOOKUPS, "Reshape")
+        ):
             for index in narrow.keys() - set(weights):
                 _cast_input(node, index, narrow[index])
             for value in node.outputs:

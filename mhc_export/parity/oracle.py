@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mhc_export.load import Traced
 from mhc_export.load.failures import quiet
-from mhc_export.parity.reruns import TieBreak, Widened, typical_size
+from mhc_export.parity.reruns import TieBreak, Widened, at_least_fp32, typical_size
 from mhc_export.progress import log
 
 FP32_TOLERANCE = 1e-4
@@ -148,9 +148,9 @@ def _errors(got: Tensor, expected: Tensor) -> Tensor:
         return torch.full(expected.shape, math.inf)
     if not expected.is_floating_point():
         return torch.where(got == expected, 0.0, math.inf)
-    scale = expected.double().abs() + typical_size(expected)
-    errors = ((got.double() - expected).abs() / scale).nan_to_num(nan=math.inf, posinf=math.inf)
-    return errors.masked_fill(got.double() == expected, 0)
+    typical, got, expected = typical_size(expected), at_least_fp32(got), at_least_fp32(expected)
+    errors = (got - expected).abs_().div_(expected.abs().add_(typical))
+    return errors.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(got == expected, 0)
 
 
 def _by_row(errors: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ def _check(
     if not errors.numel():
         return OutputCheck(name, 0.0, tolerance)
     if tied is not None and errors.max() > tolerance:
-        errors, share = errors.masked_fill(tied, 0), tied.double().mean().item()
+        errors, share = errors.masked_fill(tied, 0), tied.float().mean().item()
     if not expected.is_floating_point() and errors.any():
         problem = f"differs in {errors.count_nonzero()} of {errors.numel()} elements"
         return OutputCheck(name, math.inf, 0.0, share, problem)

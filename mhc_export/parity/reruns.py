@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from mhc_export.onnx.streaming import BLOCK
+
 aten = torch.ops.aten
 
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
@@ -29,9 +31,17 @@ class Widened(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.overloadpacket in _LOOKUPS:  # widen the rows, not the table
             return self.widen(func(*args, **kwargs))
+        if func in (aten.mm.default, aten.addmm.default) and args[-1].numel() > BLOCK:
+            return self.product_in_blocks(*args, **kwargs)
         written = args[:1] if func._schema.is_mutable else ()
         args, kwargs = tree_map(self.widen, (args[len(written) :], kwargs))
         return self.widen(func(*written, *args, **kwargs))
+
+    def product_in_blocks(self, *args: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        *bias, rows, weight = args
+        rows, blocks = self.widen(rows), weight.split(max(BLOCK // len(weight), 1), dim=1)
+        product = torch.cat([rows @ self.widen(block) for block in blocks], dim=1).mul_(alpha)
+        return product.add_(self.widen(*bias), alpha=beta) if bias else product
 
     def widen(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.dtype in self.narrow:
@@ -87,7 +97,12 @@ class TieBreak(TorchDispatchMode):
 
 def typical_size(tensor: Tensor) -> float:
     """The root mean square, leaving out infinities and the huge values that stand in for them."""
-    values = tensor.double().abs()
+    values = at_least_fp32(tensor).abs()
     limit = min(torch.finfo(tensor.dtype).max / 2, 1e8) if tensor.is_floating_point() else torch.inf
-    ordinary = values[values < limit]
-    return ordinary.square().mean().sqrt().item() if ordinary.numel() else 0.0
+    ordinary = values < limit
+    norm = torch.linalg.vector_norm(values.masked_fill_(~ordinary, 0))
+    return norm.item() / max(int(ordinary.count_nonzero()), 1) ** 0.5
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

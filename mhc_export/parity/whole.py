@@ -1,6 +1,5 @@
 """Compares an ONNX file on a backend with the PyTorch model, at several input sizes."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from mhc_export.load import Traced
 from mhc_export.load.failures import describe
 from mhc_export.onnx import files, precision, ranges
 from mhc_export.onnx.limits import Point
+from mhc_export.onnx.streaming import stream_weights
 from mhc_export.parity.oracle import Oracle, Outcome, OutputCheck
 from mhc_export.parity.probes import Sizes, probe_sizes
 from mhc_export.progress import step
@@ -22,7 +22,6 @@ from mhc_export.runtimes import Backend, Runner, open_runner
 from mhc_export.tensors import to_numpy, to_torch
 
 _DRAWS = 3  # of inputs for one size, while ties leave the comparison undecided
-_COPIES = 6  # of the largest weight, that widening it on both sides may take at once
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,6 @@ def check_whole(
     """
     model = files.load(path)
     _check_interface(traced, model, path)
-    largest = max((tensor.nbytes for tensor in files.initializers(model)), default=0)
-    if _COPIES * largest > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-        return WholeCheck(True, f"a weight of {largest / 1e9:.1f} GB is too large for this machine")
     narrow = {to_torch_dtype(dtype) for dtype in precision.narrow_types(model)}
     all_sizes = probe_sizes(traced, ranges.read(model), added)
     with step("Checking against PyTorch", len(all_sizes)) as advance, ExitStack() as stack:
@@ -109,11 +105,15 @@ def _open(
     model: ir.Model, path: Path, backend: Backend, library: Path | None, stack: ExitStack
 ) -> tuple[Runner, bool]:
     """A runner, and whether `model` had to be widened for it."""
+    on_cpu = backend in (Backend.PORTABLE, Backend.CPU)
     lean = files.weight_bytes(model) > files.INLINE_LIMIT
     # The CPU provider has no bf16 arithmetic, and computes most of fp16 in fp32 anyway.
-    widened = backend in (Backend.PORTABLE, Backend.CPU) and bool(precision.narrow_types(model))
+    widened = on_cpu and bool(precision.narrow_types(model))
+    if on_cpu and lean:
+        stream_weights(model)
     if widened:
         precision.widen(model, keep_mhc=backend is Backend.CPU)
+    if widened or (on_cpu and lean):
         path = stack.enter_context(files.variant(model, path))
     return open_runner(path, backend, library, lean=lean), widened
 
