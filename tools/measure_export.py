@@ -14,11 +14,12 @@ from pathlib import Path
 import typer
 
 
-def timed(exporter: str, depth: int) -> tuple[float, float]:
-    """Seconds on the clock, and of the processor."""
+def timed(exporter: str, depth: int) -> tuple[float, float, float]:
+    """The export's seconds on the clock and of the processor; the latter for opening its file."""
     import torch
 
     from mhc_export import export
+    from mhc_export.runtimes import Backend, open_runner
     from tests.models import tiny_hf
 
     # Stock transformers can be traced only with this form of the experts.
@@ -34,16 +35,19 @@ def timed(exporter: str, depth: int) -> tuple[float, float]:
         else:
             whole = export(model, inputs, path).whole
             assert whole.passed and not whole.skipped
-        return time.perf_counter() - wall, time.process_time() - cpu
+        wall, exported = time.perf_counter() - wall, time.process_time()
+        open_runner(path, Backend.PORTABLE, threads=1)
+        return wall, exported - cpu, time.process_time() - exported
 
 
 def main(depth: list[int] = (3, 43), exporter: list[str] = ("ours", "stock")) -> None:
-    print("layers  exporter   wall s    CPU s  CPU s a layer")
+    print("layers  exporter   wall s    CPU s  CPU s a layer  session CPU s")
     for layers in depth:
         for name in exporter:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                wall, cpu = pool.submit(timed, name, layers).result()
-            print(f"{layers:6}  {name:8} {wall:8.1f} {cpu:8.1f} {cpu / layers:14.2f}", flush=True)
+                wall, cpu, session = pool.submit(timed, name, layers).result()
+            times = f"{wall:8.1f} {cpu:8.1f} {cpu / layers:14.2f} {session:14.2f}"
+            print(f"{layers:6}  {name:8} {times}", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ def infer_inputs(module: nn.Module) -> Loaded:
                 (failures if run.error else accepted).append((specs, run))
             if accepted:
                 break
-    if len(accepted) == 1 and complete and not _open_to_doubt(accepted[0][0]):
+    # With no weight to size it by, a width is only the guess that suggestions are made from.
+    sized = any(True for _ in itertools.chain(module.parameters(), module.buffers()))
+    if len(accepted) == 1 and complete and sized and not _open_to_doubt(accepted[0][0]):
         specs, run = accepted[0]
         log.info("Inferred %s", as_options(specs))
         return from_specs(module, specs, run.limits)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from mhc_export.errors import InputError
 from mhc_export.spec import DType
 
 
@@ -30,3 +31,7 @@ class LoadOptions:
     trust_pickle: bool = False  # run whatever code the model file asks for
     kv_cache: bool = False
     only_mhc: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and self.dtype not in list(DType):
+            raise InputError(f"dtype {self.dtype!r} is not one of {', '.join(DType)}.")

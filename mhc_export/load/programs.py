@@ -1,6 +1,5 @@
 """A model that is already an ExportedProgram."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.export.graph_signature import (
 from torch.utils import _pytree as pytree
 
 from mhc_export.errors import InputError
+from mhc_export.graphs import copy_of
 from mhc_export.load import shapes
 from mhc_export.load.guards import replay
 from mhc_export.load.loaded import Axes, Loaded, named_sizes
@@ -126,7 +126,7 @@ def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:
 
 def _flattened(program: ExportedProgram) -> ExportedProgram:
     """A copy that takes and returns tensors only. Other arguments were fixed by the export."""
-    graph = copy.deepcopy(program.graph)
+    graph = copy_of(program.graph)
     signature = program.graph_signature
     inputs = []
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):

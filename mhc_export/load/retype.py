@@ -1,6 +1,5 @@
 """A program with its weights, inputs, streams and outputs in another dtype."""
 
-import copy
 import operator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mhc_export.graphs import copy_of
 from mhc_export.load.weights import converted_tensor
 from mhc_export.ops import OP_OF_TARGET
 
@@ -26,7 +26,7 @@ _MATRIX_PRODUCTS = (
 
 def retyped(program: ExportedProgram, source: torch.dtype, target: torch.dtype) -> ExportedProgram:
     """`source` is the dtype that the model ran in. Casts to fp32 that it wrote are kept."""
-    graph = copy.deepcopy(program.graph)
+    graph = copy_of(program.graph)
     retyper = _Retyper(source, target)
     state, constants = dict(program.state_dict), dict(program.constants)
     signature = program.graph_signature

@@ -65,13 +65,21 @@ def trace_loaded(loaded: Loaded) -> Traced:
         if unfit & moved.keys():
             moved = {name: size for name, size in moved.items() if name not in unfit}
             program, outputs = _export(loaded, own | moved)
-    for name in sorted(shapes.frozen_axes(program, loaded.axes) & {"batch", "seq", "tokens"}):
-        log.warning(
-            "The model's code fixes %s, so the export takes %s = %d only. "
-            "For another size, give it with --input.",
-            *(name, name, own[name]),
-        )
+    _warn_of_fixed_axes(loaded, shapes.frozen_axes(program, loaded.axes))
     return with_program(loaded, program, outputs)
+
+
+def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
+    """An axis as long as a weight's is no surprise: it was only guessed to count tokens."""
+    expected = shapes.weight_sizes(loaded.module)
+    for name, axes, tensor in zip(loaded.input_names, loaded.axes, loaded.example, strict=True):
+        for index, (axis, size) in enumerate(zip(axes, tensor.shape, strict=True)):
+            if axis in frozen and axis in ("batch", "seq", "tokens") and size not in expected:
+                log.warning(
+                    "The model's code fixes axis %d of %s, so the export takes size %d only. "
+                    "For another size, give it with --input.",
+                    *(index, name, size),
+                )
 
 
 def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, list[Path]]:

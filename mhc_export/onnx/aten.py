@@ -4,7 +4,6 @@
 promote types. Here only the nodes that need it are touched, using the shapes already recorded.
 """
 
-import copy
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
@@ -23,6 +22,7 @@ from torch.onnx._internal.exporter import _decomp
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.onnx._internal.fx.passes import type_promotion
 
+from mhc_export.graphs import copy_of
 from mhc_export.onnx.mutation import mutates, remove_mutation
 from mhc_export.progress import log
 
@@ -44,7 +44,7 @@ def lowered(
     """A functional, type-promoted graph, and the program whose signature and weights it has."""
     with symbolic_config.patch(backed_size_oblivious=True):
         lowering = _Lowering(registry)
-        module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
+        module = GraphModule(program.graph_module, copy_of(program.graph))
         if obstacle := lowering.rewrite(module):
             log.debug("Tracing again, which is slower, to take %s apart.", obstacle.target)
             program = program.run_decompositions(lowering.decompositions)

@@ -1,7 +1,7 @@
 """Moves 16-bit arithmetic to fp32, for runtimes and ops that lack it."""
 
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
-from torch.onnx._internal.exporter import _building
 
 from mhc_export.onnx.builder import OPSET
 from mhc_export.spec import DOMAIN
@@ -17,6 +16,8 @@ from mhc_export.spec import DOMAIN
 NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
 _FLOAT = ir.DataType.FLOAT
 LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice")
+_EXACT_OPS = ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_EXACT = "mhc_export.exact"
 
 
 def narrow_types(model: ir.Model) -> set[ir.DataType]:
@@ -25,31 +26,45 @@ def narrow_types(model: ir.Model) -> set[ir.DataType]:
     return {value.dtype for value in values if value.dtype in NARROW}  # type: ignore[misc]
 
 
-def exact_scalars() -> AbstractContextManager[Any]:
-    """While translating, write a number that 16 bits cannot hold as a Cast of its fp32 value.
+@contextmanager
+def exact_scalars(model: ir.Model) -> Iterator[None]:
+    """While `model` is translated, a number that 16 bits cannot hold becomes a Cast from fp32.
 
     Runtimes fold that Cast. `widen` removes it, and so leaves no rounding to blur the check.
     """
-    stock = _building._get_or_create_constant
+    stock = ir.tensor
 
-    def constant(known: Any, number: Any, dtype: ir.DataType, op: Any) -> Any:
-        if dtype in NARROW and isinstance(number, int | float):
-            with np.errstate(over="ignore"):
-                if float(np.float32(number).astype(dtype.numpy())) != number:
-                    return op.Cast(stock(known, float(number), _FLOAT, op), to=dtype)
-        return stock(known, number, dtype, op)
+    def remembering(value: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = stock(value, *args, **kwargs)
+        if (
+            tensor.dtype in NARROW
+            and isinstance(value, int | float)
+            and _rounds(value, tensor.dtype)
+        ):
+            tensor.meta[_EXACT] = stock(value, dtype=_FLOAT)
+        return tensor
 
-    return patch.object(_building, "_get_or_create_constant", constant)
+    with patch("onnx_ir.tensor", remembering), patch("onnxscript.ir.tensor", remembering):
+        yield
+    for graph in (model.graph, *model.functions.values()):
+        for node in [node for node in graph if node.op_type == "Constant"]:
+            tensor = node.attributes.get_tensor("value")
+            if tensor is not None and _EXACT in tensor.meta:
+                node.attributes["value"] = ir.AttrTensor("value", tensor.meta[_EXACT])
+                _cast_output(node.outputs[0], inner=_FLOAT, outer=tensor.dtype)
 
 
-def rounds_constant(node: ir.Node) -> bool:
-    """Whether `node` is a Cast to 16 bits that changes a constant."""
-    if node.op_type != "Cast" or (dtype := node.attributes["to"].as_int()) not in NARROW:
-        return False
-    values = ir.convenience.get_const_tensor(node.inputs[0]).numpy()  # type: ignore[arg-type,union-attr]
+def folding_rounds(node: ir.Node) -> bool:
+    """Whether computing `node`, whose inputs are constants, may round to 16 bits."""
+    if node.op_type == "Cast" and (dtype := ir.DataType(node.attributes["to"].as_int())) in NARROW:
+        return _rounds(ir.convenience.get_const_tensor(node.inputs[0]).numpy(), dtype)  # type: ignore[arg-type,union-attr]
+    return node.op_type not in _EXACT_OPS and bool(_narrow_inputs(node))
+
+
+def _rounds(values: Any, dtype: ir.DataType) -> bool:
+    exact = np.asarray(values, np.float64)
     with np.errstate(over="ignore"):
-        rounded = values.astype(ir.DataType(dtype).numpy())
-    return not np.array_equal(rounded.astype(np.float64), values.astype(np.float64))
+        return not np.array_equal(exact.astype(dtype.numpy()).astype(np.float64), exact)
 
 
 def widen_undefined(model: ir.Model) -> None:

@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
 from mhc_export.onnx.builder import OPSET
-from mhc_export.onnx.precision import rounds_constant, widen_undefined
+from mhc_export.onnx.precision import folding_rounds, widen_undefined
 from mhc_export.spec import DOMAIN
 
 
@@ -21,7 +21,7 @@ def simplify(model: ir.Model) -> None:
     weights = set(model.graph.initializers.values())
 
     def should_fold(node: ir.Node) -> bool | None:
-        return False if weights.intersection(node.inputs) or rounds_constant(node) else None
+        return False if weights.intersection(node.inputs) or folding_rounds(node) else None
 
     version_converter.convert_version(model, OPSET)  # inlines functions too
     common.CommonSubexpressionEliminationPass()(model)

@@ -50,7 +50,7 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
 
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
     try:
-        with quiet(), exact_scalars():
+        with quiet(), exact_scalars(model):
             _translate_module(module, model.graph, model, registry)
     except _errors.ConversionError as error:
         raise InputError(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mhc_export.load import Traced
 from mhc_export.load.failures import quiet
+from mhc_export.load.programs import runnable
 from mhc_export.parity.reruns import TieBreak, Widened, at_least_fp32, typical_size
 from mhc_export.progress import log
 
@@ -53,28 +54,56 @@ class OutputCheck:
         return text + (f"; {self.tied:.0%} of it hangs on near ties" if self.tied else "")
 
 
+Verdict = tuple[Outcome, tuple[OutputCheck, ...]]
+
+
 class Oracle:
     """`narrow` holds the 16-bit dtypes that the model rounds to. It is then run in fp32.
 
-    `rounds` says that the outputs to be judged carry that rounding, which this run does not.
+    `rounds` says that one side of the comparison carries that rounding, and the other does not.
     """
 
     def __init__(
         self, traced: Traced, narrow: Collection[torch.dtype], rounds: bool = False
     ) -> None:
         self.traced, self.narrow, self.rounds = traced, narrow, rounds
-        steps = [_NARROW_STEPS * torch.finfo(dtype).eps for dtype in narrow]
-        self.tolerance = max(steps, default=FP32_TOLERANCE)
+
+    @property
+    def tolerance(self) -> float:
+        if not self.rounds:
+            return FP32_TOLERANCE
+        return _NARROW_STEPS * max(torch.finfo(dtype).eps for dtype in self.narrow)
 
     def expected(
         self, inputs: Sequence[Tensor], *modes: AbstractContextManager[Any]
     ) -> list[Tensor]:
-        wide = self._widened(inputs, self.narrow, torch.float32, *modes) if self.narrow else None
-        return wide or self._run(inputs, *modes)
+        if self.narrow:
+            if wide := self._widened(inputs, self.narrow, torch.float32, *modes):
+                return wide
+            outputs = self._run(inputs, *modes)
+            self.rounds = True
+            return outputs
+        return self._run(inputs, *modes)
 
     def judge(
         self, inputs: Sequence[Tensor], expected: list[Tensor], got: Sequence[Tensor]
-    ) -> tuple[Outcome, tuple[OutputCheck, ...]]:
+    ) -> Verdict:
+        verdict = self._judge(inputs, expected, got)
+        if verdict[0] is not Outcome.FAILED or not self.narrow or self.rounds:
+            return verdict
+        # Code that asks for its dtype, as in finfo(x.dtype).eps, has other constants in fp32.
+        # Its graph keeps the 16-bit ones.
+        coarse = Oracle(self.traced, self.narrow, rounds=True)
+        if coarse._judge(inputs, expected, got)[0] is Outcome.FAILED:
+            return verdict
+        graph = Oracle(
+            replace(self.traced, forward=runnable(self.traced.program).forward), self.narrow
+        )
+        return graph._judge(inputs, graph.expected(inputs), got)
+
+    def _judge(
+        self, inputs: Sequence[Tensor], expected: list[Tensor], got: Sequence[Tensor]
+    ) -> Verdict:
         """Each further step costs a run of the model, so it is taken only after a miss."""
 
         def checks(*columns: Sequence[Any]) -> tuple[OutputCheck, ...]:
@@ -97,11 +126,13 @@ class Oracle:
 
     def _tolerances(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
         """Deep models amplify rounding. The median row ignores those whose routing changed."""
-        if self.narrow:
+        if self.rounds:
             rounding = replace(self.traced, forward=self.traced.converted or self.traced.forward)
             other = Oracle(rounding, ()).expected(inputs)
         else:
-            other = self._widened(inputs, [torch.float32], torch.float64) or list(expected)
+            other = self._widened(inputs, [*self.narrow, torch.float32], torch.float64) or list(
+                expected
+            )
         noises = (_by_row(_errors(a, b)).median() for a, b in zip(other, expected, strict=True))
         stretches = (
             _NOISE_MARGIN * noise.nan_to_num(posinf=0) / self.tolerance for noise in noises

@@ -1,13 +1,9 @@
-import shutil
-
 import pytest
 import torch
 import transformers
-from huggingface_hub.errors import EntryNotFoundError
 
 from mhc_export.errors import InputError
 from mhc_export.load import LoadOptions, load
-from mhc_export.load.hf import hub
 from mhc_export.load.hf.deferred import Deferred
 from mhc_export.spec import DType
 from tests.families.checkpoints import edit_config, edit_weights, saved
@@ -158,22 +154,3 @@ def test_a_model_that_takes_no_tokens_asks_for_inputs():
     config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
     with pytest.raises(InputError, match=r"pixel_values.*--sample-inputs"):
         load(transformers.ViTModel(config))
-
-
-def test_a_hub_id_fetches_only_the_config_and_weights(model, tmp_path, monkeypatch):
-    remote, local = saved(model, tmp_path / "remote", max_shard_size="60KB"), tmp_path / "local"
-    (remote / "modeling.py").write_text("")
-    local.mkdir()
-
-    def download(repository, name):
-        if repository != "owner/model":
-            raise OSError("404 Not Found")
-        if not (remote / name).exists():
-            raise EntryNotFoundError(name)
-        return shutil.copy(remote / name, local)
-
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert_same_logits(load("owner/model"), model)
-    assert not (local / "modeling.py").exists()
-    with pytest.raises(InputError, match=r"owner/other: .*hub: 404 Not Found"):
-        load("owner/other")

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from tests.models.plain import Block
+from examples.small_model import Block
 
 SOURCE = """
 import torch

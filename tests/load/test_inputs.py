@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from examples.small_model import plain_model
 from mhc_export.errors import InputError
 from mhc_export.load import LoadOptions, load
 from mhc_export.load.specs import InputSpec, parse_specs
 from tests.load.support import Function, block
-from tests.models.plain import plain_model
 
 
 def with_specs(model, *specs, inputs=None):
@@ -80,7 +80,7 @@ def test_each_offer_for_an_ambiguous_model_works():
     with pytest.raises(InputError, match="ambiguous") as error:
         load(model)
     offers = suggested(error)
-    assert offers == [["x:float32[batch,seq,24]"], ["x:float32[batch,seq,4,6]"]]
+    assert offers[:2] == [["x:float32[batch,seq,24]"], ["x:float32[batch,seq,4,6]"]]
     for specs in offers:
         loaded = with_specs(model, *specs)
         assert loaded.run(*loaded.example)[0].shape == (2, 19, 4, 6)

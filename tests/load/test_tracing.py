@@ -66,7 +66,7 @@ def test_an_axis_that_python_code_fixes_keeps_the_examples_size(caplog):
     model = Function(lambda self, x: sum(x[:, i] for i in range(x.shape[1])))
     traced = trace(model, torch.randn(2, 2, 5))
     assert traced.axes == (("batch", 2, 5),)
-    assert "seq = 2 only" in caplog.text
+    assert "axis 1 of x, so the export takes size 2 only" in caplog.text
 
 
 def test_the_trace_takes_the_branch_of_the_example():
@@ -116,7 +116,7 @@ def test_an_untraceable_model_is_shown_its_line(capfd):
     ("model", "inputs", "message"),
     [
         (Function(lambda self, x: None), torch.ones(2, 3), "returns no tensor"),
-        (nn.Linear(3, 3), (torch.ones(3), torch.ones(3), 1), r"do not fit forward\(input\)"),
+        (nn.Bilinear(3, 3, 3), (torch.ones(3),) * 3, r"do not fit forward\(input1, input2\)"),
         (nn.Linear(3, 3), 5, "hold no tensor"),
         (nn.Linear(3, 3, device="meta"), torch.ones(2, 3), "no data for weight"),
         (object(), None, "is not a path"),

@@ -82,7 +82,8 @@ def _check_count(model: Any, weights: Mapping[str, Tensor]) -> None:
     needed, given = model.num_parameters(), sum(tensor.numel() for tensor in weights.values())
     if needed - given > _MISSING_LIMIT:
         raise InputError(
-            f"holds {given:,} numbers, but {type(model).__name__} has {needed:,}. {_SAME_CHECKPOINT}"
+            f"holds {given:,} numbers, but {type(model).__name__} has {needed:,}. "
+            f"{_SAME_CHECKPOINT}"
         )
 
 
