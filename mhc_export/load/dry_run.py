@@ -34,7 +34,8 @@ def dry_run(module: nn.Module, forward: Callable[..., Any], tensors: Sequence[Te
     failure = None
     with inference(module), quiet():
         for part in module.modules():
-            for table in (part._parameters, part._buffers):
+            tables: list[Any] = [part._parameters, part._buffers]
+            for table in tables:
                 table.update({k: mode.from_tensor(t) for k, t in table.items() if t is not None})
         with mode:
             fakes = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in tensors]

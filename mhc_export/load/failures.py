@@ -19,7 +19,7 @@ from mhc_export.progress import log
 _MAX_LENGTH = 300
 _NOT_MODEL_CODE = (
     f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
     "<",
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

@@ -35,7 +35,7 @@ def infer_inputs(module: nn.Module) -> Loaded:
         for lead in _LEADS:
             choices = [_choices(module, name, lead) for name in names]
             complete = math.prod(map(len, choices)) <= MAX_ATTEMPTS
-            accepted = []
+            accepted: list[tuple[Candidate, DryRun]] = []
             for specs, run in _attempts(module, choices):
                 (failures if run.error else accepted).append((specs, run))
             if accepted:

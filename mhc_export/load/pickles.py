@@ -131,7 +131,7 @@ class _Guarded(pickle._Unpickler):  # type: ignore[name-defined,misc]
             self.stack[-1] = (function, arguments, keywords, None)
         elif isinstance(checked_state(type(instance), state, self.rule.code), dict):
             self.stack[-1] = state | {k: "eager" for k in state if _selects_kernel(k, state[k])}
-        super().load_build()
+        super().load_build()  # type: ignore[misc]
 
     def _refuse(self) -> None:
         raise RefusedError("a pickle instruction that torch.save does not write")

@@ -68,7 +68,7 @@ def input_values(program: ExportedProgram) -> list[Tensor]:
 
 
 def shape_env(program: ExportedProgram) -> ShapeEnv | None:
-    sizes = (size for value in input_values(program) for size in value.shape)
+    sizes: list[Any] = [size for value in input_values(program) for size in value.shape]
     return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 

@@ -35,14 +35,15 @@ class Traced(Loaded):
 def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) -> Traced:
     """Narrow the axes and ranges of `loaded` to what `program` holds for."""
     axes, ranges = shapes.traced_axes(program, loaded.axes, loaded.ranges)
-    given = {field.name: getattr(loaded, field.name) for field in fields(Loaded)}
+    given: dict[str, Any] = {field.name: getattr(loaded, field.name) for field in fields(Loaded)}
     sizes = loaded.sizes
 
     def sampler(asked: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
         return loaded.sampler(shapes.tied_sizes(program, loaded.axes, sizes | dict(asked)), seed)
 
+    given |= {"axes": axes, "ranges": ranges, "sampler": sampler}
     return Traced(
-        **given | {"axes": axes, "ranges": ranges, "sampler": sampler},
+        **given,
         program=program,
         output_names=output_names(outputs, loaded.input_names),
     )

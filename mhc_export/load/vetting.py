@@ -80,8 +80,8 @@ def _plain_structure(node: dict[str, Any], fields: dict[str, list[str]]) -> dict
         keys = fields[context] if context in fields else _json_or_none(context)
     if keys and isinstance(keys, list) and isinstance(keys[0], list):
         keys = keys[0]  # a dataclass lists the fields that are set, then those that are None
-    named = isinstance(keys, list) and len(keys) == len(children)
-    if named and all(isinstance(key, str | int) for key in keys):
+    keys = keys if isinstance(keys, list) and len(keys) == len(children) else None
+    if keys is not None and all(isinstance(key, str | int) for key in keys):
         return {"type": "builtins.dict", "context": json.dumps(keys), "children_spec": children}
     return {"type": "builtins.tuple", "context": "null", "children_spec": children}
 

@@ -74,7 +74,7 @@ def assign(module: nn.Module, state: Mapping[str, Tensor]) -> None:
         for part in module.modules():
             for name in part._non_persistent_buffers_set:
                 if (buffer := part._buffers.get(name)) is not None and buffer.dtype in built_in:
-                    part._buffers[name] = buffer.to(*saved_in)
+                    part._buffers[name] = buffer.to(next(iter(saved_in)))
 
 
 def _check_fit(name: str, value: Tensor, place: Tensor) -> None:

@@ -42,7 +42,7 @@ def lowered(
     program: ExportedProgram, registry: ONNXRegistry
 ) -> tuple[ExportedProgram, GraphModule]:
     """A functional, type-promoted graph, and the program whose signature and weights it has."""
-    with symbolic_config.patch(backed_size_oblivious=True):
+    with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         lowering = _Lowering(registry)
         module = GraphModule(program.graph_module, copy_of(program.graph))
         if obstacle := lowering.rewrite(module):

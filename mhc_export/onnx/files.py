@@ -144,7 +144,7 @@ def initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
     tensors = list(initializers(model))
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             tensors += [
                 a.value for a in node.attributes.values() if a.type is ir.AttributeType.TENSOR

@@ -82,7 +82,7 @@ def _tightened(axis: str, limit: Range, conditions: Conditions) -> Range:
 
 
 def _implied(relation: Any, ranges: Mapping[str, Range], conditions: Conditions) -> bool:
-    if _truth(relation, ranges).lower is sympy.true:
+    if _always(_settled(relation, ranges), ranges):
         return True
     axis, *others = (free.name for free in relation.free_symbols)
     lower, upper = ranges[axis]
@@ -90,6 +90,20 @@ def _implied(relation: Any, ranges: Mapping[str, Range], conditions: Conditions)
         return False
     alone = replace(conditions, relations=(relation,))
     return not any(alone.broken_by({axis: size}) for size in range(lower, upper + 1))
+
+
+def _settled(relation: Any, ranges: Mapping[str, Range]) -> Any:
+    """`relation`, with each maximum that `ranges` decide replaced by the greater side."""
+
+    def greatest(term: Any) -> Any:
+        sides = (a for a in term.args if all(_always(a >= b, ranges) for b in term.args))
+        return next(sides, term)
+
+    return relation.replace(lambda term: type(term).__name__ == "Max", greatest)
+
+
+def _always(relation: Any, ranges: Mapping[str, Range]) -> bool:
+    return _truth(relation, ranges).lower is sympy.true
 
 
 def _truth(relation: Any, ranges: Mapping[str, Range]) -> Any:

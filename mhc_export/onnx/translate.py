@@ -25,7 +25,7 @@ from mhc_export.onnx.precision import exact_scalars
 from mhc_export.ops import OP_OF_TARGET, overload
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
-_OWN = {torch.ops.aten.scaled_dot_product_attention.default: attention}
+_OWN: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
 class _Weight(TorchTensor):
@@ -40,13 +40,13 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     """`translations` gives onnxscript functions for further ops, as torch.onnx.export takes."""
     with quiet():
         registry = ONNXRegistry.from_torchlib(OPSET)
-        mhc = {overload(site.spec.op): _site_node for site in captured.sites}
+        mhc: dict[Any, Any] = {overload(site.spec.op): _site_node for site in captured.sites}
         for target, function in {**_OWN, **translations, **mhc}.items():
             registry.register_op(target, function)
         program, module = lowered(captured.program, registry)
     _refuse_unknown_ops(module, registry)
     for node, site in zip(_site_calls(module), captured.sites, strict=True):
-        node.kwargs = {"site": lambda site=site: site}
+        node.kwargs = {"site": lambda site=site: site}  # type: ignore[dict-item]
 
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
     try:

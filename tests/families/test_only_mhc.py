@@ -20,7 +20,10 @@ ONLY = LoadOptions(only_mhc=True)
 def as_released(folder):
     """Quantised, with no `model.` prefix, and with only the first shard downloaded."""
     weights = load_file(folder / "model.safetensors")
-    weights = {name.removeprefix("model."): tensor.clone() for name, tensor in weights.items()}
+    weights = {
+        name.removeprefix("model.").replace("hc_head.hc_", "hc_head_"): tensor.clone()
+        for name, tensor in weights.items()
+    }
     (folder / "model.safetensors").unlink()
     places = {name: "b.safetensors" if "experts" in name else "a.safetensors" for name in weights}
     first = {

@@ -13,7 +13,7 @@ from mhc_export.errors import InputError
 from mhc_export.load.examples import bind, from_example
 from mhc_export.load.hf.patches import exportable
 from mhc_export.load.hf.translations import TRANSLATIONS
-from mhc_export.load.loaded import Loaded, Range
+from mhc_export.load.loaded import Loaded, Origin, Range
 from mhc_export.load.specs import InputSpec
 
 _EXAMPLE_SIZES = {"batch": 3, "seq": 19, "decoder_seq": 7}
@@ -31,7 +31,7 @@ def without_cache(model: Any, inputs: Any) -> Loaded:
     else:
         bound = bind(model, inputs)
         given = dict(zip(bound.signature.parameters, bound.args, strict=False)) | bound.kwargs
-    origin = "random" if inputs is None else "user"
+    origin: Origin = "random" if inputs is None else "user"
     specs = [
         InputSpec(name, tensor.dtype, _AXES[name])
         for name, tensor in given.items()

@@ -39,7 +39,7 @@ class Deferred(Tensor):
     def of(cls, tensor: Tensor) -> Self:
         return cls([tensor], tensor.shape, tensor.dtype, False)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Deferred({self.dtype}{list(self.shape)}, {len(self.parts)} parts)"
 
     @property
