@@ -14,8 +14,8 @@ import torch
 from mhc_export.codegen.cuda import find_nvcc, gpu_archs
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.spec import DType, Size, Slot
-from tests.cuda.problems import BOUNDARY, Problem
 from tests.cuda.project import SCHEDULES
+from tests.problems import BOUNDARY, Problem
 from tools.gpu import checks, report, sanitizer, tasks
 from tools.gpu.devices import Emulated, Gpu
 from tools.gpu.rows import SkipError

@@ -14,7 +14,8 @@ from mhc_export.parity.cases import DISTINCT_RECIPE
 from mhc_export.spec import OPS, DType, Size, Slot
 from tests.cuda.emulator import build
 from tests.cuda.emulator.client import Device, emulator_for
-from tests.cuda.problems import (
+from tests.cuda.project import SCHEDULES
+from tests.problems import (
     BOUNDARY,
     FAMILIES,
     FAULTS,
@@ -23,7 +24,6 @@ from tests.cuda.problems import (
     failures,
     same_bits,
 )
-from tests.cuda.project import SCHEDULES
 
 (SMALL,) = build.SMALL
 

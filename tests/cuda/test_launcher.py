@@ -5,8 +5,8 @@ import pytest
 from mhc_export.spec import DType, Size, Slot
 from tests.cuda.emulator import build
 from tests.cuda.emulator.client import CrashError, Device, RefusedError, emulator_for
-from tests.cuda.problems import Problem, failures
 from tests.cuda.project import SCHEDULES
+from tests.problems import Problem, failures
 
 (SMALL,) = build.SMALL
 REAL = Size(4, 4096, DType.BF16)

@@ -7,7 +7,7 @@ import pytest
 from tests.cuda.emulator import build
 from tests.cuda.emulator.client import CrashError, Device, emulator_for
 from tests.cuda.mutants import MUTANTS, mutate
-from tests.cuda.problems import FAULTS, Problem, failures
+from tests.problems import FAULTS, Problem, failures
 
 (SMALL,) = build.SMALL
 _PROBLEMS = (FAULTS["one eps for another"], Problem("MhcPostPreDelayed"), Problem("MhcPost"))

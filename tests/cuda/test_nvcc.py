@@ -17,7 +17,7 @@ from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Size
 from mhc_export.tensors import to_numpy, to_torch
 from tests.cuda import project
-from tests.cuda.problems import BOUNDARY, RELEASED, failures
+from tests.problems import BOUNDARY, RELEASED, failures
 
 _KERNELS = ["kernels", "-M", "3", "-H", "204", "--target", "cuda"]
 

@@ -14,7 +14,7 @@ from mhc_export.codegen.plan import Plan, Target
 from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
-from tests.cuda.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures, same_bits
+from tests.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures, same_bits
 
 FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
 SMALL = (Size(3, 77, FP32), Size(4, 100, BF16), Size(2, 33, FP16))

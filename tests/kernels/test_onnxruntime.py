@@ -14,7 +14,7 @@ from mhc_export.onnx import files, nodes
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import OPS, DType, Size, Slot
 from mhc_export.tensors import to_numpy, to_torch
-from tests.cuda.problems import BOUNDARY, FAULTS, Problem, failures
+from tests.problems import BOUNDARY, FAULTS, Problem, failures
 
 SIZE = Size(4, 520, DType.FP32)
 

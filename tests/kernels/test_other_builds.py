@@ -16,7 +16,7 @@ from mhc_export.codegen.common import compiler
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.spec import DType, Size
-from tests.cuda.problems import FAMILIES, Problem, bits, failures
+from tests.problems import FAMILIES, Problem, bits, failures
 
 HOST = Path(__file__).with_name("host.cc")
 SIZES = (Size(2, 37, DType.FP16), Size(3, 19, DType.FP32), Size(4, 2101, DType.BF16))

@@ -18,7 +18,7 @@ from mhc_export.tensorrt import bindings, graph, monitor, timings
 from mhc_export.tensorrt.bindings import Edition
 from mhc_export.tensorrt.network import Network
 from tests import tensorrt_needs as needs
-from tests.cuda.problems import FAMILIES
+from tests.problems import FAMILIES
 from tests.tensorrt_models import exported, with_data_file, written
 
 SCATTERS = """(float[6, 4] data, int64[n, 4] at, int64[n, 1] rows, float[n, 4] new)

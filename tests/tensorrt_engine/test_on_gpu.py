@@ -16,7 +16,7 @@ from mhc_export.spec import DType, Size
 from mhc_export.tensorrt import bindings
 from mhc_export.tensors import to_numpy, to_torch
 from tests import tensorrt_needs as needs
-from tests.cuda.problems import FAMILIES, FAULTS, Problem, failures, same_bits
+from tests.problems import FAMILIES, FAULTS, Problem, failures, same_bits
 from tests.tensorrt_models import example, exported
 
 SIZES = (Size(4, 4096, DType.BF16), Size(4, 7168, DType.FP16), Size(3, 101, DType.FP32))

@@ -17,7 +17,7 @@ from mhc_export.spec import OPS, DType, Size, Spec
 from mhc_export.tensorrt import bindings, device
 from mhc_export.tensors import to_numpy, to_torch
 from tests import tensorrt_needs as needs
-from tests.cuda.problems import BOUNDARY, failures
+from tests.problems import BOUNDARY, failures
 from tests.tensorrt_engine import stand_ins
 from tests.tensorrt_models import example, exported
 

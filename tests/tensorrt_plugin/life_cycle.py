@@ -6,7 +6,7 @@ from mhc_export.parity.cases import DISTINCT_RECIPE, make_inputs
 from mhc_export.spec import OPS, Spec
 from mhc_export.tensorrt import headers
 from tests.cuda.emulator.build import SMALL
-from tests.cuda.problems import FAMILIES, FAULTS, failures
+from tests.problems import FAMILIES, FAULTS, failures
 from tests.tensorrt_plugin.host import build, client
 from tests.tensorrt_plugin.host.client import EVERY_TACTIC, Job
 

@@ -11,8 +11,8 @@ import torch
 
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot
 from tests import tensorrt_needs as needs
-from tests.cuda.problems import BOUNDARY, same_bits
 from tests.cuda.project import SCHEDULES
+from tests.problems import BOUNDARY, same_bits
 from tests.tensorrt_plugin import life_cycle
 from tests.tensorrt_plugin.host import build, client
 from tests.tensorrt_plugin.host.client import AUTO_TACTIC, EVERY_TACTIC, fields_of

@@ -8,7 +8,7 @@ from torch import Tensor
 from mhc_export import torch_kernels
 from mhc_export.parity.bounds import judge
 from mhc_export.spec import Slot, Spec
-from tests.cuda.problems import BOUNDARY, FAMILIES, FAULTS, Problem, bits, failures, same_bits
+from tests.problems import BOUNDARY, FAMILIES, FAULTS, Problem, bits, failures, same_bits
 from tools.gpu.devices import AUTO, Gpu, Tensors
 from tools.gpu.rows import Row, SkipError
 

@@ -17,7 +17,7 @@ from mhc_export.runtimes.native import AUTO_SCHEDULE, NativeLibrary
 from mhc_export.spec import DType, Size, Slot, Spec
 from tests.cuda import project
 from tests.cuda.emulator import build as emulator
-from tests.cuda.problems import OTHER_SIZES, RELEASED
+from tests.problems import OTHER_SIZES, RELEASED
 
 AUTO = "auto"
 Tensors = Mapping[Slot, Tensor]

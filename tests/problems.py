@@ -1,5 +1,4 @@
-"""Inputs that show the faults which mHC kernels have shipped. The tests run them on the emulator,
-and tools/gpu-check on a GPU."""
+"""Inputs that show the faults which mHC kernels have shipped, for the kernels of every device."""
 
 from dataclasses import dataclass, replace
 
