@@ -130,9 +130,8 @@ class Oracle:
             rounding = replace(self.traced, forward=self.traced.converted or self.traced.forward)
             other = Oracle(rounding, ()).expected(inputs)
         else:
-            other = self._widened(inputs, [*self.narrow, torch.float32], torch.float64) or list(
-                expected
-            )
+            narrower = [*self.narrow, torch.float32]
+            other = self._widened(inputs, narrower, torch.float64) or list(expected)
         noises = (_by_row(_errors(a, b)).median() for a, b in zip(other, expected, strict=True))
         stretches = (
             _NOISE_MARGIN * noise.nan_to_num(posinf=0) / self.tolerance for noise in noises
