@@ -98,7 +98,7 @@ def _options(threads: int | None, lean: bool) -> ort.SessionOptions:
     if lean:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
     return options
 
