@@ -1,5 +1,8 @@
 """Finds every unfused op in a graph, and the near misses."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch.fx import Node
 
@@ -13,7 +16,7 @@ from mhc_export.capture.reading import OTHER_OPERATOR, Reading, read_streams
 from mhc_export.capture.sites import IncompleteError, match_mean, match_site
 from mhc_export.errors import InputError
 from mhc_export.ops import OP_OF_TARGET
-from mhc_export.spec import Slot
+from mhc_export.spec import MAX_STREAMS, Slot
 
 
 def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
@@ -70,7 +73,7 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
         gate = post.node(Slot.POST)
         if gate not in gates and post.node(Slot.RESIDUAL) not in read and _has_sigmoid(gate):
             misses[gate] = "the gates are not a projection of the streams by stored weights"
-    return matches, misses
+    return matches, misses | dict(_too_many_streams(facts))
 
 
 def _refuse_broken_weights(reading: Reading) -> None:
@@ -80,6 +83,16 @@ def _refuse_broken_weights(reading: Reading) -> None:
             raise InputError(
                 f"the mHC weight {path} holds NaN or infinite values. Use another checkpoint."
             )
+
+
+def _too_many_streams(facts: Facts) -> Iterator[tuple[Node, str]]:
+    """A weight [2M + M², M·H] beside a tensor [..., M, M], at an M that is not searched."""
+    tails = {facts.shape(root)[-2:] for root in facts.views}
+    for weight in facts.stored:
+        if len(shape := facts.shape(weight)) == 2 and weight.users:
+            m = math.isqrt(shape[0] + 1) - 1
+            if m > MAX_STREAMS and shape[0] == m * (m + 2) and not shape[1] % m and (m, m) in tails:
+                yield next(iter(weight.users)), f"it has {m} streams, and the most is {MAX_STREAMS}"
 
 
 def _has_sigmoid(gate: Node) -> bool:

@@ -162,3 +162,10 @@ def test_weights_that_are_inputs_are_a_near_miss():
     captured = captured_exactly(Functional(), *inputs, dynamic=0)
     assert names(captured) == ["MhcPost"]
     assert "stored weights" in captured.near_misses[0].reason
+
+
+def test_too_many_streams_are_a_near_miss():
+    captured = captured_exactly(sp.build(17, 3, [sp.Spelling()]), torch.randn(2, 5, 17, 3))
+    assert [miss.reason for miss in captured.near_misses] == [
+        "it has 17 streams, and the most is 16"
+    ]

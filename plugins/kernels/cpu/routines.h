@@ -10,9 +10,9 @@ constexpr int kMaxStreams = 16;
 constexpr int kMaxRows = kMaxStreams * (kMaxStreams + 2);
 
 constexpr int kGroup = 4;  // tokens that share each load of `fn`
-constexpr int kTile = 16;  // tokens that share each trip of `fn` into the cache
-// Of one token, over all streams. Shorter panels would fit L1, but starve the prefetchers.
-constexpr int kPanelVectors = 256;
+constexpr int kTile = 32;  // tokens that share each trip of `fn` into the cache
+// Of one token, over all streams. A group then fits L1; shorter panels starve the prefetchers.
+constexpr int kPanelVectors = 128;
 constexpr int kMaxLanes = 16;
 
 // Columns [begin, end) of every stream. `begin` is a multiple of the vector length.
