@@ -16,6 +16,7 @@ from tests.models.tiny_hf import deepseek_v4
 SUBLAYERS = {
     "num_attention_heads": 16,
     "head_dim": 128,
+    "index_head_dim": 64,
     "q_lora_rank": 256,
     "o_lora_rank": 256,
     "moe_intermediate_size": 512,

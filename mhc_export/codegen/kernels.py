@@ -1,14 +1,19 @@
 """`kernels`: a stand-alone CMake project for a model or a size, and its library."""
 
+import hashlib
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from mhc_export.codegen import folder
 from mhc_export.codegen.build import build as build_library
+from mhc_export.codegen.build import cache_entry
 from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import InputError
+from mhc_export.files import cache_dir
 from mhc_export.spec import OPS, DType, Size, Spec
 
 _ANY_SIZE = Size(1, 1, DType.FP32)
@@ -73,18 +78,33 @@ def plan_for(
     model: Path, target: Target, archs: Sequence[str] = (), tensorrt_include: Path | None = None
 ) -> Plan:
     """The library that an ONNX file needs."""
-    specs = specs_in(model)
-    if not specs:
+    found = _ops_in(model)
+    if not found:
         raise InputError(
             f"{model}: holds no mHC op, so it needs no kernels. "
             "`mhc-export inspect` on the original model says why none was captured."
         )
     # ONNX Runtime silently runs the portable body of an op that a library lacks. Other ops cost
     # no code, so its libraries have them all.
-    used = {spec.op for spec in specs} if target is Target.TENSORRT else set(OPS.values())
-    ops = tuple(op for op in OPS.values() if op in used)
-    sizes = distinct(spec.size for spec in specs)
+    used = {name for name, _ in found} if target is Target.TENSORRT else OPS
+    ops = tuple(op for name, op in OPS.items() if name in used)
+    sizes = distinct(Size.from_namespace(namespace) for _, namespace in found)
     return Plan(target, sizes, ops, tuple(archs), tensorrt_include=tensorrt_include)
+
+
+def _ops_in(model: Path) -> list[list[str]]:
+    """Each node's op and size. Importing onnx takes a second, so they are cached by content."""
+    note = None
+    with suppress(OSError, ValueError):  # `specs_in` says what is wrong with the model
+        with model.open("rb") as file:
+            note = cache_dir() / "ops" / hashlib.file_digest(file, "sha256").hexdigest()
+        return json.loads(note.read_text())
+    found = [[spec.op.name, spec.size.namespace] for spec in specs_in(model)]
+    if note:
+        with cache_entry(note) as scratch:
+            (scratch / "note").write_text(json.dumps(found))
+            (scratch / "note").replace(note)
+    return found
 
 
 def library_in(given: Path, target: Target) -> Path:
