@@ -17,6 +17,7 @@ from mhc_export.runtimes import Backend
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BF16, _BF16_CODE = "tensor(bfloat16)", 16  # numpy lacks it, so it travels as 16-bit words
 _FATAL_ONLY = 4  # failures reach us as exceptions
+_HUGE_WEIGHT = 512 << 20
 _FAILURES: tuple[type[Exception], ...] = (
     RuntimeError,
     ValueError,
@@ -44,7 +45,11 @@ class OrtRunner:
             raise InputError(f"{library}: the portable backend takes no kernel library.")
         if backend is Backend.CUDA:
             _require_cuda()
-        options = _options(threads, lean)
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads or 0
+        if lean:
+            _make_lean(options, model)
         if backend is not Backend.PORTABLE:
             library = library or _built_library(model, backend)
         with self._reported("cannot be loaded"):
@@ -91,16 +96,16 @@ class OrtRunner:
             raise kind(f"{self._model}: {what} in ONNX Runtime: {cause}") from error
 
 
-def _options(threads: int | None, lean: bool) -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = threads or 0
-    if lean:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    return options
+def _make_lean(options: ort.SessionOptions, model: Path) -> None:
+    from mhc_export.onnx import files
+
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # The arena keeps small blocks from fragmenting the heap, but holds on to huge ones.
+    weights = files.initializers(files.load(model))
+    options.enable_cpu_mem_arena = all(tensor.nbytes < _HUGE_WEIGHT for tensor in weights)
 
 
 def _session(
