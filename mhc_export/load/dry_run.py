@@ -63,6 +63,8 @@ class _Lookups(TorchDispatchMode):
                 self._sources[tensor] = {index}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.embedding.default and not _is_integer(args[1]):
+            raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes anything
         result = func(*args, **(kwargs or {}))
         self.steps += 1
         if lookups := _lookups(func, args):
