@@ -153,6 +153,15 @@ class Slot(Enum):
         return self in (Slot.X, Slot.RESIDUAL, Slot.RESIDUAL_OUT, Slot.LAYER_INPUT, Slot.HIDDEN)
 
 
+# Where each output of a boundary goes in the next, in a chain that leaves out the sublayers.
+NEXT_INPUT = {
+    Slot.LAYER_INPUT: Slot.X,
+    Slot.RESIDUAL_OUT: Slot.RESIDUAL,
+    Slot.POST_OUT: Slot.POST,
+    Slot.COMB_OUT: Slot.COMB,
+}
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The attributes, read at run time. The defaults are DeepSeek V4's."""

@@ -13,20 +13,13 @@ from mhc_export.errors import InputError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.parity.cases import make_inputs
-from mhc_export.spec import OPS, Kind, Op, Recipe, Size, Slot, Spec
+from mhc_export.spec import NEXT_INPUT, OPS, Kind, Op, Recipe, Size, Slot, Spec
 from mhc_export.tensors import to_numpy
 
 _Value = TypeVar("_Value")
 _Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
 _BOUNDARY = Op(Kind.POST_PRE, norm=True)
 _NAMED = {BOUNDARY: (_BOUNDARY,), CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),)}
-# In a chain the sublayers are left out, so each op reads the outputs of the one before.
-_FEEDS = {
-    Slot.LAYER_INPUT: Slot.X,
-    Slot.RESIDUAL_OUT: Slot.RESIDUAL,
-    Slot.POST_OUT: Slot.POST,
-    Slot.COMB_OUT: Slot.COMB,
-}
 
 
 def ops_of(name: str) -> tuple[Op, ...]:
@@ -114,7 +107,7 @@ class Workload(nn.Module):
     ) -> Mapping[Slot, _Value]:
         for index, spec in enumerate(self.specs):
             if index:
-                values = {_FEEDS[slot]: value for slot, value in values.items()}
+                values = {NEXT_INPUT[slot]: value for slot, value in values.items()}
             given = {
                 slot: weight(f"{slot.value}_{index}") if slot.is_parameter else values[slot]
                 for slot in spec.op.inputs

@@ -1,4 +1,4 @@
-"""Calls a library that was built with the plain C interface, plugins/c/mhc.h, on raw addresses."""
+"""Calls our libraries through ctypes: the plain C interface, plugins/c/mhc.h, on raw addresses."""
 
 import ctypes
 import weakref
@@ -22,6 +22,16 @@ _SIGNATURES = {
         [c_void_p, c_int64, POINTER(c_void_p), c_int, c_int, c_void_p, c_void_p],
     ),
 }
+
+
+def ask_library(path: Path, function: str, runtime: str, remedy: str) -> int:
+    """The result of an entry point that only our libraries for `runtime` have."""
+    try:
+        return getattr(ctypes.CDLL(str(path.absolute())), function)()
+    except (OSError, AttributeError) as error:
+        raise InputError(
+            f"{path}: is not an mHC library for {runtime} ({error}). {remedy}"
+        ) from error
 
 
 class NativeLibrary:

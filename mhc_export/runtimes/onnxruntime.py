@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.runtimes import Backend
+from mhc_export.runtimes.native import ask_library
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BF16, _BF16_CODE = "tensor(bfloat16)", 16  # numpy lacks it, so it travels as 16-bit words
@@ -21,7 +22,7 @@ _HUGE_WEIGHT = 512 << 20
 _FAILURES: tuple[type[Exception], ...] = (
     RuntimeError,
     ValueError,
-    *tuple(
+    *(
         value
         for value in vars(ort_errors).values()
         if isinstance(value, type) and issubclass(value, Exception)
@@ -145,12 +146,7 @@ def _built_library(model: Path, backend: Backend) -> Path | None:
 def _check_library(library: Path, backend: Backend) -> None:
     """With another library, a session would quietly run the mHC ops some other way."""
     remedy = f"Build one with `mhc-export kernels --target {backend}`."
-    try:
-        has_cuda = ctypes.CDLL(str(library.absolute())).MhcHasCuda()
-    except (OSError, AttributeError) as error:
-        raise InputError(
-            f"{library}: is not an mHC library for ONNX Runtime ({error}). {remedy}"
-        ) from error
+    has_cuda = ask_library(library, "MhcHasCuda", "ONNX Runtime", remedy)
     if backend is Backend.CUDA and not has_cuda:
         raise InputError(f"{library}: holds no CUDA kernels. {remedy}")
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from mhc_export.codegen import build
-from mhc_export.codegen.kernels import plan_for, specs_in
+from mhc_export.codegen.kernels import plan_for
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.tensorrt import static_library
 from mhc_export.errors import InputError
 from mhc_export.files import staging_dir
-from mhc_export.onnx import files
+from mhc_export.onnx import files, nodes
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.serving import batching
 from mhc_export.serving.config import Settings, config_text, on_gpu
@@ -75,7 +75,7 @@ def package(
     root = _server_path(out, served_from, backend)
 
     onnx, given, plan = files.load(model), profile.parse(shapes), None
-    if backend is not Backend.PORTABLE and specs_in(model):
+    if backend is not Backend.PORTABLE and list(nodes.mhc_nodes(onnx)):
         include = None if tensorrt_include is None else Path(tensorrt_include)
         plan = plan_for(model, Target(backend.value), archs, include)
     served = str(root / folder.name / plan.library_file) if plan else None

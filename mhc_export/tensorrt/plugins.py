@@ -1,6 +1,5 @@
 """Finds or builds a model's plugin library, and loads it into TensorRT."""
 
-import ctypes
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from mhc_export.codegen import build
 from mhc_export.codegen.kernels import library_in
 from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.errors import InputError
+from mhc_export.runtimes.native import ask_library
 from mhc_export.spec import DOMAIN_VERSION, Spec
 
 _REMEDY = "Build one with `mhc-export kernels MODEL.onnx --target tensorrt`."
@@ -35,12 +35,7 @@ def load(registry: Any, library: Path, major: int, specs: Iterable[Spec] = ()) -
     Give it a builder's or a runtime's own registry. A registry refuses a library that repeats one
     of its plugins, so in the global one the libraries of two models could clash.
     """
-    try:
-        built_for = ctypes.CDLL(str(library.absolute())).MhcTensorRtMajor()
-    except (OSError, AttributeError) as error:
-        raise InputError(
-            f"{library}: is not an mHC library for TensorRT ({error}). {_REMEDY}"
-        ) from error
+    built_for = ask_library(library, "MhcTensorRtMajor", "TensorRT", _REMEDY)
     if built_for != major:
         raise InputError(
             f"{library}: was built with the headers of TensorRT {built_for}, and this is TensorRT "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mhc_export import torch_kernels
 from mhc_export.parity.bounds import judge
-from mhc_export.spec import Slot, Spec
+from mhc_export.spec import NEXT_INPUT, Slot, Spec
 from tests.problems import BOUNDARY, FAMILIES, FAULTS, Problem, bits, failures, same_bits
 from tools.gpu.devices import AUTO, Gpu, Tensors
 from tools.gpu.rows import Row, SkipError
@@ -15,12 +15,6 @@ from tools.gpu.rows import Row, SkipError
 _GUARD = 256
 _POISON = 0xFF  # NaN in every dtype
 _PERIOD = 11  # it divides no power of two, so an offset that wraps lands on other values
-_NEXT_INPUT = {
-    Slot.LAYER_INPUT: Slot.X,
-    Slot.RESIDUAL_OUT: Slot.RESIDUAL,
-    Slot.POST_OUT: Slot.POST,
-    Slot.COMB_OUT: Slot.COMB,
-}
 
 
 class _Guards:
@@ -81,7 +75,7 @@ def _replays(device: Gpu, schedule: str, spec: Spec, inputs: Tensors) -> bool:
         fed: dict[Slot, Tensor] = {}
         for _ in range(3):
             last |= device.launch(spec, {**inputs, **fed}, schedule)
-            fed = {_NEXT_INPUT[slot]: tensor for slot, tensor in last.items()}
+            fed = {NEXT_INPUT[slot]: tensor for slot, tensor in last.items()}
             if one_by_one:
                 device.synchronize()
 
