@@ -20,8 +20,9 @@ SM_120 = Device(architecture=120, processors=170, shared_bytes=99 * 1024, larges
     ("size", "device", "tokens", "launches", "grid"),
     [
         (SMALL, HOPPER, 1, 1, [32, 16]),
-        (SMALL, HOPPER, 40, 1, [80, 16]),
-        (SMALL, Device(processors=16), 40, 1, [16, 8]),
+        (SMALL, HOPPER, 40, 1, [128, 16]),  # one wave: 4 pairs of clusters share the 5 tiles
+        (SMALL, Device(processors=16), 40, 1, [16, 16]),
+        (SMALL, Device(processors=16), 136, 1, [16, 8]),
         (SMALL, AMPERE, 9, 2, [9, 1]),
         (SMALL, SM_120, 9, 1, [16, 8]),
         (REAL, SM_120, 2, 2, [2, 1]),

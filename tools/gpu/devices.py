@@ -30,7 +30,7 @@ class Gpu:
     checked_tokens: tuple[int, ...] = (0, 1, 35, 1061)
     timed_sizes: tuple[Size, ...] = (RELEASED[0], RELEASED[1], RELEASED[3])
     # Close together where the schedules take over from each other.
-    timed_tokens: tuple[int, ...] = (1, 4, 32, 33, 128, 256, 257, 768, 2048, 16384)
+    timed_tokens: tuple[int, ...] = (1, 4, 32, 64, 112, 113, 256, 768, 896, 897, 2048, 16384)
     compiled_tokens: tuple[int, ...] = (1, 4, 32, 256, 768, 2048, 16384)
     compiler = "inductor"
 

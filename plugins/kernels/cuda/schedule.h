@@ -1,5 +1,5 @@
 // Which schedule runs a call, and on how large a grid. All tuning is here.
-// The thresholds come from counting bytes and instructions, and have not been timed on a GPU.
+// The thresholds are where the times of tools/gpu-check cross on an H100.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -47,9 +47,9 @@ constexpr Schedule Choose(const Variant& variant, int m, int64_t tokens, bool al
   const auto can_run = [&](Schedule schedule) { return CanRun(schedule, variant, m, capacity); };
   if (!aligned || !can_run(kSplit)) return kScalar;
   const int64_t tiles = CeilDiv(tokens, kTileTokens);
-  if (can_run(kDecode) && 2 * tiles <= capacity.clusters_of_16) return kDecode;
+  if (can_run(kDecode) && tiles <= 2 * capacity.clusters_of_16) return kDecode;
   // With few tiles, the time goes to loading weights, which more blocks do sooner.
-  if (can_run(kPrefill16) && tiles <= 4 * capacity.clusters_of_16) return kPrefill16;
+  if (can_run(kPrefill16) && tiles <= 16 * capacity.clusters_of_16) return kPrefill16;
   // Two launches move 14 H where one moves 10 H, so one pass wins on half of the processors.
   if (can_run(kPrefill8) && 2 * 8 * capacity.clusters_of_8 >= capacity.processors) return kPrefill8;
   if (can_run(kPrefill16) && 2 * 16 * capacity.clusters_of_16 >= capacity.processors) {
