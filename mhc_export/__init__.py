@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING, Any
 from mhc_export.errors import InputError, MhcError, MismatchError, UnavailableError
 
 if TYPE_CHECKING:
-    from mhc_export.benchmark.run import bench
-    from mhc_export.capture.report import inspect
-    from mhc_export.codegen.kernels import kernels
-    from mhc_export.diagnosis.run import diagnose
-    from mhc_export.environment import doctor
-    from mhc_export.load.options import LoadOptions
-    from mhc_export.onnx.export import export
-    from mhc_export.parity.verify import verify
-    from mhc_export.serving import package
-    from mhc_export.tensorrt.engine import engine
-    from mhc_export.torch_kernels import use_kernels
+    from mhc_export.benchmark.bench import bench
+    from mhc_export.commands.doctor import doctor
+    from mhc_export.commands.engine import engine
+    from mhc_export.commands.export import export
+    from mhc_export.commands.inspect import inspect
+    from mhc_export.commands.kernels import kernels
+    from mhc_export.commands.package import package
+    from mhc_export.commands.verify import verify
+    from mhc_export.diagnosis.diagnose import diagnose
+    from mhc_export.options import LoadOptions
+    from mhc_export.runtimes.torch_kernels import use_kernels
 
 _HOMES = {
-    "export": "onnx.export",
-    "inspect": "capture.report",
-    "kernels": "codegen.kernels",
-    "engine": "tensorrt.engine",
-    "verify": "parity.verify",
-    "bench": "benchmark.run",
-    "diagnose": "diagnosis.run",
-    "doctor": "environment",
-    "package": "serving",
-    "LoadOptions": "load.options",
-    "use_kernels": "torch_kernels",
+    "export": "commands.export",
+    "inspect": "commands.inspect",
+    "kernels": "commands.kernels",
+    "engine": "commands.engine",
+    "verify": "commands.verify",
+    "bench": "benchmark.bench",
+    "diagnose": "diagnosis.diagnose",
+    "doctor": "commands.doctor",
+    "package": "commands.package",
+    "LoadOptions": "options",
+    "use_kernels": "runtimes.torch_kernels",
 }
 
 __all__ = [

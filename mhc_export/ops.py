@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mhc_export import reference
 from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, OPS, Op, Recipe, Slot
+from mhc_export.torch_internals.dispatch import OpOverload
 
 # From an op's inputs to its dense outputs, both in the declared order.
 Launcher = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -24,7 +25,7 @@ implementations: dict[str, Prepare] = {}
 _LIBRARY = torch.library.Library(DOMAIN, "DEF")
 
 
-def overload(op: Op) -> torch._ops.OpOverload:
+def overload(op: Op) -> OpOverload:
     return getattr(getattr(torch.ops, DOMAIN), op.torch_name).default
 
 

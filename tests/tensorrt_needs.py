@@ -4,9 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from mhc_export.codegen import cuda
 from mhc_export.errors import UnavailableError
-from mhc_export.tensorrt import bindings, headers
+from mhc_export.tensorrt import bindings
+from mhc_export.toolchain import tensorrt_headers
+from mhc_export.toolchain.gpu import gpu_archs
+from mhc_export.toolchain.nvcc import find_nvcc
 
 ARCH = "sm_89"  # TensorRT-RTX builds for it
 
@@ -21,13 +23,15 @@ def skipping():
 
 def include():
     """Tests download nothing."""
-    return headers.find() or pytest.skip("TensorRT's headers are missing: set TENSORRT_INCLUDE_DIR")
+    return tensorrt_headers.find() or pytest.skip(
+        "TensorRT's headers are missing: set TENSORRT_INCLUDE_DIR"
+    )
 
 
 def plugin_tools():
     """The headers, if the real plugin library can be built."""
     with skipping():
-        cuda.find_nvcc()
+        find_nvcc()
     return include()
 
 
@@ -37,5 +41,5 @@ def rtx():
 
 
 def gpu():
-    if not cuda.gpu_archs():
+    if not gpu_archs():
         pytest.skip("there is no NVIDIA GPU")

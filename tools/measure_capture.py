@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from mhc_export.capture.rewrite import capture
-from tests.capture.helpers import traced
-from tests.capture.spellings import Block, Spelling, build
+from testkit.capturing import traced
+from testkit.spellings import Block, Spelling, build
 
 M, H = 4, 7168
 Light = partial(Block, linear=torch.nn.Identity)  # capture does not read the sublayers

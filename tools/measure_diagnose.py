@@ -9,8 +9,8 @@ from examples.small_model import plain_model
 from examples.train_streams import Model
 from mhc_export.diagnosis.signals import Signals, padding_mask
 from mhc_export.diagnosis.subject import Subject
-from mhc_export.load import LoadOptions
-from tests.models import tiny_hf
+from mhc_export.options import LoadOptions
+from testkit import tiny_hf
 
 SMALL, LARGE = (2, 16), (8, 256)
 CASES = {

@@ -20,7 +20,7 @@ def timed(exporter: str, depth: int) -> tuple[float, float, float]:
 
     from mhc_export import export
     from mhc_export.runtimes import Backend, open_runner
-    from tests.models import tiny_hf
+    from testkit import tiny_hf
 
     # Stock transformers can be traced only with this form of the experts.
     settings = {"experts_implementation": "batched_mm"} if exporter == "stock" else {}

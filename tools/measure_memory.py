@@ -70,10 +70,10 @@ def write_checkpoint(folder: Path, layers: int, experts: int, vocabulary: int) -
 def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], float, float]:
     """The report, and the seconds of the weight phase and of the whole export."""
     from mhc_export import export
-    from mhc_export.load import LoadOptions
-    from mhc_export.onnx import files
+    from mhc_export.onnx import storage
+    from mhc_export.options import LoadOptions
 
-    write, phases = files._write, []
+    write, phases = storage._write, []
 
     def timed(*arguments: object) -> None:
         start = time.perf_counter()
@@ -81,7 +81,7 @@ def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], float,
         phases.append(time.perf_counter() - start)
 
     start = time.perf_counter()
-    with patch.object(files, "_write", timed):
+    with patch.object(storage, "_write", timed):
         report = export(folder, None, out, LoadOptions(only_mhc=only_mhc))
     return list(report.lines()), phases[0], time.perf_counter() - start
 

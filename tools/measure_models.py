@@ -11,7 +11,7 @@ import torch
 from examples.small_model import plain_model
 from mhc_export import export
 from mhc_export.cli.app import run
-from tests.models.tiny_hf import deepseek_v4
+from testkit.tiny_hf import deepseek_v4
 
 SUBLAYERS = {
     "num_attention_heads": 16,

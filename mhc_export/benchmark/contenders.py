@@ -12,19 +12,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mhc_export import ops, torch_kernels
+from mhc_export import ops
 from mhc_export.benchmark import Peer
 from mhc_export.benchmark.timing import Repeat
-from mhc_export.benchmark.whole import open_portable
+from mhc_export.benchmark.whole_file import open_portable
 from mhc_export.benchmark.workload import Workload
-from mhc_export.codegen.common import compiler
 from mhc_export.errors import UnavailableError
+from mhc_export.failures import first_line, quiet
 from mhc_export.files import PLUGINS
-from mhc_export.load.failures import first_line, quiet
-from mhc_export.onnx import files
+from mhc_export.onnx import storage
 from mhc_export.onnx.builder import OPSET
-from mhc_export.runtimes import Backend, Runner, open_runner
+from mhc_export.runtimes import Backend, Runner, open_runner, torch_kernels
 from mhc_export.tensors import to_numpy
+from mhc_export.toolchain.cxx import compiler
+from mhc_export.torch_internals.modules import compile_error
 
 Prepare = Callable[[Mapping[str, Tensor]], Repeat]
 
@@ -68,7 +69,7 @@ class Contenders:
                 return self._fma()
 
     def _saved(self) -> Path:
-        files.save(self.workload.onnx(), self.scratch / "ours.onnx")
+        storage.save(self.workload.onnx(), self.scratch / "ours.onnx")
         return self.scratch / "ours.onnx"
 
     def _stock(self) -> Prepare:
@@ -116,7 +117,7 @@ class Contenders:
         try:
             with quiet():
                 repeat(1)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except compile_error() as error:
             raise UnavailableError(f"torch.compile failed: {first_line(error)}") from error
         return repeat
 

@@ -6,7 +6,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from mhc_export.benchmark.report import BenchReport
+from mhc_export.benchmark.bench_report import BenchReport
 from mhc_export.errors import InputError
 from mhc_export.files import atomic_file
 

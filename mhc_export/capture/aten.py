@@ -7,6 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from mhc_export.torch_internals.dispatch import OpOverload, schema_of
+
 CASTS = frozenset({"to", "_to_copy", "type_as"})
 # These keep the elements in row-major order.
 RESHAPES = CASTS | {
@@ -47,9 +49,9 @@ FILLS: dict[str, Any] = {
 
 @cache
 def _name(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
-        namespace, _, word = target._schema.name.partition("::")
-        return word.removesuffix("_") if namespace == "aten" else target._schema.name
+    if isinstance(target, OpOverload):
+        namespace, _, word = schema_of(target).name.partition("::")
+        return word.removesuffix("_") if namespace == "aten" else schema_of(target).name
     return getattr(target, "__name__", "")
 
 
@@ -59,13 +61,13 @@ def name(node: Node) -> str:
 
 
 @cache
-def _parameters(target: torch._ops.OpOverload) -> tuple[tuple[str, Any], ...]:
-    return tuple((a.name, a.default_value) for a in target._schema.arguments)
+def _parameters(target: OpOverload) -> tuple[tuple[str, Any], ...]:
+    return tuple((a.name, a.default_value) for a in schema_of(target).arguments)
 
 
 def arguments(node: Node) -> dict[str, Any]:
     """The node's arguments by their names in the schema, with defaults; `self` is `input`."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return dict(zip(("input", "index"), node.args, strict=False))
     parameters = _parameters(node.target)
     given = dict(parameters) | dict(zip((p for p, _ in parameters), node.args, strict=False))
@@ -74,7 +76,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 @cache
 def _mutable(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return isinstance(target, OpOverload) and schema_of(target).is_mutable
 
 
 def mutates(node: Node) -> bool:
@@ -111,11 +113,11 @@ def aliased_inputs(node: Node) -> list[Node]:
     if name(node) in ("getitem", "dropout"):
         first = node.all_input_nodes[0]
         return [first] if name(node) == "dropout" or aliased_inputs(first) else []
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return []
     found: list[Node] = []
     for declared, given in zip(
-        node.target._schema.arguments, arguments(node).values(), strict=True
+        schema_of(node.target).arguments, arguments(node).values(), strict=True
     ):
         if declared.alias_info is not None:
             map_arg(given, found.append)  # type: ignore[arg-type]

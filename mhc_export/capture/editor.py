@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Graph, Node
@@ -18,6 +17,8 @@ from mhc_export.capture.match import Constant, Match
 from mhc_export.capture.tidy import size_providers
 from mhc_export.spec import Slot
 from mhc_export.tensors import TORCH_DTYPES
+from mhc_export.torch_internals.dispatch import HigherOrderOperator
+from mhc_export.torch_internals.symbolic import detect_fake_mode
 
 _ATEN = torch.ops.aten
 MODULE = "mhc_module"  # the key, in an op's `meta`, of the module that it came from
@@ -223,4 +224,4 @@ def _has_effect(node: Node) -> bool:
     """Whether a node must stay with no users: asserts, writes, and calls of subgraphs."""
     if node.op == "get_attr":
         return False
-    return node.is_impure() or isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.is_impure() or isinstance(node.target, HigherOrderOperator)

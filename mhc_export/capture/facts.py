@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from mhc_export.capture import aten
 from mhc_export.spec import MAX_STREAMS
+from mhc_export.torch_internals.dispatch import OpOverload
 
 
 class Facts:
@@ -125,6 +126,6 @@ def _is_pure(node: Node) -> bool:
     if aten.name(node) == "dropout":
         return not aten.arguments(node)["train"]
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
     return not aten.mutates(node) and torch.Tag.nondeterministic_seeded not in target.tags

@@ -18,6 +18,7 @@ from mhc_export.capture.search import search
 from mhc_export.capture.tidy import tidied_graph
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.progress import step
+from mhc_export.torch_internals.dispatch import rename_node
 
 
 def capture(program: ExportedProgram) -> Captured:
@@ -67,7 +68,7 @@ def _capture(program: ExportedProgram) -> Captured | None:
 
     sites = []
     for index, node in enumerate(node for node in graph.nodes if node.target in OP_OF_TARGET):
-        node._rename(f"mhc_{index}")
+        rename_node(node, f"mhc_{index}")
         sites.append(Site(node.name, node.meta[MODULE], spec_of(node)))
     return Captured(editor.finish(), tuple(sites), near_misses)
 

@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.assembly import IncompleteError, match_mean, match_site
 from mhc_export.capture.bilinear import find_sums
 from mhc_export.capture.candidates import candidates
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.match import Match
 from mhc_export.capture.reading import OTHER_OPERATOR, Reading, read_streams
-from mhc_export.capture.sites import IncompleteError, match_mean, match_site
 from mhc_export.errors import InputError
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.spec import MAX_STREAMS, Slot

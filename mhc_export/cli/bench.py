@@ -12,7 +12,7 @@ from mhc_export.runtimes import Backend
 from mhc_export.spec import DType
 
 if TYPE_CHECKING:
-    from mhc_export.benchmark.report import BenchReport, Cell
+    from mhc_export.benchmark.bench_report import BenchReport, Cell
 
 
 def command(
@@ -63,7 +63,7 @@ def command(
 
     -M, -H, --dtype, --op, -T, --peer and --axis can be repeated.
     """
-    from mhc_export.benchmark.run import bench
+    from mhc_export.benchmark.bench import bench
 
     if plot:
         from mhc_export.benchmark.plot import check_target

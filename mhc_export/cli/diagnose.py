@@ -6,7 +6,7 @@ import typer
 from mhc_export.cli.model_options import with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.diagnosis.settings import Ablations, Settings
-from mhc_export.load import LoadOptions
+from mhc_export.options import LoadOptions
 
 
 @with_model_options

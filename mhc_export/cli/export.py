@@ -5,7 +5,7 @@ import typer
 
 from mhc_export.cli.model_options import ModelArgument, with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
-from mhc_export.load import LoadOptions
+from mhc_export.options import LoadOptions
 
 
 @with_model_options

@@ -5,10 +5,10 @@ import typer
 from mhc_export.cli.model_options import ModelArgument, with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.errors import InputError
-from mhc_export.load import LoadOptions
+from mhc_export.options import LoadOptions
 
 if TYPE_CHECKING:
-    from mhc_export.capture.report import InspectReport
+    from mhc_export.commands.inspect import InspectReport
 
 
 @with_model_options

@@ -32,7 +32,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Generate kernels as a stand-alone CMake project, and build them."""
-    from mhc_export.codegen.kernels import kernels
+    from mhc_export.commands.kernels import kernels
 
     report = kernels(
         model,

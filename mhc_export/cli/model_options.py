@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mhc_export.load.options import LoadOptions
+from mhc_export.options import LoadOptions
 from mhc_export.spec import DType
 
 ModelArgument = Annotated[

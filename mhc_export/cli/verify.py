@@ -6,12 +6,12 @@ import typer
 from mhc_export.cli.model_options import ModelArgument, with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.errors import MismatchError
-from mhc_export.load import LoadOptions
+from mhc_export.options import LoadOptions
 from mhc_export.runtimes import Backend
 
 if TYPE_CHECKING:
-    from mhc_export.parity.sites import SiteCheck
-    from mhc_export.parity.verify import VerifyReport
+    from mhc_export.commands.verify import VerifyReport
+    from mhc_export.parity.site_checks import SiteCheck
 
 _TITLES = {
     Backend.PORTABLE: "ONNX Runtime, portable",

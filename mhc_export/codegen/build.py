@@ -6,11 +6,8 @@ whatever is found in the cache is whole, whoever else is building and whenever t
 
 import hashlib
 import os
-import shutil
 import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mhc_export.codegen.plan import Part, Plan
@@ -18,6 +15,7 @@ from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import UnavailableError
 from mhc_export.files import cache_dir
 from mhc_export.progress import log, step
+from mhc_export.toolchain.cache import cache_entry
 
 _SHOWN_LINES = 40
 
@@ -50,28 +48,6 @@ def build(plan: Plan, parts: Sequence[Part], project: Mapping[str, bytes]) -> Pa
                 os.fsync(file.fileno())
             result.replace(built)
     return built
-
-
-@contextmanager
-def cache_entry(entry: Path) -> Iterator[Path]:
-    """The sole right to make `entry`, and a scratch folder beside it."""
-    from filelock import FileLock
-
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.parent / "lock"):
-            for abandoned in entry.parent.glob("scratch-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            # A new name each time: the compilers of a killed build may still be writing.
-            with tempfile.TemporaryDirectory(
-                prefix="scratch-", dir=entry.parent, ignore_cleanup_errors=True
-            ) as scratch:
-                yield Path(scratch)
-    except OSError as error:
-        raise UnavailableError(
-            f"{entry.parent}: the cache cannot be written: {error.strerror or error}. "
-            "Set MHC_EXPORT_CACHE to a writable folder with free space."
-        ) from error
 
 
 def _cmake(source: Path, defines: Mapping[str, str]) -> None:

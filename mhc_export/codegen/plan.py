@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mhc_export.errors import InputError
 from mhc_export.spec import OPS, Op, Size
+from mhc_export.toolchain import Toolchain
 
 MAX_SIZES = 64
 
@@ -36,7 +37,7 @@ class Plan:
 
     @property
     def part_names(self) -> tuple[str, ...]:
-        """The modules of this package whose `part(plan)` make up the library."""
+        """The modules of `codegen.parts` whose `part(plan)` make up the library."""
         if self.target is Target.TENSORRT:
             return ("common", "cuda", "tensorrt")
         devices = ("cpu", "cuda") if self.target is Target.CUDA else ("cpu",)
@@ -54,14 +55,6 @@ class Plan:
 def distinct(sizes: Iterable[Size]) -> tuple[Size, ...]:
     """Sizes in one order, so that equal sets share a cached library."""
     return tuple(sorted(set(sizes)))
-
-
-@dataclass(frozen=True)
-class Toolchain:
-    """What a part needs from this machine. All of it goes into the cache key."""
-
-    defines: Mapping[str, str] = field(default_factory=dict)  # given to CMake as -DNAME=value
-    identity: str = ""  # such as a compiler's version
 
 
 @dataclass(frozen=True)

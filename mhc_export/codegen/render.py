@@ -14,7 +14,7 @@ _SOURCE_SUFFIXES = (".h", ".cc", ".cu", ".cuh")
 
 
 def parts_of(plan: Plan) -> list[Part]:
-    return [import_module(f"{__package__}.{name}").part(plan) for name in plan.part_names]
+    return [import_module(f"{__package__}.parts.{name}").part(plan) for name in plan.part_names]
 
 
 def render(plan: Plan, parts: Sequence[Part]) -> dict[str, bytes]:

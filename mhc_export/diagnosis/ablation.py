@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mhc_export.diagnosis.readings import UNCHANGED, Change, Runner
 from mhc_export.diagnosis.report import Ablation, SiteSignals
 from mhc_export.diagnosis.settings import Ablations, Settings
 from mhc_export.diagnosis.signals import kept_tokens, number
-from mhc_export.diagnosis.sites import UNCHANGED, Change, Runner
 from mhc_export.errors import InputError
-from mhc_export.load.failures import describe
+from mhc_export.failures import describe
 from mhc_export.progress import step
 
 _CHUNK = 1 << 22  # elements of the output that are compared at a time, in fp64

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mhc_export.diagnosis.sites import UNCHANGED, Change, Names, Reader, Reading, read_mhc
-from mhc_export.load.loaded import Loaded
+from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, Reading, read_mhc
 from mhc_export.nn.modules import HyperConnection, HyperHead
 from mhc_export.nn.static import GatedFusion, StaticMix
 from mhc_export.spec import Slot
+from mhc_export.trace.loaded import Loaded
 
 
 def holds(model: nn.Module, *classes: type) -> bool:

@@ -4,23 +4,23 @@ from typing import Any
 
 from torch import nn
 
+from mhc_export.checkpoint.wrappers import unwrapped
 from mhc_export.diagnosis import hooks
 from mhc_export.diagnosis.report import SiteSignals
 from mhc_export.diagnosis.signals import Signals, padding_mask
 from mhc_export.errors import InputError
-from mhc_export.load.examples import bind
-from mhc_export.load.loaded import inference
-from mhc_export.load.trees import flat_name, map_tensors, tensors_in
-from mhc_export.load.wrappers import unwrapped
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.nn.static import StaticMix
+from mhc_export.trace.examples import bind
+from mhc_export.trace.loaded import inference
+from mhc_export.trees import flat_name, map_tensors, tensors_in
 
 
 def live_signals(model: nn.Module, inputs: Any) -> tuple[SiteSignals, ...]:
     """Our own modules are read where they are. Other mHC is traced, as `diagnose` does."""
     model = unwrapped(model)
     if not hooks.holds(model, StaticMix, HyperConnection):
-        from mhc_export.diagnosis.run import diagnose
+        from mhc_export.diagnosis.diagnose import diagnose
 
         return diagnose(model, inputs, ablations="none").sites
     call, signals = bind(model, inputs), Signals()

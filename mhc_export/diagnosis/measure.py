@@ -10,7 +10,7 @@ from mhc_export.diagnosis.settings import Settings
 from mhc_export.diagnosis.signals import Signals, padding_mask
 from mhc_export.diagnosis.subject import Subject
 from mhc_export.errors import InputError, MhcError
-from mhc_export.load.failures import describe
+from mhc_export.failures import describe
 from mhc_export.progress import step
 
 _ORIGINS = {

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mhc_export.diagnosis import formulas
+from mhc_export.diagnosis import token_signals
+from mhc_export.diagnosis.readings import Reading
 from mhc_export.diagnosis.report import SiteSignals
-from mhc_export.diagnosis.sites import Reading
 
 _CHUNK = 1 << 20  # elements of the streams that are widened at a time
 # Copies stay this close, relative to their peak, through many mixes that treat them alike.
@@ -91,16 +91,16 @@ class _Totals:
         self.tokens += count
         self.differ = self.differ or _differ(streams, keep)
 
-        values = formulas.likeness(products, centred)
+        values = token_signals.likeness(products, centred)
         for name, gate in (("pre_entropy", reading.pre), ("post_entropy", reading.post)):
             if gate is not None:
-                values[name] = formulas.entropy(_by_token(gate, m))
+                values[name] = token_signals.entropy(_by_token(gate, m))
         if reading.comb is not None:
             comb = _by_token(reading.comb, m, m)
-            values |= formulas.distances(comb)
+            values |= token_signals.distances(comb)
         if reading.sinkhorn:
             first, form, recipe = reading.sinkhorn
-            for rounds, early in formulas.shortened(_by_token(first, m, m), form, recipe):
+            for rounds, early in token_signals.shortened(_by_token(first, m, m), form, recipe):
                 self.errors[rounds] = abs(early - comb).max(initial=self.errors[rounds], where=keep)
         for name, value in values.items():
             same = value.shape[-1] == 1  # a static matrix serves every token

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from mhc_export.capture.rewrite import capture
 from mhc_export.diagnosis import hooks
-from mhc_export.diagnosis.graph import GraphRunner
-from mhc_export.diagnosis.sites import Runner
+from mhc_export.diagnosis.graph_runner import GraphRunner
+from mhc_export.diagnosis.readings import Runner
 from mhc_export.errors import InputError
-from mhc_export.load import Loaded, LoadOptions, Model, Traced, load, shapes
-from mhc_export.load.loaded import named_sizes
-from mhc_export.load.specs import InputSpec
-from mhc_export.load.tracing import trace_loaded
-from mhc_export.load.trees import flat_name, output_names, tensors_in
+from mhc_export.loading import Model, load
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.nn.static import StaticMix
+from mhc_export.options import LoadOptions
+from mhc_export.trace import shapes
+from mhc_export.trace.input_specs import InputSpec
+from mhc_export.trace.loaded import Loaded, named_sizes
+from mhc_export.trace.tracing import Traced, trace_loaded
+from mhc_export.trees import flat_name, output_names, tensors_in
 
 Batch = tuple[Tensor, ...]
 

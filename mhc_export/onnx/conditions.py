@@ -6,10 +6,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
-from mhc_export.load import Traced
-from mhc_export.load.shapes import expression, input_values
+from mhc_export.torch_internals.symbolic import FloorDiv
+from mhc_export.trace.shapes import expression, input_values
+from mhc_export.trace.tracing import Traced
 
 
 @dataclass(frozen=True)

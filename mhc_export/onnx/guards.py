@@ -11,11 +11,11 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from mhc_export.load.options import Range
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.conditions import symbol
 from mhc_export.onnx.limits import Limits
 from mhc_export.onnx.ranges import MARK
+from mhc_export.options import Range
 from mhc_export.progress import log
 
 _INT, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT

@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from mhc_export.load.options import Range
-from mhc_export.load.shapes import excluded_size
 from mhc_export.onnx.conditions import Conditions, symbol
+from mhc_export.options import Range
+from mhc_export.torch_internals.symbolic import ValueRanges, bound_sympy, int_oo
+from mhc_export.trace.shapes import excluded_size
 
 Point = tuple[str, int]  # an axis at one size
 

@@ -4,8 +4,9 @@ import operator
 from collections.abc import Iterator
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
+
+from mhc_export.torch_internals.dispatch import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -14,7 +15,7 @@ _UNDECLARED_VIEWS = (aten.type_as, aten.einsum, aten._unsafe_view, aten.sum_to_s
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def remove_mutation(graph: Graph) -> Node | None:
@@ -36,7 +37,7 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
     packet = getattr(aten, name.replace("__i", "__") if name.startswith("__i") else name[:-1], None)
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in schema_of(overload).arguments]
 
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next((pure for pure in overloads if signature(pure) == signature(op)), None)
@@ -57,7 +58,7 @@ def _viewed(node: Node) -> Node | None:
     op = node.target
     if isinstance(op, OpOverload):
         shares = (
-            any(result.alias_info for result in op._schema.returns)
+            any(result.alias_info for result in schema_of(op).returns)
             or torch.Tag.maybe_aliasing_or_mutating in op.tags
             or op.overloadpacket in _UNDECLARED_VIEWS
         )

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.load.options import LoadOptions
+from mhc_export.options import LoadOptions
 from mhc_export.spec import DType
 
 KEY = "mhc_export.options"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.load.options import Range
+from mhc_export.options import Range
 
 KEY = "mhc_export.ranges"
 # Starts the name of each node that fails on sizes which the file is not valid for.

@@ -10,19 +10,23 @@ from onnx_ir.tensor_adapters import TorchTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
-from torch.onnx._internal.exporter import _core, _errors, _ir_passes
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from mhc_export.capture.result import Captured, Site
+from mhc_export.checkpoint.deferred import pieces
 from mhc_export.errors import InputError
-from mhc_export.load.failures import first_line, quiet
-from mhc_export.load.hf.deferred import pieces
-from mhc_export.onnx.aten import lowered
+from mhc_export.failures import first_line, quiet
 from mhc_export.onnx.attention import attention
 from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.onnx.lowering import lowered
 from mhc_export.onnx.nodes import make_node
 from mhc_export.onnx.precision import exact_scalars
 from mhc_export.ops import OP_OF_TARGET, overload
+from mhc_export.torch_internals.exporter import (
+    ConversionError,
+    ONNXRegistry,
+    add_opset_imports,
+    translate_graph,
+)
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
 _OWN: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
@@ -52,11 +56,11 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     try:
         with quiet(), exact_scalars(model):
             _translate_module(module, model.graph, model, registry)
-    except _errors.ConversionError as error:
+    except ConversionError as error:
         raise InputError(
             f"cannot be written in ONNX: {first_line(error)}. Rewrite that step with other ops."
         ) from error
-    _ir_passes.add_opset_imports(model)
+    add_opset_imports(model)
     _bind(model.graph, program)
     return model
 
@@ -97,14 +101,7 @@ def _translate_module(
         function = ir.Function(_SUBGRAPH_DOMAIN, f"{graph.name}_{name}", graph=body, attributes=[])
         owned[name] = model.functions[function.identifier()] = function
         _translate_module(child, function, model, registry)  # type: ignore[arg-type]
-    _core._translate_fx_graph(
-        module.graph,
-        model,
-        graph_like=graph,
-        owned_graphs=owned,
-        lower="at_conversion",
-        registry=registry,
-    )
+    translate_graph(module.graph, graph, model, owned, registry)
 
 
 def _bind(graph: ir.Graph, program: ExportedProgram) -> None:

@@ -10,12 +10,12 @@ from torch.fx import Node
 from mhc_export.capture.observe import run_observed
 from mhc_export.capture.result import Captured
 from mhc_export.errors import MhcError
-from mhc_export.load import Traced
-from mhc_export.onnx import files, precision
-from mhc_export.parity.sites import paired
+from mhc_export.onnx import precision, storage
+from mhc_export.parity.site_checks import paired
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import Slot, Spec
 from mhc_export.tensors import to_numpy, to_torch
+from mhc_export.trace.tracing import Traced
 
 # Shares of a tensor's largest value. They only place a failure that another check has found.
 _FP32_DRIFT, _NARROW_DRIFT = 1e-3, 5e-2
@@ -23,7 +23,7 @@ _FP32_DRIFT, _NARROW_DRIFT = 1e-3, 5e-2
 
 def first_drift(traced: Traced, captured: Captured, path: Path) -> tuple[str, str] | None:
     """The first site that gets other inputs than in PyTorch, and how; None if none is found."""
-    model = files.load(path)
+    model = storage.load(path)
     narrow = precision.narrow_types(model)
     if narrow:
         precision.widen(model, keep_mhc=False)
@@ -35,7 +35,7 @@ def first_drift(traced: Traced, captured: Captured, path: Path) -> tuple[str, st
                 model.graph.outputs.append(shown)
     feeds = (t.float() if narrow and t.is_floating_point() else t for t in traced.example)
     try:
-        with files.variant(model, path) as opened:
+        with storage.variant(model, path) as opened:
             runner = open_runner(opened, Backend.PORTABLE, lean=True)
             got = runner.run(dict(zip(traced.input_names, map(to_numpy, feeds), strict=True)))
     except MhcError:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_export.load import Traced
-from mhc_export.load.failures import quiet
-from mhc_export.load.programs import runnable
+from mhc_export.failures import quiet
 from mhc_export.parity.reruns import TieBreak, Widened, at_least_fp32, typical_size
 from mhc_export.progress import log
+from mhc_export.trace.programs import runnable
+from mhc_export.trace.tracing import Traced
 
 FP32_TOLERANCE = 1e-4
 _NARROW_STEPS = 2  # the tolerance of a 16-bit model, in rounding steps of its dtype

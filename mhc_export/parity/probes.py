@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from mhc_export.load import Range, Traced
-from mhc_export.load.loaded import named_sizes
 from mhc_export.onnx.conditions import Conditions, conditions_of
 from mhc_export.onnx.limits import Point, doubtful, limits
+from mhc_export.options import Range
+from mhc_export.trace.loaded import named_sizes
+from mhc_export.trace.tracing import Traced
 
 _SHORT = (2, 5, 3, 7)  # by axis, so that they differ
 _LONG = 131  # odd, and past two chunks of 64 tokens

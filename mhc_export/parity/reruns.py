@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from mhc_export.onnx.streaming import BLOCK
+from mhc_export.torch_internals.dispatch import (
+    TorchDispatchMode,
+    can_decompose,
+    schema_of,
+    tree_map,
+)
 
 aten = torch.ops.aten
 
@@ -24,7 +28,7 @@ class Widened(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._can_decompose():
+        if can_decompose(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view:
@@ -33,7 +37,7 @@ class Widened(TorchDispatchMode):
             return self.widen(func(*args, **kwargs))
         if func in (aten.mm.default, aten.addmm.default) and args[-1].numel() > BLOCK:
             return self.product_in_blocks(*args, **kwargs)
-        written = args[:1] if func._schema.is_mutable else ()
+        written = args[:1] if schema_of(func).is_mutable else ()
         args, kwargs = tree_map(self.widen, (args[len(written) :], kwargs))
         return self.widen(func(*written, *args, **kwargs))
 
@@ -69,7 +73,7 @@ class TieBreak(TorchDispatchMode):
         )
         if not chooses or not args[0].ndim or not args[0].numel():
             return result
-        schema = func._schema.arguments
+        schema = schema_of(func).arguments
         given = {a.name: a.default_value for a in schema}
         given |= dict(zip((a.name for a in schema), args, strict=False)) | (kwargs or {})
         scores, axis = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])

@@ -10,9 +10,8 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.load import Traced
-from mhc_export.load.failures import describe
-from mhc_export.onnx import files, precision, ranges
+from mhc_export.failures import describe
+from mhc_export.onnx import precision, ranges, storage
 from mhc_export.onnx.limits import Point
 from mhc_export.onnx.streaming import stream_weights
 from mhc_export.parity.oracle import Oracle, Outcome, OutputCheck
@@ -20,6 +19,7 @@ from mhc_export.parity.probes import Sizes, probe_sizes
 from mhc_export.progress import step
 from mhc_export.runtimes import Backend, Runner, open_runner
 from mhc_export.tensors import to_numpy, to_torch
+from mhc_export.trace.tracing import Traced
 
 _DRAWS = 3  # of inputs for one size, while ties leave the comparison undecided
 
@@ -67,7 +67,7 @@ def check_whole(
 
     `added` holds the sizes beyond the trace that the file accepts, where that is known.
     """
-    model = files.load(path)
+    model = storage.load(path)
     _check_interface(traced, model, path)
     narrow = {to_torch_dtype(dtype) for dtype in precision.narrow_types(model)}
     all_sizes = probe_sizes(traced, ranges.read(model), added)
@@ -106,7 +106,7 @@ def _open(
 ) -> tuple[Runner, bool]:
     """A runner, and whether `model` had to be widened for it."""
     on_cpu = backend in (Backend.PORTABLE, Backend.CPU)
-    lean = files.weight_bytes(model) > files.INLINE_LIMIT
+    lean = storage.weight_bytes(model) > storage.INLINE_LIMIT
     # The CPU provider has no bf16 arithmetic, and computes most of fp16 in fp32 anyway.
     widened = on_cpu and bool(precision.narrow_types(model))
     if on_cpu and lean:
@@ -114,7 +114,7 @@ def _open(
     if widened:
         precision.widen(model, keep_mhc=backend is Backend.CPU)
     if widened or (on_cpu and lean):
-        path = stack.enter_context(files.variant(model, path))
+        path = stack.enter_context(storage.variant(model, path))
     return open_runner(path, backend, library, lean=lean), widened
 
 

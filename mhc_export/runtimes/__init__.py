@@ -40,9 +40,9 @@ def open_runner(
     ops in their dtype.
     """
     if backend is Backend.TENSORRT:
-        from mhc_export.runtimes.tensorrt import TensorRtRunner
+        from mhc_export.runtimes.tensorrt_runner import TensorRtRunner
 
         return TensorRtRunner(model, library)
-    from mhc_export.runtimes.onnxruntime import OrtRunner
+    from mhc_export.runtimes.ort_runner import OrtRunner
 
     return OrtRunner(model, backend, library, threads, lean)

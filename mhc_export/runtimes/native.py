@@ -24,16 +24,6 @@ _SIGNATURES = {
 }
 
 
-def ask_library(path: Path, function: str, runtime: str, remedy: str) -> int:
-    """The result of an entry point that only our libraries for `runtime` have."""
-    try:
-        return getattr(ctypes.CDLL(str(path.absolute())), function)()
-    except (OSError, AttributeError) as error:
-        raise InputError(
-            f"{path}: is not an mHC library for {runtime} ({error}). {remedy}"
-        ) from error
-
-
 class NativeLibrary:
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,5 +1,1 @@
-"""Model repositories for Triton Inference Server."""
-
-from mhc_export.serving.repository import PackageReport, package
-
-__all__ = ["PackageReport", "package"]
+"""Settings for serving a model with Triton Inference Server."""

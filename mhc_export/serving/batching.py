@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from mhc_export.errors import InputError
 from mhc_export.onnx import ranges
-from mhc_export.serving.config import interface
+from mhc_export.serving.pbtxt import interface
 from mhc_export.tensorrt.profile import BATCH, Span
 
 _DEFAULT = 8

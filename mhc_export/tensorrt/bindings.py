@@ -7,10 +7,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from mhc_export.codegen.cuda import OLDEST_ARCH, gpu_archs
 from mhc_export.errors import UnavailableError
 from mhc_export.progress import log
-from mhc_export.tensorrt.headers import OLDEST_MAJOR
+from mhc_export.toolchain.gpu import OLDEST_ARCH, gpu_archs
+from mhc_export.toolchain.tensorrt_headers import OLDEST_MAJOR
 
 _SHOWN_ERRORS = 4
 

@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from mhc_export.errors import InputError
 from mhc_export.files import atomic_file
-from mhc_export.onnx import files, nodes
+from mhc_export.onnx import nodes, storage
 from mhc_export.spec import DOMAIN
 from mhc_export.tensorrt.scatters import rewrite_scatters
 
@@ -20,7 +20,7 @@ _MARK, _FORMAT = "mhc_export.tensorrt", "1"
 
 def load(path: Path, portable: bool = False) -> ir.Model:
     """Its mHC nodes are left for plugins. If `portable`, their bodies take their place."""
-    model = files.load(path)
+    model = storage.load(path)
     try:
         for node in nodes.mhc_nodes(model):
             nodes.spec_of(node)
@@ -45,7 +45,7 @@ def write_copy(path: Path, folder: Path) -> Path:
     lies beside it, as parsers look nowhere else.
     """
     model = load(path)
-    target = (path.parent if files.data_files(path) else folder) / f"{path.stem}.trt.onnx"
+    target = (path.parent if storage.data_files(path) else folder) / f"{path.stem}.trt.onnx"
     if target.exists() and not _is_copy(target):
         raise InputError(
             f"{target}: would be replaced, but mhc-export did not write it. Move it away."

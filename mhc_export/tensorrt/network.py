@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.onnx import files, nodes
+from mhc_export.onnx import nodes, storage
 from mhc_export.progress import step
 from mhc_export.tensorrt import plugins
 from mhc_export.tensorrt.bindings import Bindings, Edition
-from mhc_export.tensorrt.monitor import monitored
+from mhc_export.tensorrt.build_progress import monitored
 from mhc_export.tensorrt.timings import timing_cache
 
 _SHOWN_NODES = 8
@@ -36,7 +36,7 @@ class Network:
         )
         self._parser = trt.OnnxParser(self._network, logger)  # it owns the weights
         bindings.take_errors()
-        with step("Parsing the graph"), files.variant(model, path) as file:
+        with step("Parsing the graph"), storage.variant(model, path) as file:
             if not self._parser.parse_from_file(str(file.absolute())):
                 raise InputError(self._parser_errors())
         self._require_plugin_layers(sites)

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mhc_export.codegen import build
-from mhc_export.codegen.kernels import library_in
+from mhc_export.codegen.libraries import ask_library, library_in
 from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.errors import InputError
-from mhc_export.runtimes.native import ask_library
 from mhc_export.spec import DOMAIN_VERSION, Spec
 
 _REMEDY = "Build one with `mhc-export kernels MODEL.onnx --target tensorrt`."

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mhc_export.codegen.cuda import gpu_archs
 from mhc_export.errors import InputError
 from mhc_export.files import atomic_file, cache_dir
 from mhc_export.progress import log
 from mhc_export.tensorrt.bindings import Bindings, Edition
+from mhc_export.toolchain.gpu import gpu_archs
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
-from mhc_export.onnx import files
+from mhc_export.onnx import storage
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Size
 
@@ -19,7 +19,7 @@ OPS = ["bench", "-M", "2", "-H", "24", *QUICK]
 @pytest.fixture
 def chain(tmp_path):
     workload = Workload("chain", SIZE)
-    files.save(workload.onnx(), tmp_path / "chain.onnx")
+    storage.save(workload.onnx(), tmp_path / "chain.onnx")
     return workload, tmp_path / "chain.onnx"
 
 

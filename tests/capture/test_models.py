@@ -7,8 +7,8 @@ from torch import nn
 from examples.small_model import hc_post, plain_model
 from mhc_export.capture.rewrite import capture
 from mhc_export.errors import InputError
-from tests.capture import spellings as sp
-from tests.capture.helpers import assert_equal_outputs, captured_exactly, names, traced
+from testkit import spellings as sp
+from testkit.capturing import assert_equal_outputs, captured_exactly, names, traced
 
 PLAIN = sp.Spelling()
 WHOLE = ["MhcPreNorm", "MhcPostPreNorm", "MhcPostHead"]

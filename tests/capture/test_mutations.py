@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from examples.small_model import hc_post, hc_pre
 from mhc_export.capture.rewrite import capture
-from tests.capture import spellings as sp
-from tests.capture.helpers import assert_equal_outputs, captured_exactly, names, traced
+from testkit import spellings as sp
+from testkit.capturing import assert_equal_outputs, captured_exactly, names, traced
 
 aten = torch.ops.aten
 

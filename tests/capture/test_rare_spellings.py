@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import einsum, rearrange, reduce
 from torch import nn
 
-from tests.capture.helpers import captured_exactly, names
+from testkit.capturing import captured_exactly, names
 
 M, H, EPS = 4, 12, 1e-4
 

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.capture import spellings as sp
-from tests.capture.helpers import captured_exactly
+from testkit import spellings as sp
+from testkit.capturing import captured_exactly
 
 
 @given(

@@ -12,11 +12,11 @@ from pytest import approx
 from examples import small_model
 from mhc_export import diagnose
 from mhc_export.cli.app import run
-from mhc_export.diagnosis.run import training_steps
+from mhc_export.diagnosis.diagnose import training_steps
 from mhc_export.errors import InputError
-from mhc_export.load import LoadOptions
+from mhc_export.options import LoadOptions
+from testkit import tiny_hf
 from tests.diagnosis import built
-from tests.models import tiny_hf
 
 CODE = ["--code", built.__file__]
 

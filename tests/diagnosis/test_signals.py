@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from mhc_export import reference
+from mhc_export.diagnosis.readings import Reading, read_mhc
 from mhc_export.diagnosis.report import SiteSignals, first_collapsed
 from mhc_export.diagnosis.signals import Signals
-from mhc_export.diagnosis.sites import Reading, read_mhc
 from mhc_export.parity.cases import DISTINCT_RECIPE, make_inputs
 from mhc_export.spec import SINKHORN, DType, Kind, Op, Size, Slot, Spec
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mhc_export import torch_kernels
 from mhc_export.parity.bounds import judge
+from mhc_export.runtimes import torch_kernels
 from mhc_export.spec import NEXT_INPUT, Slot, Spec
-from tests.problems import BOUNDARY, FAMILIES, FAULTS, Problem, bits, failures, same_bits
+from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, bits, failures, same_bits
 from tools.gpu.devices import AUTO, Gpu, Tensors
 from tools.gpu.rows import Row, SkipError
 
@@ -132,10 +132,10 @@ def tensorrt_plugins(device: Gpu) -> Iterator[Row]:
     if device.name != "cuda":
         raise SkipError("it needs a GPU")
     try:
-        from mhc_export.tensorrt import headers
-        from tests.tensorrt_plugin.life_cycle import check_on_gpu
+        from mhc_export.toolchain import tensorrt_headers
+        from testkit.tensorrt.life_cycle import check_on_gpu
 
-        if not headers.find():
+        if not tensorrt_headers.find():
             raise SkipError("TensorRT's headers were not found: set TENSORRT_INCLUDE_DIR")
         runs, faults = check_on_gpu()
     except ModuleNotFoundError as error:

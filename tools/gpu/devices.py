@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from mhc_export import ops
-from mhc_export.codegen.cuda import OLDEST_ARCH, find_nvcc
 from mhc_export.errors import UnavailableError
 from mhc_export.runtimes.native import AUTO_SCHEDULE, NativeLibrary
 from mhc_export.spec import DType, Size, Slot, Spec
-from tests.cuda import project
-from tests.cuda.emulator import build as emulator
-from tests.problems import OTHER_SIZES, RELEASED
+from mhc_export.toolchain.gpu import OLDEST_ARCH
+from mhc_export.toolchain.nvcc import find_nvcc
+from testkit.cuda import project
+from testkit.cuda.emulator import build as emulator
+from testkit.problems import OTHER_SIZES, RELEASED
 
 AUTO = "auto"
 Tensors = Mapping[Slot, Tensor]

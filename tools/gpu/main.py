@@ -19,7 +19,7 @@ import torch
 
 from mhc_export.errors import MhcError
 from mhc_export.files import atomic_file
-from tests.cuda.project import SCHEDULES
+from testkit.cuda.project import SCHEDULES
 from tools.gpu import report, tasks
 from tools.gpu.devices import AUTO, Emulated, Gpu
 from tools.gpu.peers import PEERS

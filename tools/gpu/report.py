@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tests.cuda.project import SCHEDULES
-from tests.problems import BOUNDARY
+from testkit.cuda.project import SCHEDULES
+from testkit.problems import BOUNDARY
 from tools.gpu.devices import AUTO
 from tools.gpu.peers import PEERS
 from tools.gpu.rows import Row

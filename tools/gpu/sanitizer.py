@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
-from mhc_export.codegen.cuda import find_nvcc
+from mhc_export.toolchain.nvcc import find_nvcc
 from tools.gpu.devices import Gpu
 from tools.gpu.rows import Row, SkipError
 from tools.gpu.tasks import worker_command

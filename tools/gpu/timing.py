@@ -11,7 +11,7 @@ import torch
 from mhc_export import reference
 from mhc_export.parity.cases import make_inputs
 from mhc_export.spec import OPS, Size, Spec
-from tests.problems import BOUNDARY
+from testkit.problems import BOUNDARY
 from tools.gpu.devices import Gpu, Tensors, Work
 from tools.gpu.peers import PEERS
 from tools.gpu.rows import Row, SkipError

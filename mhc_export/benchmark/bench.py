@@ -1,0 +1,186 @@
+"""`bench`: our kernels beside their peers, on ops of a given size or on a whole model."""
+
+import itertools
+import math
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
+
+from mhc_export.benchmark import BOUNDARY, OURS, QUICK_PEERS, Peer, whole_file
+from mhc_export.benchmark.bench_report import BenchReport, Cell
+from mhc_export.benchmark.timing import interleaved
+from mhc_export.codegen.libraries import library_in, plan_for
+from mhc_export.codegen.plan import Target
+from mhc_export.errors import InputError, UnavailableError
+from mhc_export.progress import step
+from mhc_export.runtimes import Backend, open_runner
+from mhc_export.spec import DType, Size
+
+_Item = TypeVar("_Item", bound=int | str)
+_TOKENS = (1, 16, 256)
+_MAX_THREADS = 1024
+# Stock runtimes hold several fp32 copies of the streams at once.
+_COPIES_OF_STREAMS = 6
+
+
+def bench(
+    model: Path | str | None = None,
+    *,
+    m: Sequence[int] | int = (),
+    h: Sequence[int] | int = (),
+    dtype: Sequence[DType | str] | DType | str = (),
+    op: Sequence[str] | str = (),
+    tokens: Sequence[int] | int = (),
+    peers: Sequence[Peer | str] = (),
+    torch_compile: bool = False,
+    axes: Mapping[str, int] | None = None,
+    stock: Path | str | None = None,
+    backend: Backend | str = Backend.CPU,
+    library: Path | str | None = None,
+    threads: int | None = None,
+    seconds: float = 0.2,
+) -> BenchReport:
+    """Time every combination of `m`, `h`, `dtype`, `op` and `tokens`, or else an ONNX `model`.
+
+    A model is timed whole: with the kernels, without them, and beside a `stock` export if given.
+    """
+    backend = Backend(backend)
+    if backend is Backend.PORTABLE:
+        raise InputError("bench times our kernels: choose the backend cpu, cuda or tensorrt.")
+    threads = len(os.sched_getaffinity(0)) if threads is None else threads
+    if not 1 <= threads <= _MAX_THREADS:
+        raise InputError(f"--threads {threads} is outside 1 to {_MAX_THREADS}.")
+    if not 0 < seconds < math.inf or any(count < 1 for count in _listed(tokens)):
+        raise InputError("--seconds and -T must be above 0.")
+    found = None if library is None else library_in(Path(library), Target(backend.value))
+    run = _Run(backend, found, threads, seconds)
+    if model is not None:
+        if any(map(_listed, (m, h, dtype, op, peers))) or torch_compile:
+            raise InputError(
+                f"{model}: is timed whole. -M, -H, --dtype, --op, --peer and --compile "
+                "are for timing ops, with no file."
+            )
+        run.model(Path(model), _listed(tokens), axes or {}, Path(stock) if stock else None)
+    elif axes or stock:
+        raise InputError("--axis and --stock need an ONNX file.")
+    else:
+        dtypes = map(DType, _listed(dtype) or [DType.FP32])
+        sizes = itertools.product(_listed(m) or [4], _listed(h) or [4096], dtypes)
+        chosen = [*map(Peer, peers or QUICK_PEERS), *[Peer.COMPILE] * torch_compile]
+        run.ops(
+            _listed(op) or [BOUNDARY],
+            [Size(*size) for size in sizes],
+            _listed(tokens) or _TOKENS,
+            list(dict.fromkeys(chosen)),
+        )
+    return BenchReport(backend, _processor(), threads, _versions(), tuple(run.cells), run.skipped)
+
+
+@dataclass
+class _Run:
+    backend: Backend
+    library: Path | None
+    threads: int
+    seconds: float
+    cells: list[Cell] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def model(
+        self, path: Path, tokens: Sequence[int], axes: Mapping[str, int], stock: Path | None
+    ) -> None:
+        plan_for(path, Target(self.backend.value))  # refuses a file with no mHC
+        inputs = whole_file.Inputs(path, axes)
+        if not inputs.token_axis and tokens:
+            raise InputError(f"{path}: has no free axis for -T to set. Leave -T out.")
+        allowed = [t for t in _TOKENS if not inputs.refusal(inputs.sizes(t))]
+        tokens = tokens or allowed[: None if inputs.token_axis else 1] or _TOKENS
+        if refusal := next(filter(None, (inputs.refusal(inputs.sizes(t)) for t in tokens)), None):
+            raise InputError(f"{refusal} Choose other sizes with -T or --axis.")
+        runners = {OURS: open_runner(path, self.backend, self.library, self.threads)}
+        with self._unless_unavailable(Peer.PORTABLE):
+            runners[Peer.PORTABLE] = whole_file.open_portable(path, self.backend, self.threads)
+        if stock:
+            with self._unless_unavailable(Peer.STOCK):
+                runners[Peer.STOCK] = whole_file.open_portable(stock, self.backend, self.threads)
+        with step(f"Timing {path.name}", len(tokens)) as advance:
+            for count in tokens:
+                sizes = inputs.sizes(count)
+                feeds = inputs.feeds(sizes)
+                repeats = {str(name): runner.prepare(feeds) for name, runner in runners.items()}
+                label = " ".join(f"{a}={n}" for a, n in sizes.items() if a != inputs.token_axis)
+                timings = interleaved(repeats, self.seconds)
+                self.cells.append(Cell(path.name, label, count, timings))
+                advance(1)
+
+    def ops(
+        self, names: Sequence[str], sizes: Sequence[Size], tokens: Sequence[int], peers: list[Peer]
+    ) -> None:
+        for size in sizes:
+            _check_memory(size, max(tokens))
+        from mhc_export.benchmark.contenders import Contenders, torch_threads
+        from mhc_export.benchmark.workload import Workload, ops_of
+
+        for name in names:
+            ops_of(name)
+        for name, size in itertools.product(names, sizes):
+            with (
+                step(f"Timing {name}, {size}", len(tokens)) as advance,
+                tempfile.TemporaryDirectory() as scratch,
+                torch_threads(self.threads),
+            ):
+                workload = Workload(name, size)
+                contenders = Contenders(workload, self.backend, self.threads, Path(scratch))
+                ours, opened = contenders.ours(self.library), {}
+                for peer in peers:
+                    with self._unless_unavailable(peer):
+                        opened[peer] = contenders.peer(peer)
+                for count in tokens:
+                    inputs = workload.inputs(count)
+                    repeats = {OURS: ours(inputs)}
+                    for peer, prepare in opened.items():
+                        with self._unless_unavailable(peer):
+                            repeats[str(peer)] = prepare(inputs)
+                    timings = interleaved(repeats, self.seconds)
+                    self.cells.append(Cell(name, str(size), count, timings))
+                    advance(1)
+
+    @contextmanager
+    def _unless_unavailable(self, peer: Peer) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError as error:
+            self.skipped[str(peer)] = str(error)
+
+
+def _listed(value: Sequence[_Item] | _Item) -> list[_Item]:
+    return [value] if isinstance(value, int | str) else list(value)  # type: ignore[list-item]
+
+
+def _check_memory(size: Size, tokens: int) -> None:
+    needed = _COPIES_OF_STREAMS * 4 * tokens * size.m * size.h
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise InputError(
+            f"T = {tokens} at {size} needs about {needed >> 30} GiB, and this machine has "
+            f"{present >> 30}. Choose fewer tokens."
+        )
+
+
+def _processor() -> str:
+    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else platform.machine()
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in ("mhc-export", "torch", "onnxruntime", "onnxruntime-gpu", "tensorrt"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found

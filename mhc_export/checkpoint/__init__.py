@@ -1,0 +1,1 @@
+"""Reads model files into tensors and modules, and runs none of their code."""

@@ -1,0 +1,168 @@
+"""The user's own Python files, which `--code` and `--model` name."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from mhc_export.errors import InputError
+from mhc_export.failures import describe, is_model_code
+from mhc_export.progress import log
+
+# What the latest import added. The next removes it, since its files may have the same names.
+_added_modules: list[str] = []
+_added_paths: list[str] = []
+
+
+@dataclass(frozen=True)
+class UserCode:
+    named: tuple[ModuleType, ...] = ()  # one for each file given
+    siblings: tuple[ModuleType, ...] = ()  # the user's other files, which those import
+
+    def defines(self, value: Any) -> bool:
+        """Whether a class or function was written in the user's files, and not just imported."""
+        home = getattr(value, "__module__", None)
+        return callable(value) and any(home == m.__name__ for m in (*self.named, *self.siblings))
+
+    def find(self, module: str, name: str) -> Any:
+        """The user's definition of `name`, whichever module it was saved from, or None."""
+        everything = (*self.named, *self.siblings)
+        last = module.rpartition(".")[2]
+        for candidates in (
+            [m for m in everything if m.__name__ == module],
+            [m for m in everything if Path(m.__file__ or "").stem == last],
+            self.named,
+            self.siblings,
+        ):
+            found = {id(v): v for m in candidates if self.defines(v := lookup(m, name))}
+            if len(found) > 1:
+                homes = " and ".join(value.__module__ for value in found.values())
+                raise InputError(f"{name} is defined in both {homes}. Give --code only one.")
+            if found:
+                return found.popitem()[1]
+        return None
+
+    def spells(self, text: str) -> bool:
+        """Whether the user's files hold this string as a literal."""
+        files = (Path(m.__file__ or "").read_bytes() for m in (*self.named, *self.siblings))
+        return any(f"{q}{text}{q}".encode() in source for source in files for q in "'\"")
+
+
+def lookup(root: Any, dotted: str) -> Any:
+    """`root.Name` or `root.Class.name`, or None."""
+    first, *rest = dotted.split(".")
+    value = getattr(root, first, None)
+    for part in rest:
+        value = getattr(value, part, None) if isinstance(value, type) else None
+    return value
+
+
+def import_code(files: Sequence[Path]) -> UserCode:
+    if not files:
+        return UserCode()
+    for name in _added_modules:
+        sys.modules.pop(name, None)
+    sys.path[:] = [entry for entry in sys.path if entry not in _added_paths]
+    _added_modules.clear()
+    _added_paths.clear()
+    importlib.invalidate_caches()
+
+    before = set(sys.modules)
+    roots = [_import_root(file) for file in files]
+    try:
+        named = tuple(map(_import, files, roots))
+    finally:
+        new = [name for name in set(sys.modules) - before if _under(sys.modules[name], roots)]
+        _added_modules.extend(sorted(new))
+    reached = [*named, *(sys.modules[name] for name in _added_modules)]
+    for module in reached:  # grows, by the files that an API user had imported already
+        for value in list(vars(module).values()):
+            home = value if isinstance(value, ModuleType) else _home(value)
+            if home is not None and home not in reached and _under(home, roots):
+                reached.append(home)
+    siblings = (m for m in dict.fromkeys(reached) if m not in named and _source(m).is_file())
+    return UserCode(named, tuple(siblings))
+
+
+def _home(value: Any) -> ModuleType | None:
+    return sys.modules.get(getattr(value, "__module__", "")) if callable(value) else None
+
+
+def _source(module: Any) -> Path:
+    """A module's file, or its folder if it is a package without one."""
+    attributes = getattr(module, "__dict__", {})
+    return Path(attributes.get("__file__") or next(iter(attributes.get("__path__", ())), ""))
+
+
+def _under(module: Any, roots: Sequence[Path]) -> bool:
+    if not getattr(module, "__dict__", {}).get("__spec__"):
+        return False
+    source = _source(module)
+    return is_model_code(str(source)) and any(
+        # An environment may lie inside the user's folder.
+        source.is_relative_to(root) and "-packages" not in str(source.relative_to(root))
+        for root in roots
+    )
+
+
+def _import_root(file: Path) -> Path:
+    if not file.is_file():
+        raise InputError(f"{file}: no such file. Give the Python file that defines the model.")
+    folder = file.absolute().parent
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
+
+
+def _import(file: Path, root: Path) -> ModuleType:
+    path = file.absolute()
+    parts = path.relative_to(root).with_suffix("").parts
+    name = ".".join(parts).removesuffix(".__init__")
+    if name in sys.modules and _source(sys.modules[name]) == path:
+        return sys.modules[name]
+    try:
+        with _as_script(path, root):
+            if len(parts) > 1:
+                return importlib.import_module(name)
+            if name in sys.modules or name in sys.stdlib_module_names or "." in name:
+                name = f"_mhc_code_{len(sys.modules)}"
+            loader = importlib.machinery.SourceFileLoader(name, str(path))
+            spec = importlib.util.spec_from_loader(name, loader)
+            assert spec is not None
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            loader.exec_module(module)
+            return module
+    except SystemExit as error:
+        raise InputError(
+            f"{file}: exits when imported. Put its script part under `if __name__ == '__main__':`."
+        ) from error
+    except Exception as error:
+        raise InputError(f"{file}: cannot be imported: {describe(error)}") from error
+
+
+@contextmanager
+def _as_script(path: Path, root: Path) -> Iterator[None]:
+    """Siblings come first, as for a script, and afterwards never shadow an installed package."""
+
+    def skip_save(*_: Any, **__: Any) -> None:
+        log.warning("%s calls torch.save when imported. Skipped, to keep your weights.", path)
+
+    folders = [f for f in dict.fromkeys((str(root), str(path.parent))) if f not in sys.path]
+    sys.path[:0] = folders
+    try:
+        with (
+            mock.patch.multiple(sys, argv=[str(path)], dont_write_bytecode=True),
+            mock.patch.object(torch, "save", skip_save),
+        ):
+            yield
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry not in folders] + folders
+        _added_paths.extend(folders)

@@ -1,0 +1,149 @@
+"""`diagnose`: checkpoints and logs in, a report out."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mhc_export.diagnosis import verdict
+from mhc_export.diagnosis.report import DiagnoseReport, History, Measured, Snapshot
+from mhc_export.diagnosis.settings import Ablations, Metric, Settings
+from mhc_export.diagnosis.training_log import is_log, read_log
+from mhc_export.errors import InputError
+from mhc_export.options import LoadOptions
+
+if TYPE_CHECKING:
+    from mhc_export.loading import Model
+
+_DEFAULTS = LoadOptions()
+
+
+def diagnose(
+    models: "Model | Sequence[Model]",
+    inputs: Any = None,
+    options: LoadOptions = _DEFAULTS,
+    *,
+    batches: Iterable[Any] | None = None,
+    html: Path | str | None = None,
+    ablations: Ablations | str = Settings.ablations,
+    metric: Metric | str | None = None,
+    logits: bool | None = None,
+    batch_size: int = Settings.batch_size,
+    ablation_batches: int = Settings.ablation_batches,
+) -> DiagnoseReport:
+    """Measure the streams of one or more checkpoints, and read any training logs among them.
+
+    `inputs` is one call of the model, which is split into batches. `batches` takes its place with
+    any number of calls, such as a DataLoader's. `metric` is a function or "FILE.py:NAME".
+    """
+    sources: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
+    if not sources:
+        raise InputError("Give at least one model or training log.")
+    if batches is not None and (inputs is not None or options.sample_inputs):
+        raise InputError("Give inputs or batches, not both.")
+    if options.only_mhc:
+        raise InputError(
+            "--only-mhc leaves out the sublayers, which make the streams what they are, so a "
+            "verdict would mean nothing. Diagnose the whole model."
+        )
+    if html is not None:
+        from mhc_export.diagnosis import page
+
+        page.check_target(Path(html))
+    if isinstance(metric, str):
+        metric = _named_metric(metric)
+    settings = Settings(ablations, metric, logits, batch_size, ablation_batches)  # type: ignore[arg-type]
+
+    logs = [read_log(Path(source).expanduser()) for source in sources if is_log(source)]
+    histories = [history for history, _ in logs]
+    if checkpoints := [source for source in sources if not is_log(source)]:
+        if isinstance(batches, Iterator) and len(checkpoints) > 1:
+            batches = list(batches)
+        snapshots, measured = _measure(checkpoints, inputs, batches, options, settings)
+        last, source = snapshots[-1], snapshots[-1].label
+        if len(snapshots) > 1:
+            histories.append(History("checkpoints", snapshots))
+    elif metric:
+        raise InputError("A metric needs a model to run. Give a checkpoint beside the log.")
+    else:
+        last = histories[-1].snapshots[-1]
+        source, measured = f"{histories[-1].source}, {last.label}", Measured(last.sites, "log")
+
+    first = last.first_collapsed_site
+    report = DiagnoseReport(
+        collapsed=last.collapsed,
+        first_collapsed_site=first,
+        first_collapsed_name=None if first is None else last.sites[first].name,
+        verdict=verdict.verdict(last),
+        advice=tuple(verdict.advice(last, measured.inputs, measured.ablations, histories)),
+        notes=(*measured.notes, *(note for _, notes in logs for note in notes)),
+        source=source,
+        inputs=measured.inputs,
+        fp16_headroom=verdict.fp16_headroom(last.sites),
+        sites=last.sites,
+        ablations=measured.ablations,
+        metric=measured.metric,
+        histories=tuple(histories),
+    )
+    if html is not None:
+        page.write(report, Path(html))
+    return report
+
+
+def _measure(
+    checkpoints: list[Any],
+    inputs: Any,
+    batches: Iterable[Any] | None,
+    options: LoadOptions,
+    settings: Settings,
+) -> tuple[tuple[Snapshot, ...], Measured]:
+    """One model is in memory at a time. Only the last is ablated."""
+    from mhc_export.diagnosis.measure import measure
+    from mhc_export.diagnosis.subject import Subject
+    from mhc_export.failures import about
+
+    names = [
+        os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
+        for model in checkpoints
+    ]
+    steps = training_steps(names)
+    order = sorted(range(len(names)), key=lambda index: steps[index] if steps else index)
+    snapshots, origins = [], []
+    for index in order:
+        brief = replace(settings, ablations=Ablations.NONE, metric=None)
+        with about(names[index]):
+            subject = Subject(checkpoints[index], inputs, batches, options)
+            measured = measure(subject, settings if index == order[-1] else brief)
+        del subject
+        label = names[index] if names.count(names[index]) == 1 else f"{names[index]} {index}"
+        snapshots.append(Snapshot(label, steps[index] if steps else None, measured.sites))
+        origins.append(measured.inputs)
+    if len(set(origins)) > 1:
+        measured.notes.append(f"The checkpoints ran on different inputs: {', '.join(origins)}.")
+    return tuple(snapshots), measured
+
+
+def training_steps(names: Sequence[str]) -> list[int] | None:
+    """If the names differ in one number alone, those numbers: a shell lists 1000 before 200."""
+    pieces = [re.split(r"([0-9]{1,18})", name) for name in names]
+    if len({len(parts) for parts in pieces}) > 1:
+        return None
+    columns = list(enumerate(zip(*pieces, strict=True)))
+    varying = [(index, column) for index, column in columns if len(set(column)) > 1]
+    if len(varying) != 1 or varying[0][0] % 2 == 0:
+        return None
+    return list(map(int, varying[0][1]))
+
+
+def _named_metric(text: str) -> Metric:
+    from mhc_export.checkpoint.user_code import import_code, lookup
+
+    file, _, name = text.rpartition(":")
+    if not file:
+        raise InputError(f"--metric {text} names no function. Write my_metric.py:accuracy.")
+    metric = lookup(import_code([Path(file)]).named[0], name)
+    if not callable(metric):
+        raise InputError(f"{file}: has no function {name!r} to use as the metric.")
+    return metric

@@ -1,0 +1,77 @@
+"""Short accounts of exceptions from users' code and from torch."""
+
+import contextlib
+import io
+import logging
+import os
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from mhc_export.errors import InputError
+from mhc_export.progress import log
+from mhc_export.torch_internals.symbolic import GuardOnDataDependentSymNode
+
+_MAX_LENGTH = 300
+_NOT_MODEL_CODE = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parent}{os.sep}",
+    "<",
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@contextlib.contextmanager
+def about(source: Path | str) -> Iterator[None]:
+    """Start the message of any bad input with the file that it came from."""
+    try:
+        yield
+    except InputError as error:
+        subject = str(error).partition(": ")[0]
+        if not (subject.startswith(str(source)) or os.path.lexists(subject)):
+            error.args = (f"{source}: {error}",)
+        raise
+
+
+def is_model_code(filename: str) -> bool:
+    standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    return not standard and not filename.startswith(_NOT_MODEL_CODE)
+
+
+def first_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0][:_MAX_LENGTH]
+    return "".join(c if c.isprintable() else "?" for c in text).rstrip(".") or type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """The cause, and the line of the model's code at which it arose."""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        cause = (
+            "Python code depends on a tensor's values, which a graph cannot record. "
+            "Use torch.where or torch.cond there."
+        )
+    else:
+        cause = f"{type(error).__name__}: {first_line(error)}."
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+    if not frames:
+        return cause
+    return f"{cause}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """torch prints whole graphs and its own tracebacks on a failure; --debug lets it."""
+    if log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

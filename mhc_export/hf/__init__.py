@@ -1,0 +1,1 @@
+"""Everything specific to transformers. Import it only for a model that needs it."""

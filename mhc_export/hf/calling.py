@@ -1,0 +1,127 @@
+"""How a transformers model is called: its inputs, its outputs and the lengths that it takes."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_export.errors import InputError
+from mhc_export.hf.patches import exportable
+from mhc_export.hf.translations import TRANSLATIONS
+from mhc_export.torch_internals.symbolic import assume
+from mhc_export.trace.examples import bind, from_example
+from mhc_export.trace.input_specs import InputSpec
+from mhc_export.trace.loaded import Loaded, Origin, Range
+
+_EXAMPLE_SIZES = {"batch": 3, "seq": 19, "decoder_seq": 7}
+_AXES = {
+    "input_ids": ("batch", "seq"),
+    "attention_mask": ("batch", "seq"),
+    "decoder_input_ids": ("batch", "decoder_seq"),
+}
+
+
+def without_cache(model: Any, inputs: Any) -> Loaded:
+    """One pass over whole sequences. `inputs` are the user's, or None for random tokens."""
+    if inputs is None:
+        given = _random_inputs(model, _usual_names(model), _EXAMPLE_SIZES, 0)
+    else:
+        bound = bind(model, inputs)
+        given = dict(zip(bound.signature.parameters, bound.args, strict=False)) | bound.kwargs
+    origin: Origin = "random" if inputs is None else "user"
+    specs = [
+        InputSpec(name, tensor.dtype, _AXES[name])
+        for name, tensor in given.items()
+        if name in _AXES and isinstance(tensor, Tensor) and tensor.ndim == 2
+    ]
+    loaded = from_example(model, plain_settings(model) | given, origin, specs)
+
+    def call(*tensors: Tensor) -> Any:
+        # Told that they are equal, torch keeps one symbol for the sizes of one name.
+        seen: dict[int | str, int] = {}
+        for axes, tensor in zip(loaded.axes, tensors, strict=True):
+            for axis, size in zip(axes, tensor.shape, strict=True):
+                assume(size == seen.setdefault(axis, size))
+        return main_outputs(loaded.forward(*tensors))
+
+    def sampler(sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
+        drawn = _random_inputs(model, [spec.name for spec in specs], sizes, seed)
+        return tuple(
+            drawn[name].to(other.dtype) if name in drawn else other
+            for name, other in zip(loaded.input_names, loaded.sampler(sizes, seed), strict=True)
+        )
+
+    return replace(
+        loaded,
+        forward=call,
+        sampler=sampler,
+        ranges={"seq": Range(1, _position_limit(model))},
+        tracing=partial(exportable, model),
+        translations=TRANSLATIONS,
+    )
+
+
+def plain_settings(model: Any) -> dict[str, Any]:
+    """Arguments that turn off the extras which the model's config turns on."""
+    extras = ("use_cache", "output_router_logits")
+    config = model.config.get_text_config()
+    return {"return_dict": True} | {name: False for name in extras if getattr(config, name, False)}
+
+
+def main_outputs(result: Any) -> Any:
+    """The logits, or else the hidden states, then the other results that are single tensors."""
+    if not isinstance(result, Mapping):
+        return result
+    names = sorted(result, key=lambda name: name != "logits")
+    return {name: result[name] for name in names if isinstance(result[name], Tensor)}
+
+
+def random_tokens(model: Any, batch: int, length: int, generator: torch.Generator) -> Tensor:
+    vocabulary = model.config.get_text_config().vocab_size
+    return torch.randint(vocabulary, (batch, length), generator=generator)
+
+
+def padded_mask(batch: int, length: int) -> Tensor:
+    """Rows in turn have no padding, some on the left, and some on the right."""
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[1::3, : length // 3] = 0
+    mask[2::3, length - length // 3 :] = 0
+    return mask
+
+
+def _usual_names(model: Any) -> list[str]:
+    if model.main_input_name != "input_ids":
+        raise InputError(
+            f"{type(model).__name__} takes {model.main_input_name}, not tokens. "
+            "Give an example with --sample-inputs."
+        )
+    taken = inspect.signature(model.forward).parameters
+    return [name for name in _AXES if name in taken]
+
+
+def _random_inputs(
+    model: Any, names: list[str], sizes: Mapping[str, int], seed: int
+) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    drawn = {}
+    for name in names:
+        batch, length = (sizes[axis] for axis in _AXES[name])
+        if name == "attention_mask":
+            drawn[name] = padded_mask(batch, length)
+        else:
+            drawn[name] = random_tokens(model, batch, length, generator)
+    return drawn
+
+
+def _position_limit(model: Any) -> int | None:
+    """The longest sequence that a table of learned positions allows."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    for name, module in model.named_modules():
+        positional = any(word in name for word in ("position", "wpe"))
+        if positional and isinstance(module, nn.Embedding) and module.num_embeddings == limit:
+            return limit if module.padding_idx is None else limit - module.padding_idx - 1
+    return None

@@ -1,0 +1,100 @@
+"""config.json, and the classes of transformers that it allows. No other code is ever loaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging
+
+from mhc_export.checkpoint.formats import read_json
+from mhc_export.errors import InputError
+from mhc_export.failures import first_line, quiet
+from mhc_export.spec import MAX_ROUNDS
+
+# These may name a kernel on the hub, which transformers would download and run.
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_LIMITS = {"num_hidden_layers": 1024, "hc_sinkhorn_iters": MAX_ROUNDS}
+_HEADS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+
+
+def read_config(path: Path) -> Any:
+    settings = read_json(path)
+    kind = settings.get("model_type")
+    if not isinstance(kind, str):
+        raise InputError(
+            f"{path}: has no model_type, so it is not a transformers config. "
+            "For a model of your own, add --model my_model.py:build."
+        )
+    if kind not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{path}: transformers {transformers.__version__} has no model_type {kind!r}, and code "
+            "that comes with a model is never run. Upgrade transformers, or add "
+            "--model my_model.py:build."
+        )
+    with _blaming(path):
+        config_class = transformers.CONFIG_MAPPING[kind]
+        settings = config_class._decode_special_floats(_vetted(settings, path))
+        # The eager form reads one expert at a time, so mapped weights are never joined.
+        return config_class.from_dict(settings, experts_implementation="eager")
+
+
+def architectures(config: Any, path: Path) -> list[type]:
+    """The class that the config names; failing that, those with a head, then the bare model."""
+    for name in config.architectures or ():
+        named = getattr(transformers, str(name), None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return [named]
+    tables = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
+    tables.append(transformers.MODEL_MAPPING)
+    found = [table[type(config)] for table in tables if type(config) in table]
+    if not found:
+        raise InputError(f'{path}: names no model class. List it under "architectures".')
+    return [choice[0] if isinstance(choice, tuple) else choice for choice in found]
+
+
+def skeleton(architecture: type, config: Any, source: Path | str) -> Any:
+    """The model without data in any tensor."""
+    with _blaming(source), torch.device("meta"):
+        return architecture(config).eval()
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hold back the reports and progress bars of transformers, as we give our own."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        with quiet():
+            yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _blaming(source: Path | str) -> Iterator[None]:
+    try:
+        with silenced():
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # a bad value fails wherever it is first used
+        cause = f"{first_line(error)} {first_line(error.__cause__) if error.__cause__ else ''}"
+        raise InputError(
+            f"{source}: does not describe a valid model: {type(error).__name__}: {cause.strip()}. "
+            "Correct it, or download it again."
+        ) from error
+
+
+def _vetted(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    for key, limit in _LIMITS.items():
+        if isinstance(count := settings.get(key), int) and count > limit:
+            raise InputError(f"{path}: {key} is {count}, above the limit of {limit}. Correct it.")
+    return {
+        key: _vetted(value, path) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not any(word in key for word in _IMPLEMENTATIONS)
+    }

@@ -1,0 +1,61 @@
+"""Calls that mean the same at every size, traced without shape guards.
+
+To choose strides or a kernel, torch asks whether a length is 1. Each answer would become a guard,
+and the export would refuse a single token. ONNX has no strides, and fails on sizes that do not
+fit. Guards are held back as they arise, not dropped later: torch does not repeat one that it
+already has, so the model's own branch on the same length would go unrecorded.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from mhc_export.torch_internals.symbolic import FakeTensor
+
+_SAME_AT_EVERY_SIZE = {
+    torch.bmm,
+    torch.matmul,
+    torch.reshape,
+    functional.conv1d,
+    functional.linear,
+    Tensor.contiguous,
+    Tensor.flatten,
+    Tensor.matmul,
+    Tensor.reshape,
+    Tensor.view,
+}
+
+
+class NoLayoutGuards(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _unguarded(args) if func in _SAME_AT_EVERY_SIZE else nullcontext():
+            if func is Tensor.flatten:
+                args = (args[0].contiguous(), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+
+def sdpa_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """transformers' own. Given a mask, its branches on the length only choose a faster kernel."""
+    with nullcontext() if attention_mask is None else _unguarded([query]):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+
+
+def _unguarded(values: Iterable[Any]) -> AbstractContextManager[Any]:
+    for value in values:
+        if isinstance(value, FakeTensor) and value.fake_mode.shape_env:
+            return value.fake_mode.shape_env.suppress_guards()
+    return nullcontext()

@@ -1,0 +1,187 @@
+"""`load` and `trace`: the way from each kind of MODEL to a `Loaded` or a `Traced`."""
+
+import inspect
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from mhc_export.checkpoint import sources, weights
+from mhc_export.checkpoint.formats import Format, format_of
+from mhc_export.checkpoint.state_dicts import listed
+from mhc_export.checkpoint.user_code import UserCode
+from mhc_export.checkpoint.wrappers import unwrapped
+from mhc_export.errors import InputError, UnavailableError
+from mhc_export.failures import about
+from mhc_export.options import LoadOptions
+from mhc_export.progress import log, step
+from mhc_export.spec import DType
+from mhc_export.tensors import TORCH_DTYPES
+from mhc_export.trace.examples import from_example, from_specs
+from mhc_export.trace.infer import infer_inputs
+from mhc_export.trace.input_specs import InputSpec, parse_specs, reshaped
+from mhc_export.trace.loaded import Loaded
+from mhc_export.trace.programs import from_program
+from mhc_export.trace.tracing import Traced, trace_loaded
+
+Model = Path | str | nn.Module | ExportedProgram
+
+_DEFAULTS = LoadOptions()
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".pt", ".pth", ".pt2", ".bin", ".ckpt", ".safetensors", ".json", ".onnx", ".pkl")
+
+
+def load(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> Loaded:
+    """A model and its inputs, ready to run. An in-memory model is never changed."""
+    specs = parse_specs(options.input_specs)
+    code = sources.user_code(options)
+    from_file = inputs is None and options.sample_inputs is not None
+    if from_file and options.sample_inputs:
+        inputs = sources.read_sample_inputs(Path(options.sample_inputs), code, options.trust_pickle)
+    with _reporting(model):
+        loaded = _load(model, inputs, specs, code, options)
+    if from_file and loaded.example_origin == "user":
+        return replace(loaded, example_origin="file")
+    return loaded
+
+
+def trace(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> Traced:
+    """A model, its inputs and its graph."""
+    loaded = load(model, inputs, options)
+    with _reporting(model):
+        return loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
+
+
+@contextmanager
+def _reporting(model: Model) -> Iterator[None]:
+    name = Path(model) if isinstance(model, str | os.PathLike) else type(model).__name__
+    try:
+        with about(name):
+            yield
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        raise UnavailableError(
+            f"{name}: needs transformers. Run: pip install 'mhc-export[transformers]'"
+        ) from error
+
+
+def _load(
+    model: Any, inputs: Any, specs: Sequence[InputSpec], code: UserCode, options: LoadOptions
+) -> Loaded:
+    saved = None
+    if isinstance(model, str | os.PathLike):
+        source = _located(model)
+        if not isinstance(source, Path) or _left_to_transformers(source, options):
+            return _from_transformers(source, inputs, specs, options)
+        with step(f"Reading {source.name}"):
+            model, saved = sources.open_file(source, code, options)
+        if isinstance(model, dict):
+            if _has_config(source):
+                return _from_transformers(source, inputs, specs, options)
+            raise InputError(
+                "is a state dict: weights without the model's code. "
+                f"{sources.suggest_factory(code, 'Add')} "
+                "For a transformers model, put its config.json in the same folder."
+            )
+    if isinstance(model, nn.Module):
+        model = _ready(model)
+        if _is_from_transformers(model):
+            return _from_transformers(model, inputs, specs, options)
+    elif not isinstance(model, ExportedProgram):
+        raise InputError("is not a path, a hub id, an nn.Module or an ExportedProgram.")
+    for flag, given in (("--kv-cache", options.kv_cache), ("--only-mhc", options.only_mhc)):
+        if given:
+            raise InputError(f"{flag} is for transformers models. Leave it out for this one.")
+
+    def call(model: nn.Module | ExportedProgram) -> Loaded:
+        if isinstance(model, ExportedProgram):
+            return from_program(model, inputs, specs)
+        return _from_module(model, inputs, specs, saved, code)
+
+    if options.dtype is None:
+        return call(model)
+    from mhc_export.capture.dtypes import in_dtype
+
+    return in_dtype(call(model), TORCH_DTYPES[DType(options.dtype)], call)
+
+
+def _located(model: Any) -> Path | str:
+    """The path, or else the hub id."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path.parent if path.name == "config.json" else path
+    text = os.fspath(model)
+    local = path.parent.is_dir() or path.suffix.lower() in _FILE_SUFFIXES
+    if isinstance(model, str) and _HUB_ID.fullmatch(text) and not local:
+        return text
+    raise InputError("no such file or folder. Check the path; a hub id is written owner/name.")
+
+
+def _has_config(path: Path) -> bool:
+    return os.path.lexists((path if path.is_dir() else path.parent) / "config.json")
+
+
+def _left_to_transformers(path: Path, options: LoadOptions) -> bool:
+    """Whether the path can only be weights, so that reading it here would tell nothing."""
+    if options.factory:
+        return False
+    bare = path.is_dir() or format_of(path) in (Format.SAFETENSORS, Format.JSON)
+    return bare and (_has_config(path) or options.only_mhc)
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+def _from_transformers(
+    model: Path | str | nn.Module, inputs: Any, specs: Sequence[InputSpec], options: LoadOptions
+) -> Loaded:
+    from mhc_export.hf import entry
+
+    if isinstance(model, nn.Module):
+        loaded = entry.prepare(model, inputs, options)
+    else:
+        loaded = entry.load(model, inputs, options)
+    return reshaped(loaded, specs) if specs else loaded
+
+
+def _ready(module: nn.Module) -> nn.Module:
+    module = unwrapped(module)
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError("holds TorchScript, which has no ATen graph. Use the original module.")
+    if hollow := weights.hollow_tensors(module):
+        raise InputError(f"has no data for {listed(hollow)}. Load its weights first.")
+    return weights.on_cpu(module)
+
+
+def _from_module(
+    module: nn.Module, inputs: Any, specs: Sequence[InputSpec], saved: Any, code: UserCode
+) -> Loaded:
+    specs = _under_own_name(module, specs)
+    if inputs is not None:
+        return from_example(module, inputs, "user", specs)
+    if specs:
+        return from_specs(module, specs)
+    example = sources.offered_example(module, saved, code)
+    return infer_inputs(module) if example is None else from_example(module, example, "file")
+
+
+def _under_own_name(module: nn.Module, specs: Sequence[InputSpec]) -> Sequence[InputSpec]:
+    """A lone --input can only mean the first argument, whatever it calls it."""
+    parameters: Mapping[str, inspect.Parameter] = inspect.signature(module.forward).parameters
+    first = next(iter(parameters.values()), None)
+    if len(specs) != 1 or first is None or specs[0].name.partition(".")[0] in parameters:
+        return specs
+    if first.kind is first.VAR_KEYWORD:
+        return specs
+    name = f"{first.name}.0" if first.kind is first.VAR_POSITIONAL else first.name
+    log.info("The input keeps the model's own name, %s.", name)
+    return [replace(specs[0], name=name)]

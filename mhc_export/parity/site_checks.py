@@ -1,0 +1,185 @@
+"""Runs each mHC node of an ONNX file alone, and judges it against the model's own site in fp64."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from mhc_export import reference
+from mhc_export.capture.observe import run_observed
+from mhc_export.capture.result import Captured, Site
+from mhc_export.errors import InputError
+from mhc_export.onnx import nodes, storage
+from mhc_export.parity.bounds import Verdict, judge
+from mhc_export.parity.cases import hard_cases, make_inputs
+from mhc_export.progress import step
+from mhc_export.runtimes import Backend, open_runner
+from mhc_export.spec import Slot, Spec
+from mhc_export.tensors import to_numpy, to_torch
+
+_REAL_TOKENS = 64  # the most that are judged at each site, spread over the example
+_HARD_TOKENS = 19
+
+Tensors = Mapping[Slot, Tensor]
+Run = Callable[[Tensors], Tensors]
+
+
+@dataclass(frozen=True)
+class SiteCheck:
+    """One site's worst result, over its real inputs and the hard cases."""
+
+    node: str
+    module: str
+    op: str
+    passed: bool
+    case: str
+    output: str
+    error: float
+    share: float  # of the bound; a bound this many times as large would just pass
+    differences: tuple[str, ...] = ()  # attributes and weights that are not the model's
+
+    def __str__(self) -> str:
+        result = f"{self.output} is off by {self.error:.2g} on {self.case} inputs"
+        parts = [*self.differences, f"{result}, {self.share:.2g} × its bound"]
+        return f"{self.node} ({self.op} in {self.module or 'the model'}): {'; '.join(parts)}"
+
+
+def real_inputs(captured: Captured, example: Sequence[Tensor]) -> dict[str, Tensors]:
+    """Each site's weights and activations for `example`, by node name, with one token axis."""
+    found: dict[str, Tensors] = {}
+
+    def keep(node: Node, spec: Spec, inputs: Tensors) -> None:
+        found[node.name] = {
+            slot: tensor if slot.is_parameter else _some(tensor.reshape(-1, *spec.shape(slot)))
+            for slot, tensor in inputs.items()
+        }
+
+    if captured.sites:
+        with step("Running the model"):
+            run_observed(captured.program, [tensor.clone() for tensor in example], keep)
+    return found
+
+
+def _some(tokens: Tensor) -> Tensor:
+    return tokens[torch.linspace(0, len(tokens) - 1, min(len(tokens), _REAL_TOKENS)).long()]
+
+
+def check_reference(captured: Captured, real: Mapping[str, Tensors]) -> list[SiteCheck]:
+    """The same checks on PyTorch's own fp32 arithmetic, as a yardstick."""
+    checker = _Checker(lambda spec: partial(reference.run, spec.op, spec.recipe))
+    return [checker.check(site, real[site.node], site.spec, {}) for site in captured.sites]
+
+
+def check_sites(
+    captured: Captured,
+    real: Mapping[str, Tensors],
+    path: Path,
+    backend: Backend,
+    library: Path | None = None,
+) -> list[SiteCheck]:
+    """The nodes run with the file's own attributes, weights and function bodies."""
+    model = storage.load(path)
+    checker = _Checker(partial(_open_site, model, path, backend, library))
+    checks = []
+    with step(f"Checking each site ({backend})", len(captured.sites)) as advance:
+        for site, node in paired(captured, model, path):
+            stored = {
+                slot: to_torch(value.const_value.numpy())
+                for slot, value in zip(site.spec.op.inputs, node.inputs, strict=True)
+                if slot.is_parameter and value and value.const_value is not None
+            }
+            checks.append(checker.check(site, real[site.node], nodes.spec_of(node), stored))
+            advance(1)
+    return checks
+
+
+def paired(captured: Captured, model: ir.Model, path: Path) -> list[tuple[Site, ir.Node]]:
+    """The model's sites, each with its node in the file."""
+    found = list(nodes.mhc_nodes(model))
+    problem = f"has {len(found)} mHC nodes, but the model has {len(captured.sites)} sites"
+    if len(found) == len(captured.sites):
+        by_name = {node.name: node for node in found}
+        pairs = [(s, by_name.get(s.node, n)) for s, n in zip(captured.sites, found, strict=True)]
+        for site, node in pairs:
+            ours, theirs = site.spec, nodes.spec_of(node)
+            if (ours.op, ours.size) != (theirs.op, theirs.size):
+                problem = (
+                    f"has {theirs.op.name} ({theirs.size}) at {site.node}, "
+                    f"where the model has {ours.op.name} ({ours.size})"
+                )
+                break
+        else:
+            return pairs
+    raise InputError(f"{path}: {problem}. Give the model that it was exported from.")
+
+
+def _open_site(
+    model: ir.Model, path: Path, backend: Backend, library: Path | None, spec: Spec
+) -> Run:
+    single = nodes.site_model(spec)
+    single.opset_imports.update(model.opset_imports)
+    single.functions.clear()
+    single.functions.update(model.functions)
+    with tempfile.TemporaryDirectory() as folder:
+        site_path = Path(folder, path.name)
+        storage.save(single, site_path)
+        try:
+            runner = open_runner(site_path, backend, library)
+        except InputError as error:
+            raise InputError(str(error).replace(str(site_path), str(path))) from error
+
+    def run(inputs: Tensors) -> Tensors:
+        outputs = runner.run({slot.value: to_numpy(tensor) for slot, tensor in inputs.items()})
+        return {slot: to_torch(outputs[slot.value]) for slot in spec.op.outputs}
+
+    return run
+
+
+class _Checker:
+    """Sites that differ only in their weights share a session, and the hard cases' results."""
+
+    def __init__(self, open_site: Callable[[Spec], Run]) -> None:
+        self._open = open_site
+        self._known: dict[tuple[Spec, Spec], tuple[Run, list[tuple[str, Verdict]]]] = {}
+
+    def check(self, site: Site, real: Tensors, stored: Spec, weights: Tensors) -> SiteCheck:
+        spec = site.spec
+        if (spec, stored) not in self._known:
+            run, hard = self._open(stored), []
+            for case in hard_cases(spec):
+                inputs = make_inputs(spec, (_HARD_TOKENS,), case)
+                hard += [(case.name, verdict) for verdict in judge(spec, inputs, run(inputs))]
+            self._known[spec, stored] = run, hard
+        run, hard = self._known[spec, stored]
+        results = [("real", verdict) for verdict in judge(spec, real, run({**real, **weights}))]
+        case_name, worst = max(results + hard, key=lambda result: result[1].share)
+        differences = tuple(_differences(spec, real, stored, weights))
+        passed = worst.passed and not differences
+        return SiteCheck(
+            site.node,
+            site.module,
+            spec.op.name,
+            passed,
+            case_name,
+            worst.output,
+            worst.error,
+            worst.share,
+            differences,
+        )
+
+
+def _differences(spec: Spec, real: Tensors, stored: Spec, weights: Tensors) -> Iterator[str]:
+    """Some of these change the numbers by less than the bounds, and are faults all the same."""
+    for name, value in spec.attributes.items():
+        if np.float32(value) != np.float32(stored.attributes[name]):
+            yield f"{name} is {stored.attributes[name]:g}, not the model's {value:g}"
+    for slot, tensor in weights.items():
+        if not torch.equal(tensor, real[slot]):
+            yield f"{slot.value} is not the model's"

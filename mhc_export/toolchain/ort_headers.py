@@ -1,0 +1,65 @@
+"""Finds ONNX Runtime's C headers. No wheel holds them, so they may have to be downloaded."""
+
+import os
+from pathlib import Path
+
+from mhc_export.errors import UnavailableError
+from mhc_export.files import cache_dir
+from mhc_export.progress import log
+from mhc_export.toolchain.cache import cache_entry
+
+# Only headers are taken from this package, so it serves every platform.
+_PACKAGE = "onnxruntime-cpp-1.24.2-hc421db2_0_cpu"
+_URL = f"https://conda.anaconda.org/conda-forge/linux-64/{_PACKAGE}.conda"
+_SHA256 = "b7bfb985994f2fd5efec3e513e07f4ee54b5b452db93f9e3c377fbffc4a1561c"
+_HEADER = "onnxruntime_c_api.h"
+_OVERRIDE = "ONNXRUNTIME_INCLUDE_DIR"
+
+
+def include_dir() -> Path:
+    """The folder that the user names, or else one that is fetched into the cache, once."""
+    if chosen := os.environ.get(_OVERRIDE):
+        if not Path(chosen, _HEADER).is_file():
+            raise UnavailableError(
+                f"{chosen}: holds no {_HEADER}. Correct {_OVERRIDE}, or unset it to fetch them."
+            )
+        return Path(chosen)
+    fetched = cache_dir() / _PACKAGE / "include"
+    if not fetched.exists():
+        with cache_entry(fetched) as scratch:
+            if not fetched.exists():
+                _fetch(scratch / "package")
+                (scratch / "include").mkdir()
+                for header in c_headers(scratch / "package/include/onnxruntime/core/session"):
+                    header.replace(scratch / "include" / header.name)
+                (scratch / "include").replace(fetched)
+    return fetched
+
+
+def c_headers(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("onnxruntime_*.h") if not _is_cpp(path)]
+
+
+def _is_cpp(header: Path) -> bool:
+    return any(word in header.name for word in ("cxx", "lite_custom_op", "float16"))
+
+
+def _fetch(folder: Path) -> None:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from rattler.networking import Client
+    from rattler.package_streaming import download_and_extract
+
+    log.info("Fetching ONNX Runtime's headers from conda-forge (20 MB, once)")
+    download = download_and_extract(Client(), _URL, folder, bytes.fromhex(_SHA256))
+    try:
+        with ThreadPoolExecutor(1) as thread:  # the caller, a notebook say, may have an event loop
+            digest, _ = thread.submit(asyncio.run, download).result()
+        if digest.hex() != _SHA256:
+            raise ValueError("its checksum is wrong")
+    except Exception as error:  # rattler's errors have no common base
+        raise UnavailableError(
+            f"{_URL}: could not be fetched: {error}. Without a network, set {_OVERRIDE} to a "
+            f"folder that holds {_HEADER} from ONNX Runtime 1.18 or later."
+        ) from error

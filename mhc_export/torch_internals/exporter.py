@@ -1,0 +1,52 @@
+"""The stages of `torch.onnx.export`, which we run one by one to skip its second trace."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+from torch.fx import Graph, GraphModule, Node
+from torch.onnx._internal.exporter import _core, _decomp
+from torch.onnx._internal.exporter._errors import ConversionError
+from torch.onnx._internal.exporter._ir_passes import add_opset_imports
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+from torch.onnx._internal.fx.passes import type_promotion
+
+__all__ = ["ConversionError", "ONNXRegistry", "add_opset_imports"]
+
+
+def decompositions_for(registry: ONNXRegistry) -> dict[Any, Callable[..., Any]]:
+    """Rules that take apart every operator which `registry` cannot translate."""
+    known = set(_decomp.get_onnx_implemented_overloads(registry))
+    return _decomp.create_onnx_friendly_decomposition_table(known)
+
+
+def translate_graph(
+    source: Graph,
+    target: ir.Graph | ir.Function,
+    model: ir.Model,
+    owned: Mapping[str, ir.Function],
+    registry: ONNXRegistry,
+) -> None:
+    """Append the translation of `source` to `target`. `owned` holds its translated subgraphs."""
+    _core._translate_fx_graph(
+        source,
+        model,
+        graph_like=target,
+        owned_graphs=owned,
+        lower="at_conversion",
+        registry=registry,
+    )
+
+
+def promote_types(module: GraphModule) -> None:
+    """Make torch's implicit casts explicit, in place. Call it under the graph's fake mode."""
+    _Promotion(module, type_promotion.TypePromotionTable()).run(enable_io_processing=False)
+
+
+class _Promotion(type_promotion._TypePromotionInterpreter):
+    """torch's pass, reading each node's recorded value where torch's runs the node again."""
+
+    def run_node(self, n: Node) -> Any:
+        if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
+            self._maybe_promote_node(n, rule)
+        return n.meta.get("val")

@@ -1,0 +1,161 @@
+"""From a user's example call to flat, named inputs with dynamic axes."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mhc_export.errors import InputError
+from mhc_export.trace.input_specs import InputSpec, as_options, example_sizes
+from mhc_export.trace.loaded import Axes, Loaded, Origin, named_sizes, shape_at
+from mhc_export.trace.samplers import make_sampler
+from mhc_export.trace.shapes import weight_sizes
+from mhc_export.trees import flat_name, map_tensors, tensors_in
+
+
+class Call(NamedTuple):
+    """The arguments of one call of `forward`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def bind(module: nn.Module, inputs: Any) -> inspect.BoundArguments:
+    """Match a tensor, a tuple of arguments, a dict of keywords or a `Call` to `forward`."""
+    signature = inspect.signature(module.forward)
+    if isinstance(inputs, Call):
+        calls = [inputs]
+    elif isinstance(inputs, Mapping):
+        calls = [Call((), dict(inputs)), Call((inputs,), {})]
+    elif isinstance(inputs, tuple | list):
+        calls = [Call(tuple(inputs), {}), Call((inputs,), {})]
+        if len(inputs) == 2 and isinstance(inputs[0], tuple) and isinstance(inputs[1], Mapping):
+            calls.insert(0, Call(inputs[0], dict(inputs[1])))
+    else:
+        calls = [Call((inputs,), {})]
+    errors = []
+    for call in calls:
+        try:
+            return signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            errors.append(error)
+    raise InputError(
+        f"the inputs do not fit forward({', '.join(signature.parameters)}): {errors[0]}."
+    )
+
+
+def from_example(
+    module: nn.Module,
+    inputs: Any,
+    origin: Origin,
+    specs: Sequence[InputSpec] = (),
+) -> Loaded:
+    """Inputs take the names and order of `forward`. Arguments that are not tensors are fixed."""
+    bound = bind(module, inputs)
+    found = tensors_in(bound.arguments)
+    if not found:
+        raise InputError("the example inputs hold no tensor.")
+    spread = {n for n, p in bound.signature.parameters.items() if p.kind is p.VAR_KEYWORD}
+    names = tuple(flat_name(path[1:] if path[0] in spread else path) for path in found)
+    example = tuple(tensor.detach().cpu() for tensor in found.values())
+
+    def forward(*tensors: Tensor) -> Any:
+        given = dict(zip(found, tensors, strict=True))
+        arguments = map_tensors(lambda path, _: given[path], bound.arguments)
+        call = inspect.BoundArguments(bound.signature, arguments)
+        return module(*call.args, **call.kwargs)
+
+    axes = dict(zip(names, guess_axes(names, example, weight_sizes(module)), strict=True))
+    for spec in specs:
+        if spec.name not in axes or not spec.fits(example[names.index(spec.name)]):
+            given = map(InputSpec, names, (t.dtype for t in example), axes.values())
+            raise InputError(f"its example inputs are {as_options(given)}, not {spec}.")
+        axes[spec.name] = spec.axes
+    all_axes = tuple(axes.values())
+    sizes = named_sizes(all_axes, example)
+    if any(shape_at(a, sizes) != t.shape for a, t in zip(all_axes, example, strict=True)):
+        raise InputError("axes of one name differ in size in the example. Name them apart.")
+    return Loaded(
+        module=module,
+        forward=forward,
+        input_names=names,
+        axes=all_axes,
+        example=example,
+        example_origin=origin,
+        sampler=make_sampler(module, forward, names, all_axes, example),
+    )
+
+
+def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
+    """The call that `specs` describe, on tensors that hold nothing yet."""
+    sizes = example_sizes(specs)
+    tree: dict[str, Any] = {}
+    for spec in specs:
+        *parents, last = spec.name.split(".")
+        table = tree
+        for key in parents:
+            table = table.setdefault(key, {})
+        table[last] = torch.zeros((), dtype=spec.dtype).expand(shape_at(spec.axes, sizes))
+    keywords = {name: _with_tuples(value) for name, value in tree.items()}
+    positional: list[Any] = []
+    parameters = inspect.signature(module.forward).parameters
+    spread = any(p.kind is p.VAR_POSITIONAL and name in keywords for name, p in parameters.items())
+    for name, parameter in parameters.items():
+        if name in keywords and parameter.kind is parameter.VAR_POSITIONAL:
+            value = keywords.pop(name)
+            positional += value if isinstance(value, tuple) else [value]
+            break
+        if name in keywords and (spread or parameter.kind is parameter.POSITIONAL_ONLY):
+            positional.append(keywords.pop(name))
+    return from_example(module, Call(tuple(positional), keywords), "random", specs)
+
+
+def _with_tuples(tree: Any) -> Any:
+    """`xs.0` and `xs.1` are the items of a sequence."""
+    if not isinstance(tree, dict):
+        return tree
+    if set(tree) == set(map(str, range(len(tree)))):
+        return tuple(_with_tuples(tree[str(index)]) for index in range(len(tree)))
+    return {key: _with_tuples(value) for key, value in tree.items()}
+
+
+def from_specs(
+    module: nn.Module, specs: Sequence[InputSpec], limits: Sequence[int | None] | None = None
+) -> Loaded:
+    """The call that `specs` describe, on random tensors."""
+    call = blank(module, specs)
+    sampler = make_sampler(
+        module, call.forward, call.input_names, call.axes, call.example, True, limits
+    )
+    return replace(call, sampler=sampler, example=sampler(call.sizes, 0))
+
+
+def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]) -> list[Axes]:
+    """Name the axes that may be batch or sequence. Tracing finds those that are not."""
+
+    def leading(tensor: Tensor) -> int:
+        features = tensor.is_floating_point() and tensor.ndim > 1
+        return min(tensor.ndim - features, 2)
+
+    main = max(tensors, key=leading)
+    tokens = dict(zip(("batch", "seq"), main.shape[: leading(main)], strict=False))
+    result: list[Axes] = []
+    for name, tensor in zip(names, tensors, strict=True):
+        axes: list[int | str] = []
+        for index, size in enumerate(tensor.shape):
+            same = [axis for axis, length in tokens.items() if length == size]
+            if index < len(tokens) and list(tokens)[index] in same and tensor.ndim > 1:
+                axes.append(list(tokens)[index])
+            elif same and size > 1 and size not in widths and tensor is not main:
+                axes.append(same[-1])
+            elif tensor is main and index < len(tokens):
+                axes.append(list(tokens)[index])
+            elif index < leading(tensor) and size > 1 and size not in widths:
+                axes.append(f"{name.replace('.', '_')}_{index}")
+            else:
+                axes.append(size)
+        result.append(tuple(axes))
+    return result

@@ -1,0 +1,128 @@
+"""`--input 'x:float32[batch,seq,4,64]'`."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from mhc_export.errors import InputError
+from mhc_export.tensors import TORCH_DTYPES
+from mhc_export.trace.loaded import Axes, Loaded, shape_at
+
+MAX_EXAMPLE_ELEMENTS = 1 << 31
+
+_DTYPES = {
+    **{str(short): dtype for short, dtype in TORCH_DTYPES.items()},
+    **{
+        name: getattr(torch, name)
+        for name in (
+            *("float32", "bfloat16", "float16", "float64", "float", "half", "double"),
+            *("int64", "int32", "int16", "int8", "uint8", "long", "int", "bool"),
+        )
+    },
+}
+_SPEC = re.compile(r"([^:\[\]]+):(?:torch\.)?(\w+)\[([^\[\]]*)\]")
+_AXIS = re.compile(r"([0-9]{1,10})|([^\W\d]\w*)(?:=([0-9]{1,10}))?")
+_EXAMPLE_SIZES = (2, 19, 23, 29, 31, 37, 41, 43)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dtype: torch.dtype
+    axes: Axes
+    sizes: Mapping[str, int] = field(default_factory=dict)  # for the example, from `seq=128`
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.name}:{dtype}[{','.join(map(str, self.axes))}]"
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether the tensor has this dtype, rank and fixed sizes."""
+        sizes = zip(self.axes, tensor.shape, strict=False)
+        fixed = all(isinstance(axis, str) or axis == size for axis, size in sizes)
+        return fixed and (tensor.dtype, tensor.ndim) == (self.dtype, len(self.axes))
+
+
+def as_options(specs: Iterable[InputSpec]) -> str:
+    return " ".join(f"--input {shlex.quote(str(spec))}" for spec in specs)
+
+
+def parse_specs(texts: Sequence[str]) -> tuple[InputSpec, ...]:
+    specs = tuple(map(_parse, texts))
+    if len({spec.name for spec in specs}) < len(specs):
+        raise InputError("--input names one input twice. Give each once.")
+    sizes = example_sizes(specs)
+    for spec in specs:
+        if math.prod(shape_at(spec.axes, sizes)) > MAX_EXAMPLE_ELEMENTS:
+            raise InputError(f"--input {spec}: an example may have at most 2^31 elements.")
+    return specs
+
+
+def _parse(text: str) -> InputSpec:
+    match = _SPEC.fullmatch("".join(text.split()))
+    parts = [_AXIS.fullmatch(part) for part in match[3].split(",")] if match and match[3] else []
+    axes = [part.groups() for part in parts if part]
+    if not match or len(axes) < len(parts):
+        raise InputError(
+            f"--input {text!r} is not understood. Write it as 'x:float32[batch,seq,4,64]': "
+            "a number fixes an axis, and a name makes it dynamic."
+        )
+    if match[2].lower() not in _DTYPES:
+        raise InputError(f"--input {text!r}: the dtype must be one of {', '.join(_DTYPES)}.")
+    return InputSpec(
+        match[1],
+        _DTYPES[match[2].lower()],
+        tuple(name or int(fixed) for fixed, name, _ in axes),
+        {name: int(size) for _, name, size in axes if size},
+    )
+
+
+def example_sizes(specs: Sequence[InputSpec]) -> dict[str, int]:
+    """A small size for each named axis. Those after the batch are above any M."""
+    names = dict.fromkeys(a for spec in specs for a in spec.axes if isinstance(a, str))
+    first = int("batch" not in names and len(names) == 1)
+    ordered = sorted(names, key=lambda name: name != "batch")
+    sizes = {n: _EXAMPLE_SIZES[(first + i) % len(_EXAMPLE_SIZES)] for i, n in enumerate(ordered)}
+    return sizes | {name: size for spec in specs for name, size in spec.sizes.items()}
+
+
+def reshaped(loaded: Loaded, specs: Sequence[InputSpec]) -> Loaded:
+    """Rename or fix the axes of a model whose inputs are known."""
+    known = {
+        name: InputSpec(name, tensor.dtype, axes)
+        for name, tensor, axes in zip(loaded.input_names, loaded.example, loaded.axes, strict=True)
+    }
+    new: dict[str, int | str] = {}
+    for spec in specs:
+        own = known.get(spec.name)
+        pairs = list(zip(own.axes, spec.axes, strict=False)) if own else []
+        same_kind = own and (own.dtype, len(own.axes)) == (spec.dtype, len(spec.axes))
+        if not same_kind or any(
+            (new.setdefault(old, axis) if isinstance(old, str) else old) != axis
+            for old, axis in pairs
+        ):
+            raise InputError(f"takes {as_options(known.values())}, not {spec}.")
+
+    def sampler(sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
+        shape = shape_at(tuple(new.get(old, old) for old in loaded.sizes), sizes)
+        return loaded.sampler(dict(zip(loaded.sizes, shape, strict=True)), seed)
+
+    def renamed(table: Mapping[str, object]) -> dict:  # type: ignore[type-arg]
+        return {n: value for old, value in table.items() if isinstance(n := new.get(old, old), str)}
+
+    asked = {name: size for spec in specs for name, size in spec.sizes.items()}
+    unchanged = not asked and all(loaded.sizes[k] == v for k, v in new.items() if type(v) is int)
+    return replace(
+        loaded,
+        axes=tuple(tuple(new.get(a, a) for a in axes) for axes in loaded.axes),  # type: ignore[arg-type]
+        example=loaded.example if unchanged else sampler(renamed(loaded.sizes) | asked, 0),
+        example_origin=loaded.example_origin if unchanged else "random",
+        sampler=sampler,
+        ranges=renamed(loaded.ranges),
+        trace_sizes=renamed(loaded.trace_sizes) | asked,
+    )

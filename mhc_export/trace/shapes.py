@@ -1,0 +1,167 @@
+"""Which sizes to trace at, and which axes a trace left dynamic."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from mhc_export.options import Range
+from mhc_export.spec import MAX_STREAMS
+from mhc_export.torch_internals.symbolic import ShapeEnv, bound_sympy
+from mhc_export.trace.dry_run import dry_run
+from mhc_export.trace.loaded import Axes, Loaded
+
+aten = torch.ops.aten
+
+_MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too
+_LARGEST_TRIED = 4096
+_SAME_VALUES = (aten.to, aten._to_copy, aten.unsqueeze, aten.expand, aten.view, aten.reshape)
+
+
+def weight_sizes(module: nn.Module) -> set[int]:
+    """The lengths of the weights' axes, and each M that they suggest."""
+    sizes = {size for weight in module.parameters() for size in weight.shape}
+    return sizes | {m for m in range(1, MAX_STREAMS + 1) if {2 * m + m * m, m * m} & sizes}
+
+
+def telling_sizes(loaded: Loaded) -> dict[str, int]:
+    """New sizes for axes that torch would take for constants, or for each other."""
+    taken = {0, 1} | weight_sizes(loaded.module) | set(loaded.trace_sizes.values())
+    taken |= {axis for axes in loaded.axes for axis in axes if isinstance(axis, int)}
+    taken |= {size for buffer in loaded.module.buffers() for size in buffer.shape}
+    moved = dict(loaded.trace_sizes)
+    for name, size in loaded.sizes.items():
+        if name in moved:
+            continue
+        if size in taken:
+            avoided = taken | set(loaded.sizes.values())
+            lower, upper = loaded.ranges.get(name, Range(1, None))
+            size = next(n for n in itertools.count(max(lower, 3) | 1, 2) if n not in avoided)
+            if upper is None or size <= upper:
+                moved[name] = size
+        taken.add(size)
+    return {name: size for name, size in moved.items() if size != loaded.sizes[name]}
+
+
+def workable_moves(loaded: Loaded, moves: Mapping[str, int]) -> dict[str, int]:
+    """As many of `moves` as the model runs with. An axis of size 1 may still take 2."""
+    kept: dict[str, int] = {}
+    for name, size in moves.items():
+        for candidate in (size, 2) if loaded.sizes[name] < 2 else (size,):
+            tensors = loaded.sample(kept | {name: candidate})
+            with loaded.tracing():
+                if not dry_run(loaded.module, loaded.forward, tensors).error:
+                    kept[name] = candidate
+                    break
+    return kept
+
+
+def input_values(program: ExportedProgram) -> list[Tensor]:
+    """The fake tensors, with symbolic shapes, that stand for the inputs."""
+    values = {n.name: n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")}
+    return [values[name] for name in program.graph_signature.user_inputs]  # type: ignore[index,misc]
+
+
+def shape_env(program: ExportedProgram) -> ShapeEnv | None:
+    sizes: list[Any] = [size for value in input_values(program) for size in value.shape]
+    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+
+
+def expression(size: int | torch.SymInt) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _named(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
+    for names, value in zip(axes, input_values(program), strict=True):
+        for axis, size in zip(names, value.shape, strict=True):
+            if isinstance(axis, str):
+                yield axis, expression(size)
+
+
+def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
+    return {name for name, size in _named(program, axes) if size.is_number}
+
+
+def excluded_size(relation: Any) -> int | None:
+    """The one size that `relation` rules out, if it says no more and that size is cheap to run."""
+    if not isinstance(relation, sympy.Ne) or len(relation.free_symbols) != 1:
+        return None
+    difference = (relation.lhs - relation.rhs).as_poly(*relation.free_symbols)
+    roots = [r for r in difference.ground_roots() if r.is_Integer and r > 0] if difference else []
+    return int(roots[0]) if len(roots) == 1 and roots[0] <= _LARGEST_TRIED else None
+
+
+def axes_unfit_for(
+    program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
+) -> set[str]:
+    """The axes whose trace took another path than the model takes at `sizes`."""
+    unfit = frozen_axes(program, axes)
+    env = shape_env(program)
+    names = {size: name for name, size in _named(program, axes) if size.is_Symbol}
+    # Sizes below 2, and single excluded sizes, break guards that torch adds for its own sake.
+    # Export checks them by running.
+    values = {symbol: sizes[name] for symbol, name in names.items() if sizes[name] > 1}
+    for guard in (env.replace(guard.expr) for guard in env.guards) if env else ():
+        if guard.subs(values) is sympy.false and not excluded_size(guard):
+            unfit |= {names[symbol] for symbol in guard.free_symbols & values.keys()}
+    return unfit
+
+
+def traced_axes(
+    program: ExportedProgram, axes: Sequence[Axes], limits: Mapping[str, Range]
+) -> tuple[tuple[Axes, ...], dict[str, Range]]:
+    """Axes that the trace froze become numbers, and those that it tied share a name."""
+    named = list(_named(program, axes))
+    final: dict[str, int | str] = {name: int(size) for name, size in named if size.is_number}
+    first: dict[Any, int | str] = {}
+    for name, size in named:
+        first.setdefault(size, final.setdefault(name, first.get(size, name)))
+    ranges: dict[str, Range] = {}
+    tables = _position_tables(program)
+    for name, size in named:
+        if isinstance(axis := final[name], str):
+            known = [ranges.get(axis, Range(0, None)), limits.get(name, Range(1, None))]
+            known += [_traced_range(program, size), Range(0, tables.get(size))]
+            uppers = [r.upper for r in known if r.upper is not None]
+            ranges[axis] = Range(max(r.lower for r in known), min(uppers, default=None))
+    renamed = tuple(tuple(final[a] if isinstance(a, str) else a for a in names) for names in axes)
+    return renamed, ranges
+
+
+def _position_tables(program: ExportedProgram) -> dict[Any, int]:
+    """The limit of each size n for which `embedding(arange(n))` is looked up. torch sets none."""
+    lengths: dict[Any, int] = {}
+    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
+        table, positions = node.args[:2]
+        while getattr(positions.target, "overloadpacket", None) in _SAME_VALUES:
+            positions = positions.args[0]
+        counts = positions.target is aten.arange.default or (
+            positions.target is aten.arange.start and positions.args[0] == 0
+        )
+        if counts and isinstance(rows := table.meta["val"].shape[0], int):
+            size = expression(positions.meta["val"].shape[0])
+            lengths[size] = min(rows, lengths.get(size, rows))
+    return lengths
+
+
+def _traced_range(program: ExportedProgram, size: Any) -> Range:
+    env = shape_env(program)
+    bounds = bound_sympy(size, env.var_to_range if env else {})
+    bounds &= program.range_constraints.get(size, bounds)
+    lower = int(bounds.lower) if bounds.lower > 1 else 0  # the caller's limits decide on 0 and 1
+    return Range(lower, int(bounds.upper) if bounds.upper < _MAX_SIZE else None)
+
+
+def tied_sizes(
+    program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
+) -> dict[str, int]:
+    """`sizes`, with each axis that the trace derives from others set to match them."""
+    named = list(_named(program, axes))
+    symbols = {size: sizes[name] for name, size in reversed(named) if size.is_Symbol}
+    values = {name: size.subs(symbols) for name, size in named}
+    tied = dict(sizes) | {name: int(size) for name, size in values.items() if size.is_number}
+    return tied | {name: int(size) for name, size in named if size.is_number}

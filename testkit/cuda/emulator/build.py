@@ -1,0 +1,82 @@
+"""Compiles the CUDA kernels for the CPU, over the emulator. Results are cached by content."""
+
+import hashlib
+import subprocess
+from pathlib import Path
+
+from mhc_export.files import cache_dir
+from mhc_export.spec import DType, Size
+from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cxx import toolchain
+from testkit.cuda import project
+
+HERE = Path(__file__).parent
+# Every schedule exists for it, and its last warps and blocks have few columns or none.
+SMALL = (Size(4, 328, DType.BF16),)
+SANITIZERS = (
+    "-fsanitize=address,alignment,bounds,signed-integer-overflow",
+    "-fno-sanitize-recover=all",
+)
+_INTERFACE_HEADERS = ("/launch.h", "/call.h", "/op.h", "/mhc.h")
+_FLAGS = ("-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Iemulator", *project.FLAGS)
+
+
+def kernel_objects(sizes, sanitize=True, mutate=None):
+    """Objects that define `mhc::cuda::kKernels`. If sanitised, link them with SANITIZERS.
+
+    `mutate` takes the project's files, and returns those that it has put faults into.
+    """
+    files = _files(sizes)
+    if mutate:
+        files |= mutate(files)
+    checks = SANITIZERS if sanitize else ()
+    return [
+        _object(files, project.KERNELS, "-O1", *checks),
+        _object(files, "emulator/hardware.cc", "-O2", *checks),
+        _object(files, "emulator/machine.cc", "-O2"),
+    ]
+
+
+def program(sizes, mutate=None):
+    """replay.cc, with the sanitizers."""
+    objects = kernel_objects(sizes, mutate=mutate) + _interface(sizes, "emulator/replay.cc")
+    return _built("replay", [*SANITIZERS, *map(str, objects)], {})
+
+
+def library(sizes):
+    """A library for `NativeLibrary`, whose CUDA device takes host memory."""
+    objects = kernel_objects(sizes, sanitize=False) + _interface(sizes)
+    return _built("libmhc_emulated.so", ["-shared", "-Wl,-Bsymbolic", *map(str, objects)], {})
+
+
+def _interface(sizes, *more):
+    files = _files(sizes)
+    return [_object(files, source) for source in (*project.INTERFACE, *more)]
+
+
+def _files(sizes):
+    own = [path for path in HERE.rglob("*") if path.suffix in (".h", ".cc", ".cuh")]
+    files = {f"emulator/{path.relative_to(HERE)}": path.read_bytes() for path in sorted(own)}
+    return files | project.sources(sizes)
+
+
+def _object(files, source, *flags):
+    # Only the kernels read the kernels' headers, so the other objects serve every size and fault.
+    folders = ("emulator/", "plugins/kernels/cuda/") if source == project.KERNELS else "emulator/"
+    headers = [name for name in files if name.startswith(folders) and not name.endswith(".cc")]
+    headers += [name for name in files if name.endswith(_INTERFACE_HEADERS)]
+    inputs = {name: files[name] for name in (source, *headers)}
+    return _built("object.o", [*_FLAGS, *flags, "-x", "c++", "-c", source], inputs)
+
+
+def _built(name, arguments, inputs):
+    tools = toolchain()
+    key = hashlib.sha256(repr([tools, arguments, inputs]).encode()).hexdigest()[:32]
+    result = cache_dir().absolute() / "emulator" / key / name
+    with cache_entry(result) as scratch:
+        if not result.exists():
+            project.write(inputs, scratch)
+            compiler = tools.defines["CMAKE_CXX_COMPILER"].split(";")
+            subprocess.run([*compiler, *arguments, "-o", name], cwd=scratch, check=True)
+            (scratch / name).replace(result)
+    return result

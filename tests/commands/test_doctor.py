@@ -1,0 +1,61 @@
+import json
+import os
+
+import pytest
+
+import mhc_export
+from mhc_export.cli.app import run
+from mhc_export.toolchain import gpu, tensorrt_headers
+
+
+def state():
+    report = mhc_export.doctor()
+    return {p.name: p for p in report.parts}, {t.command: t for t in report.tasks}
+
+
+def test_the_command_reports_every_part_and_exits_0(capsys):
+    assert run(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    parts = {part["name"]: part for part in report["parts"]}
+    assert "CPUExecutionProvider" in parts["ONNX Runtime"]["detail"]
+    assert parts["GPU"]["found"] == any(arch >= 80 for arch in gpu.gpu_archs())
+    for task in report["tasks"]:
+        assert task["works"] == (not task["missing"])
+        assert not any(parts[name]["found"] for name in task["missing"])
+    assert run(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert all(name in text for name in parts)
+
+
+@pytest.mark.parametrize(
+    "variable, part, task",
+    [
+        ("CXX", "C++ compiler", "kernels --target cpu"),
+        ("CUDACXX", "nvcc", "kernels --target cuda --arch ARCH"),
+        ("ONNXRUNTIME_INCLUDE_DIR", "ONNX Runtime's headers", "kernels --target cpu"),
+        ("TENSORRT_INCLUDE_DIR", "TensorRT's headers", "engine"),
+        ("MHC_EXPORT_CACHE", "cache", "verify, bench --backend cpu"),
+    ],
+)
+def test_a_missing_part_names_its_fix_and_what_it_stops(variable, part, task, monkeypatch):
+    monkeypatch.setenv(variable, f"{os.devnull}/missing")
+    parts, tasks = state()
+    assert not parts[part].found and variable in parts[part].detail
+    assert part in tasks[task].missing
+    assert tasks["export, inspect, diagnose"].works
+
+
+def test_an_old_gpu_does_not_count(monkeypatch):
+    monkeypatch.setattr(gpu, "gpu_archs", lambda: (75,))
+    parts, tasks = state()
+    assert "Only sm_75" in parts["GPU"].detail and "GPU" in tasks["engine"].missing
+
+
+def test_headers_that_would_be_downloaded_are_not(monkeypatch):
+    monkeypatch.setattr(tensorrt_headers, "find", lambda: None)
+    monkeypatch.setattr(
+        tensorrt_headers, "installed_version", lambda: tensorrt_headers.Version(11, 2)
+    )
+    monkeypatch.setattr(tensorrt_headers, "_download", lambda version: pytest.fail("downloaded"))
+    monkeypatch.delenv("MHC_TENSORRT_HEADERS_URL", raising=False)
+    assert state()[0]["TensorRT's headers"].detail.startswith("11.2, downloaded")

@@ -1,0 +1,118 @@
+"""Each exportable form against the code of transformers that it stands in for."""
+
+import onnxruntime
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
+from transformers.models.glm5_next import modeling_glm5_next as glm
+from transformers.models.hy_v4 import modeling_hy_v4 as hy
+
+from mhc_export.hf import experts, linear_attention, selection
+from mhc_export.hf.patches import exportable
+from mhc_export.hf.translations import expert_linear
+from testkit import tiny_hf
+
+SEEDS = st.integers(0, 1000)
+
+
+def counts_of(seed, total):
+    """Seeds torch too. Padding falls anywhere."""
+    torch.manual_seed(seed)
+    return torch.nn.functional.pad((torch.rand(3, total) > 0.3).cumsum(1), (1, 0))
+
+
+@given(SEEDS, st.integers(0, 9), st.integers(1, 14), st.integers(1, 5), st.integers(0, 1))
+def test_compression_groups(seed, past, length, rate, overlap):
+    counts, states = counts_of(seed, past + length), torch.randn(3, length, 2)
+    tail = torch.randn(3, (1 + overlap) * rate, 2) if past else None
+    torch.testing.assert_close(
+        selection.prepare_compression_groups(states, counts, rate, overlap, tail),
+        deepseek.prepare_compression_groups(states, counts, rate, overlap, tail),
+    )
+    torch.testing.assert_close(
+        selection.prepare_indexer_keys(states, counts), hy.prepare_indexer_keys(states, counts)
+    )
+
+
+@given(SEEDS, st.integers(0, 9), st.integers(1, 14), st.integers(1, 4), st.booleans())
+def test_selected_tokens(seed, past, length, rate, with_tail):
+    total, budget = past + length, 2 * rate
+    counts = counts_of(seed, total)
+    scores = torch.randn(3, length, -(-total // rate))
+    if rate == 1:
+        stock = hy.select_indexer_tokens(scores, counts, budget)
+    else:
+        stock = glm.select_compression_indices(scores, counts, budget, rate, with_tail)
+    ours = selection.select_tokens(scores, counts, budget, rate, with_tail)
+    assert torch.equal(
+        selection.build_selection_mask(ours, total), deepseek.build_selection_mask(stock, total)
+    )
+
+
+@pytest.mark.parametrize("length", [1, 64, 65, 130])
+def test_linear_attention(length):
+    torch.manual_seed(length)
+    query, key, value, decay = torch.randn(4, 2, length, 3, 4)
+    given = (query, key, value, -decay.sigmoid(), torch.rand(2, length, 3))
+    torch.testing.assert_close(
+        linear_attention.delta_attention(*given)[0],
+        glm.chunk_kimi_delta_attention(*given, use_qk_l2norm_in_kernel=True)[0],
+    )
+
+
+def test_experts_with_biases_and_transposed_weights():
+    torch.manual_seed(0)
+    config = transformers.GptOssConfig(
+        hidden_size=8, intermediate_size=6, num_local_experts=5, experts_implementation="eager"
+    )
+    module = transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts(config)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter)
+    weights, chosen = torch.rand(7, 5).topk(2)
+    given = (torch.randn(7, 8), chosen, weights)
+    assert experts.has_experts(module)
+    torch.testing.assert_close(experts.mixture(module, *given), module(*given))
+
+
+@pytest.fixture(scope="module")
+def expert_session():
+    import onnx
+
+    function = expert_linear.to_function_proto()
+    node = onnx.helper.make_node(
+        function.name, ["rows", "weight", "chosen"], ["out"], domain=function.domain, transpose=1
+    )
+    kinds = {"rows": 1, "weight": 1, "chosen": 7, "out": 1}
+    *inputs, output = (onnx.helper.make_tensor_value_info(*item, None) for item in kinds.items())
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "experts", inputs, [output]),
+        opset_imports=[*function.opset_import, onnx.helper.make_opsetid(function.domain, 1)],
+        functions=[function],
+        ir_version=10,
+    )
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+
+
+@given(SEEDS, st.integers(1, 70), st.integers(1, 9), st.sampled_from([0, 1, 8]))
+def test_blocks_of_experts_hold_any_routing(expert_session, seed, count, choices, skew):
+    torch.manual_seed(seed)
+    chosen = (torch.rand(count) ** skew * choices).long().clamp_max(choices - 1)
+    feeds = {"rows": torch.randn(count, 4), "weight": torch.randn(choices, 3, 4), "chosen": chosen}
+    (result,) = expert_session.run(None, {name: value.numpy() for name, value in feeds.items()})
+    expected = torch.einsum("poi,pi->po", feeds["weight"][chosen], feeds["rows"])
+    torch.testing.assert_close(torch.from_numpy(result), expected)
+
+
+def test_nothing_stays_patched_after_a_failure():
+    model = tiny_hf.hy_v4()
+    before = (dict(vars(hy)), hy.HYV4Attention.expand_kv)
+    with pytest.raises(KeyboardInterrupt), exportable(model):
+        assert hy.select_indexer_tokens is selection.select_tokens
+        raise KeyboardInterrupt
+    assert (vars(hy), hy.HYV4Attention.expand_kv) == before
+    assert not any("forward" in vars(module) for module in model.modules())

@@ -1,0 +1,156 @@
+"""External data, and that an earlier output survives every failure."""
+
+import resource
+import signal
+from contextlib import contextmanager
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from mhc_export import export
+from mhc_export.cli.app import run
+from mhc_export.commands import export as exporting
+from mhc_export.errors import InputError
+from mhc_export.onnx import storage, streaming, translate
+from mhc_export.parity import reruns
+from tests.checkpoint.saved_models import Function
+from tests.onnx.running import assert_close, first_output, session
+
+X = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def everything_is_large(monkeypatch):
+    monkeypatch.setattr(storage, "INLINE_LIMIT", 0)
+
+
+def linear(seed=0):
+    torch.manual_seed(seed)
+    return nn.Linear(64, 300)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """An exported file with its data, and the command that would replace them."""
+    torch.save(linear(1), tmp_path / "model.pt")
+    out = export(linear(), X, tmp_path / "out" / "model.onnx").path
+    return out, [str(tmp_path / "model.pt"), "--out", str(out)]
+
+
+def test_external_data_travels_with_the_file(earlier, tmp_path):
+    out, command = earlier
+    assert sorted(contents(out.parent)) == ["model.onnx", "model.onnx.data"]
+    assert run(command) == 0
+    assert len(contents(out.parent)) == 2
+    moved = out.parent.rename(tmp_path / "élsewhere")
+    assert_close(first_output(session(moved / out.name), X), linear(1)(X))
+
+
+@contextmanager
+def no_space(monkeypatch):
+    """Writes past 8 KiB fail, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    write = storage._write
+
+    def limited(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+        try:
+            write(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(storage, "_write", limited)
+    yield 2, "model.onnx: cannot be written"
+
+
+@contextmanager
+def interrupted(monkeypatch):
+    monkeypatch.setattr(translate._Weight, "tofile", lambda *_: signal.raise_signal(signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield 130, "Interrupted"
+    signal.signal(signal.SIGINT, handler)
+
+
+@contextmanager
+def wrong_numbers(monkeypatch):
+    def mistranslated(*arguments):
+        model = translate.translate(*arguments)
+        next(node for node in model.graph if node.op_type == "Add").op_type = "Sub"
+        return model
+
+    monkeypatch.setattr(exporting, "translate", mistranslated)
+    yield 1, "model.onnx: was not written, as it differs from PyTorch"
+
+
+@pytest.mark.parametrize("failure", [no_space, interrupted, wrong_numbers])
+def test_a_failure_leaves_the_earlier_output_whole(earlier, failure, monkeypatch, capsys):
+    out, command = earlier
+    before = contents(out.parent)
+    with failure(monkeypatch) as (status, message):
+        assert run(command) == status
+    printed = capsys.readouterr()
+    assert message in printed.err and "Traceback" not in printed.err and not printed.out
+    assert contents(out.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (".", "is not a regular file"),
+        ("model.pt/x.onnx", "cannot be written"),
+        ("model.pt", "itself"),
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_before_loading(tmp_path, out, message):
+    (tmp_path / "model.pt").write_bytes(b"never read")
+    with pytest.raises(InputError, match=message):
+        export(tmp_path / "model.pt", None, tmp_path / out)
+    assert contents(tmp_path) == {"model.pt": b"never read"}
+
+
+def test_data_that_is_cut_short_or_outside_the_folder_is_refused(earlier, tmp_path):
+    out, _ = earlier
+    data = out.with_suffix(".onnx.data")
+    (tmp_path / "outside").write_bytes(data.read_bytes())
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(InputError, match="missing or cut short"):
+        storage.load(out)
+
+    model = onnx.load(out, load_external_data=False)
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data:
+            entry.value = "../outside" if entry.key == "location" else entry.value
+    out.write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="outside the model's folder"):
+        storage.load(out)
+    export(linear(), X, out)
+    assert (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_model_is_checked_a_block_of_weights_at_a_time(tmp_path, monkeypatch, dtype):
+    for module in (streaming, reruns):
+        monkeypatch.setattr(module, "BLOCK", 64 * 70)
+    monkeypatch.setattr(streaming, "_SMALL", 1000)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh().flatten(0, 1) @ self.mix.view(300, 64))
+
+    torch.manual_seed(0)
+    mix = nn.Parameter(torch.randn(300 * 64) / 16)
+    model = Function(forward, first=linear(1), mix=mix, second=linear(2)).to(dtype)
+    report = export(model, X.to(dtype), tmp_path / "model.onnx")
+    assert report.whole.passed and not report.whole.skipped
+
+    streamed = storage.load(report.path)
+    streaming.stream_weights(streamed)
+    for name, readers in (("first.weight", 5), ("second.weight", 5), ("mix", 1)):
+        nodes = [n for n in streamed.graph.initializers[name].consumers() if n.op_type != "Shape"]
+        assert len(nodes) == readers
+        assert all(node.inputs[1].producer() for node in nodes), "each waits for another value"

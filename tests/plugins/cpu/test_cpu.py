@@ -1,0 +1,114 @@
+"""The CPU kernels against fp64, on every instruction set that this CPU has."""
+
+import mmap
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mhc_export import ops
+from mhc_export.benchmark.contenders import torch_threads
+from mhc_export.codegen.build import library
+from mhc_export.codegen.plan import Plan, Target
+from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
+from mhc_export.runtimes import torch_kernels
+from mhc_export.runtimes.native import NativeLibrary
+from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
+from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures, same_bits
+
+FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
+SMALL = (Size(3, 77, FP32), Size(4, 100, BF16), Size(2, 33, FP16))
+NARROW = (Size(1, 9, FP32), Size(2, 1, FP16), Size(3, 3, FP32), Size(4, 15, BF16))
+WIDE = (
+    *(Size(4, h, BF16) for h in (2048, 4096, 5120, 7168)),
+    Size(3, 8191, FP32),
+    Size(2, 4097, FP16),
+    Size(8, 1025, BF16),
+    Size(16, 70, FP32),
+)
+
+
+@pytest.fixture(scope="module")
+def native():
+    return NativeLibrary(library(Plan(Target.CPU, SMALL + NARROW + WIDE, c_abi=True)))
+
+
+def _check(native, spec, inputs):
+    for name, isa in native.schedules(spec, "cpu").items():
+        outputs = torch_kernels.run(native, spec, inputs, isa)
+        assert not failures(spec, inputs, outputs), (name, spec)
+
+
+@pytest.mark.parametrize("size", SMALL, ids=str)
+def test_every_op(native, size):
+    for op in OPS.values():
+        spec = Spec(op, size, DISTINCT_RECIPE)
+        _check(native, spec, make_inputs(spec, (5,)))
+
+
+@pytest.mark.parametrize("size", NARROW + WIDE, ids=str)
+def test_every_size(native, size):
+    for op in FAMILIES:
+        _check(native, *Problem(op).make(size, 3))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_faults_that_other_kernels_shipped(native, fault):
+    for size in (*SMALL, WIDE[0]):
+        _check(native, *FAULTS[fault].make(size, 21))
+
+
+@given(
+    st.sampled_from(list(OPS.values())),
+    st.sampled_from(SMALL + NARROW),
+    st.integers(0, 70),
+    st.integers(1, 30),
+    st.booleans(),
+    st.integers(0, 3),
+)
+def test_any_op_size_and_recipe(native, op, size, tokens, rounds, transposed, case):
+    spec = Spec(op, size, Recipe(sinkhorn_iters=rounds, transpose_comb=int(transposed)))
+    _check(native, spec, make_inputs(spec, (tokens,), hard_cases(spec)[case]))
+
+
+@pytest.mark.parametrize("size", [SMALL[0], WIDE[3], WIDE[4], WIDE[6]], ids=str)
+def test_bits_depend_neither_on_threads_nor_on_other_tokens(native, size):
+    spec, inputs = FAULTS["races in reductions"].make(size, 37)
+    with torch_threads(1):
+        whole = torch_kernels.run(native, spec, inputs)
+    for threads, count in [(2, 37), (3, 37), (2, 1), (5, 2), (2, 16)]:
+        some = {s: t if s.is_parameter else t[-count:] for s, t in inputs.items()}
+        with torch_threads(threads):
+            outputs = torch_kernels.run(native, spec, some)
+        assert same_bits(outputs, {slot: t[-count:] for slot, t in whole.items()})
+
+
+@pytest.mark.parametrize("size", SMALL, ids=str)
+def test_nan_spoils_its_own_token_alone(native, size):
+    spec, inputs = Problem().make(size, 6)
+    inputs[Slot.X][2, -1] = torch.nan
+    for isa in native.schedules(spec, "cpu").values():
+        for tensor in torch_kernels.run(native, spec, inputs, isa).values():
+            assert tensor.flatten(1).isnan().any(1).tolist() == [n == 2 for n in range(6)]
+
+
+def test_offsets_beyond_31_bits(native):
+    spec, last = Problem("MhcHeadMean").make(WIDE[6], 2)
+    tokens = 2**31 // (spec.size.m * spec.size.h) + 3
+    # Pages that are only read are all one page of zeros.
+    zeros = mmap.mmap(-1, tokens * last[Slot.RESIDUAL][0].nbytes, mmap.MAP_PRIVATE)
+    zeros.madvise(mmap.MADV_HUGEPAGE)
+    residual = torch.frombuffer(zeros, dtype=torch.bfloat16).view(tokens, spec.size.m, -1)
+    residual[-2:] = last[Slot.RESIDUAL]
+    hidden = torch_kernels.run(native, spec, {Slot.RESIDUAL: residual})[Slot.HIDDEN]
+    assert not failures(spec, last, {Slot.HIDDEN: hidden[-2:]})
+
+
+def test_torch_ops_run_on_the_kernels_and_take_any_strides(native):
+    spec, inputs = Problem(BOUNDARY).make(SMALL[1], 4)
+    strided = inputs | {Slot.RESIDUAL: inputs[Slot.RESIDUAL].mT.contiguous().mT}
+    direct = torch_kernels.run(native, spec, inputs)
+    with torch_kernels.kernels_in_use():
+        assert same_bits(ops.call(spec.op, spec.recipe, strided), direct)
+    assert not same_bits(ops.call(spec.op, spec.recipe, strided), direct)

@@ -1,0 +1,75 @@
+"""Programs that use real TensorRT parts, each in a process of its own, and print what they saw.
+
+Registries are global, and TensorRT-RTX aborts once it has made a user's plugin.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mhc_export.codegen.libraries import specs_in
+from mhc_export.tensorrt import bindings, graph, network, plugins
+
+
+def _description(trt, plugin):
+    return (
+        plugin and plugin.get_capability_interface(trt.PluginCapabilityType.BUILD).metadata_string
+    )
+
+
+def _created(trt, spec):
+    creator = trt.get_plugin_registry().get_creator(spec.op.name, "1", spec.size.namespace)
+    if creator is None:
+        return None
+    arrays, fields = [], []
+    for field in creator.field_names:
+        dtype = np.int32 if field.type == trt.PluginFieldType.INT32 else np.float32
+        arrays.append(np.array([spec.attributes[field.name]], dtype))
+        fields.append(trt.PluginField(field.name, arrays[-1], field.type))
+    collection = trt.PluginFieldCollection(fields)
+    return _description(trt, creator.create_plugin("layer", collection, trt.TensorRTPhase.BUILD))
+
+
+def lean(route, *pairs):
+    """Loads each library, then makes a plugin for each node of each model."""
+    import tensorrt_lean_bindings as trt
+
+    for library in pairs[::2]:
+        if route == "dynamic":
+            plugins.load(trt.get_plugin_registry(), Path(library), int(trt.__version__[:2]))
+        elif route == "opened":
+            ctypes.CDLL(library)
+    return [_created(trt, spec) for model in pairs[1::2] for spec in specs_in(Path(model))]
+
+
+def parser_fields(library, model):
+    """Describes the first plugin, made by our creator from the fields that the parser passes."""
+    rtx = bindings.installed(bindings.Edition.RTX)
+    trt, spec, seen = rtx.trt, specs_in(Path(model))[0], []
+    owner = trt.Builder(rtx.logger)
+    owner.get_plugin_registry().load_library(library)
+    ours = owner.get_plugin_registry().get_creator(spec.op.name, "1", spec.size.namespace)
+
+    class Forwarding(trt.IPluginCreatorV3One):
+        def __init__(self):
+            trt.IPluginCreatorV3One.__init__(self)
+            self.name, self.plugin_version = ours.name, ours.plugin_version
+            self.plugin_namespace = ours.plugin_namespace
+            self.field_names = trt.PluginFieldCollection(list(ours.field_names))
+
+        def create_plugin(self, name, fields, phase):
+            seen.append(_description(trt, ours.create_plugin(name, fields, phase)))
+            print(json.dumps(seen), flush=True)
+            os._exit(0)
+
+    forwarding = Forwarding()
+    trt.get_plugin_registry().register_creator(forwarding, spec.size.namespace)
+    network.Network(rtx, graph.load(Path(model)), Path(model), None)
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
