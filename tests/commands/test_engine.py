@@ -59,7 +59,7 @@ def test_the_command_builds_from_another_folder_and_imports_no_torch(tmp_path):
 
 
 def test_tiny_deepseek_v4_builds(tmp_path, caplog):
-    tiny_hf = pytest.importorskip("tests.models.tiny_hf")
+    tiny_hf = pytest.importorskip("testkit.tiny_hf")
     mhc_export.export(tiny_hf.deepseek_v4(), None, tmp_path / "v4.onnx")
     report = portable(tmp_path / "v4.onnx", tmp_path / "v4.engine")
     assert report.path.stat().st_size and not report.loaded

@@ -30,7 +30,7 @@ def test_each_form_of_model_runs_in_stock_onnx_runtime(form, tmp_path, capsys):
         torch.export.save(torch.export.export(model, (IDS,), dynamic_shapes=axes), source)
     else:
         torch.save(model.state_dict(), source)
-        (folder / "net.py").write_text("from tests.onnx_export.support import small as build")
+        (folder / "net.py").write_text("from tests.onnx.running import small as build")
         options = ["--model", f"{folder / 'net.py'}:build"]
 
     assert run([str(source), "--out", str(out), "--json", *options]) == 0

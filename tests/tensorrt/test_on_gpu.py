@@ -76,7 +76,7 @@ def test_a_plain_model(backend, dtype, tmp_path):
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "hy_v4", "glm5_next"])
 def test_tiny_transformers(backend, family, tmp_path):
-    model = pytest.importorskip("tests.models.tiny_hf").FAMILIES[family]()
+    model = pytest.importorskip("testkit.tiny_hf").FAMILIES[family]()
     mhc_export.export(model, None, tmp_path / "model.onnx")
     check(mhc_export.verify(model, tmp_path / "model.onnx", backends=[backend]))
 

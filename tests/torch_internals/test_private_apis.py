@@ -18,7 +18,7 @@ PRIVATE = re.compile(r"torch\.(?!ops\.)(\w+\.)*(_[A-Za-z]|experimental)")
 CALLS = {
     "torch:_check": (1, ""),
     "torch:Tensor._make_wrapper_subclass": None,
-    "torch._dispatch.python:enable_python_dispatcher": (0, ""),
+    "torch._dispatch.python:enable_python_dispatcher": None,
     "torch._export.serde.serialize:_dict_to_dataclass": (2, ""),
     "torch._export.serde.serialize:deserialize_scalar_type": (1, ""),
     "torch._export.serde.serialize:ExportedProgramDeserializer.deserialize": (5, ""),

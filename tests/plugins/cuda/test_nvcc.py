@@ -71,7 +71,7 @@ def test_instructions_and_fragments_agree_with_cute(nvcc, tmp_path):
     flags = ["-std=c++17", "-cubin", "-arch=sm_90", "--expt-relaxed-constexpr"]
     code = []
     for side in ("OURS", "NVIDIA"):
-        includes = [f"-I{PLUGINS}", f"-I{cutlass}"]
+        includes = [f"-I{PLUGINS}", f"-I{cutlass}", f"-I{Path(project.__file__).parent}"]
         output_of(nvcc.path, *flags, *includes, f"-D{side}", source, "-o", side, cwd=tmp_path)
         sections = ["-x.text.Arithmetic", "-x.text.Exchange"]
         code.append(re.findall("0x0.*", output_of("readelf", *sections, side, cwd=tmp_path)))
