@@ -1,18 +1,16 @@
 """From a captured program to an ONNX model that still refers to the program's own weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 import onnx_ir as ir
 import onnxscript
 import torch
-from onnx_ir.tensor_adapters import TorchTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from mhc_export.capture.result import Captured, Site
-from mhc_export.checkpoint.deferred import pieces
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line, quiet
 from mhc_export.onnx.attention import attention
@@ -20,6 +18,7 @@ from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.onnx.lowering import lowered
 from mhc_export.onnx.nodes import make_node
 from mhc_export.onnx.precision import exact_scalars
+from mhc_export.onnx.weights import Weight
 from mhc_export.ops import OP_OF_TARGET, overload
 from mhc_export.torch_internals.exporter import (
     ConversionError,
@@ -30,14 +29,6 @@ from mhc_export.torch_internals.exporter import (
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
 _OWN: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
-
-
-class _Weight(TorchTensor):
-    """Written straight from the tensor's memory, in pieces if it was merged from several."""
-
-    def tofile(self, file: BinaryIO) -> None:
-        for piece in pieces(self.raw):
-            TorchTensor(piece).tofile(file)
 
 
 def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]) -> ir.Model:
@@ -115,7 +106,7 @@ def _bind(graph: ir.Graph, program: ExportedProgram) -> None:
         if spec.kind is not InputKind.USER_INPUT and (value.uses() or value.is_graph_output()):
             tensor = weights[spec.target]  # type: ignore[index]
             value.name = spec.target
-            value.const_value = _Weight(
+            value.const_value = Weight(
                 torch.view_as_real(tensor) if tensor.is_complex() else tensor, spec.target
             )
             graph.register_initializer(value)

@@ -71,7 +71,7 @@ def no_space(monkeypatch):
 
 @contextmanager
 def interrupted(monkeypatch):
-    monkeypatch.setattr(translate._Weight, "tofile", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(translate.Weight, "tofile", lambda *_: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield 130, "Interrupted"
     signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,58 @@
+"""Reads the inputs of an ONNX file: their shapes, their dynamic axes, and the sizes allowed."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from mhc_export.errors import InputError
+from mhc_export.onnx import ranges
+from mhc_export.options import Range
+
+
+class InputAxes:
+    """The inputs that a caller must feed. Raises InputError if one has no type or shape."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.shapes: dict[str, list[int | str]] = {}  # a fixed size, or the name of an axis
+        self.dtypes: dict[str, ir.DataType] = {}
+        for value in model.graph.inputs:
+            if value.is_initializer():
+                continue
+            if value.shape is None or value.dtype is None or value.shape.has_unknown_dim():
+                raise InputError(f"The input {value.name!r} has an axis with no size and no name.")
+            name = str(value.name)
+            self.shapes[name] = [s if isinstance(s, int) else str(s) for s in value.shape]
+            self.dtypes[name] = value.dtype
+        # The dynamic axes, in the order in which they first appear.
+        self.names = list(dict.fromkeys(axis for name in self.shapes for axis in self.of(name)))
+        self._ranges = ranges.read(model)
+
+    def of(self, name: str) -> list[str]:
+        """The dynamic axes of one input."""
+        return [axis for axis in self.shapes[name] if isinstance(axis, str)]
+
+    def allowed(self, axis: str) -> Range:
+        """The sizes that the file takes on `axis`: any, if it does not say."""
+        return self._ranges.get(axis, Range(0))
+
+    def shapes_at(self, sizes: Mapping[str, int]) -> dict[str, list[int]]:
+        """The shape of each input, given the size of each axis."""
+        return {
+            name: [sizes[axis] if isinstance(axis, str) else axis for axis in axes]
+            for name, axes in self.shapes.items()
+        }
+
+    def sizes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The size of each axis, given the inputs' shapes. Raises InputError if they do not fit."""
+        if set(shapes) != set(self.shapes):
+            raise InputError(f"Takes the inputs {list(self.shapes)}, not {list(shapes)}.")
+        sizes: dict[str, int] = {}
+        for name, axes in self.shapes.items():
+            given = list(shapes[name])
+            wanted = [
+                sizes.setdefault(axis, size) if isinstance(axis, str) else axis
+                for axis, size in zip(axes, given, strict=False)
+            ]
+            if len(axes) != len(given) or wanted != given:
+                raise InputError(f"{name} has the shape {given}, which does not fit {axes}.")
+        return sizes
