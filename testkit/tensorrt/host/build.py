@@ -1,17 +1,13 @@
 """Compiles the host, and the plugin library over the emulated kernels. Results are cached."""
 
-import hashlib
-import subprocess
 from pathlib import Path
 
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
-from mhc_export.files import cache_dir
 from mhc_export.spec import DOMAIN_VERSION
 from mhc_export.toolchain import cxx, tensorrt_headers
-from mhc_export.toolchain.cache import cache_entry
 from mhc_export.toolchain.nvcc import find_nvcc
-from testkit.cuda import project
+from testkit.compiling import compiled
 from testkit.cuda.emulator import build as emulator
 
 HERE = Path(__file__).parent
@@ -32,17 +28,17 @@ def emulated_library(sizes, include):
     flags = [*_EMULATED, "-Werror", "-Iplugins", f'-DMHC_PLUGIN_VERSION="{DOMAIN_VERSION}"']
     objects = map(str, emulator.kernel_objects(tuple(sizes)))
     command = [*cxx.compiler(), *flags, "-shared", "-fPIC", "all.cc", *objects]
-    return _built("libmhc_trt.so", command, files)
+    return compiled("libmhc_trt.so", command, files)
 
 
 def emulated_host(include):
-    return _built("host", [*cxx.compiler(), *_EMULATED, "host.cc", "-ldl"], _own(include))
+    return compiled("host", [*cxx.compiler(), *_EMULATED, "host.cc", "-ldl"], _own(include))
 
 
 def gpu_host(include):
     nvcc = find_nvcc().path
     flags = [*_FLAGS[:3], "-DHOST_ON_GPU", f"-L{nvcc.parent.parent / 'lib'}"]
-    return _built("host", [str(nvcc), *flags, "host.cc", "-ldl"], _own(include))
+    return compiled("host", [str(nvcc), *flags, "host.cc", "-ldl"], _own(include))
 
 
 def _own(include):
@@ -51,14 +47,3 @@ def _own(include):
         f"third_party/tensorrt/{path.name}": path.read_bytes()
         for path in tensorrt_headers.files_in(include)
     }
-
-
-def _built(name, command, files):
-    key = hashlib.sha256(repr([cxx.toolchain(), command, files]).encode()).hexdigest()[:32]
-    result = cache_dir().absolute() / "tensorrt-host" / key / name
-    with cache_entry(result) as scratch:
-        if not result.exists():
-            project.write(files, scratch)
-            subprocess.run([*command, "-o", name], cwd=scratch, check=True)
-            (scratch / name).replace(result)
-    return result
