@@ -23,3 +23,6 @@ class UnavailableError(MhcError):
     """A needed compiler, runtime, package or GPU is missing."""
 
     exit_status = 3
+
+
+INTERNAL_ERROR_STATUS = 4  # for any other exception, which is a fault of ours

@@ -20,6 +20,7 @@ from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.checkpoint.wrappers import unwrapped
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.failures import about
+from mhc_export.files import note_input, user_path
 from mhc_export.options import LoadOptions
 from mhc_export.progress import log, step
 from mhc_export.spec import DType
@@ -44,7 +45,9 @@ def load(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> 
     code = sources.user_code(options)
     from_file = inputs is None and options.sample_inputs is not None
     if from_file and options.sample_inputs:
-        inputs = sources.read_sample_inputs(Path(options.sample_inputs), code, options.trust_pickle)
+        inputs = sources.read_sample_inputs(
+            user_path(options.sample_inputs), code, options.trust_pickle
+        )
     with _reporting(model):
         loaded = _load(model, inputs, specs, code, options)
     if from_file and loaded.example_origin == "user":
@@ -115,8 +118,9 @@ def _load(
 
 def _located(model: Any) -> Path | str:
     """The path, or else the hub id."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.exists():
+        note_input(path, path.parent if path.is_file() and _has_config(path) else None)
         return path.parent if path.name == "config.json" else path
     text = os.fspath(model)
     local = path.parent.is_dir() or path.suffix.lower() in _FILE_SUFFIXES

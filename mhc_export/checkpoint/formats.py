@@ -10,6 +10,7 @@ import torch
 
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
+from mhc_export.files import note_input
 
 MAX_JSON_BYTES = 256 << 20
 
@@ -28,7 +29,8 @@ class Format(Enum):
 
 
 def head(path: Path, size: int) -> bytes:
-    """The first bytes of a file that is really there."""
+    """The first bytes of a file that is really there. Every reader of a model starts with this."""
+    note_input(path)
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: is not a regular file. Give the path of a file.")

@@ -18,7 +18,7 @@ from mhc_export.checkpoint.state_dicts import (
     listed,
     read_saved,
 )
-from mhc_export.checkpoint.user_code import UserCode, import_code, lookup
+from mhc_export.checkpoint.user_code import UserCode, import_code, lookup, noting_opened_files
 from mhc_export.checkpoint.wrappers import unwrapped
 from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import about, describe, first_line
@@ -83,7 +83,8 @@ def _built(factory: str, code: UserCode, state: StateDict) -> nn.Module:
 
 def _call(factory: str, builder: Any) -> nn.Module:
     try:
-        module = builder if isinstance(builder, nn.Module) else builder()
+        with noting_opened_files():
+            module = builder if isinstance(builder, nn.Module) else builder()
     except MhcError:
         raise
     except Exception as error:
@@ -126,7 +127,10 @@ def _called(name: str, function: Any) -> Any:
     except (TypeError, ValueError):
         return None  # a helper of the user's that wants arguments
     try:
-        return function()
+        with noting_opened_files():
+            return function()
+    except MhcError:
+        raise
     except Exception as error:
         raise InputError(f"{name}() failed: {describe(error)}\nUse --input instead.") from error
 

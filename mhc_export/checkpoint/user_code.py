@@ -1,7 +1,10 @@
 """The user's own Python files, which `--code` and `--model` name."""
 
+import builtins
 import importlib.machinery
 import importlib.util
+import io
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +18,7 @@ import torch
 
 from mhc_export.errors import InputError
 from mhc_export.failures import describe, is_model_code
+from mhc_export.files import note_input, user_path
 from mhc_export.progress import log
 
 # What the latest import added. The next removes it, since its files may have the same names.
@@ -68,6 +72,7 @@ def lookup(root: Any, dotted: str) -> Any:
 def import_code(files: Sequence[Path]) -> UserCode:
     if not files:
         return UserCode()
+    files = [user_path(file) for file in files]
     for name in _added_modules:
         sys.modules.pop(name, None)
     sys.path[:] = [entry for entry in sys.path if entry not in _added_paths]
@@ -78,7 +83,8 @@ def import_code(files: Sequence[Path]) -> UserCode:
     before = set(sys.modules)
     roots = [_import_root(file) for file in files]
     try:
-        named = tuple(map(_import, files, roots))
+        with noting_opened_files():
+            named = tuple(map(_import, files, roots))
     finally:
         new = [name for name in set(sys.modules) - before if _under(sys.modules[name], roots)]
         _added_modules.extend(sorted(new))
@@ -89,7 +95,25 @@ def import_code(files: Sequence[Path]) -> UserCode:
             if home is not None and home not in reached and _under(home, roots):
                 reached.append(home)
     siblings = (m for m in dict.fromkeys(reached) if m not in named and _source(m).is_file())
-    return UserCode(named, tuple(siblings))
+    code = UserCode(named, tuple(siblings))
+    note_input(*map(_source, (*code.named, *code.siblings)))
+    return code
+
+
+@contextmanager
+def noting_opened_files() -> Iterator[None]:
+    """What the user's code opens in the block, such as its config, is an input of the command."""
+    opened, original = [], builtins.open
+
+    def noting(file: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(file, *args, **kwargs)
+        if isinstance(file, str | os.PathLike):
+            opened.append(Path(file).absolute())
+        return result
+
+    with mock.patch.object(builtins, "open", noting), mock.patch.object(io, "open", noting):
+        yield
+    note_input(*opened)
 
 
 def _home(value: Any) -> ModuleType | None:

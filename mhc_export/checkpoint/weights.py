@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.checkpoint.wrappers import plain_names
 from mhc_export.errors import InputError
-from mhc_export.files import cache_dir
+from mhc_export.files import cache_dir, scratch_file
 from mhc_export.torch_internals.modules import buffer_table, parameter_table, unsaved_buffers
 
 _SMALL_BYTES = 1 << 18  # below this a mapping of its own costs more than it saves
@@ -135,11 +134,11 @@ def mapped_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     folder = cache_dir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, prefix="weights-") as file:
-            if hasattr(os, "posix_fallocate"):
-                # Otherwise a full disk would show as a bus error on first touch.
-                os.posix_fallocate(file.fileno(), 0, size)
-            data = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
+        with scratch_file(folder, ".bin") as path, path.open("xb") as file:
+            os.fchmod(file.fileno(), 0o600)
+            # Otherwise a full disk would show as a bus error on first touch.
+            os.posix_fallocate(file.fileno(), 0, size)
+            data = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)
     except OSError as error:
         raise InputError(
             f"{folder}: cannot hold the converted weights: {error.strerror}. "

@@ -1,14 +1,21 @@
 """The `mhc-export` program: finds the command, and turns failures into exit statuses."""
 
+import errno
+import inspect
 import logging
+import os
+import re
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
-from mhc_export.errors import InputError, MhcError
+from mhc_export.errors import INTERNAL_ERROR_STATUS, MhcError, UnavailableError
+from mhc_export.files import keeping_inputs
 from mhc_export.progress import log
 
 COMMANDS = (
@@ -23,14 +30,32 @@ COMMANDS = (
     "package",
 )
 _INTERRUPTED = 128 + signal.SIGINT
+_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 _HELP = """Export mHC models to ONNX, with fused kernels for ONNX Runtime and TensorRT.
 
 `mhc-export MODEL --out model.onnx` is short for `mhc-export export ...`.
 Add --debug to any command to see tracebacks.
 
-Exit status: 0 done, 1 numbers differ, 2 bad input, 3 a compiler, runtime or GPU is missing.
+Exit status: 0 done, 1 numbers differ, 2 bad input, 3 a compiler, runtime or GPU is missing,
+4 a fault in mhc-export.
 """
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mhc-export {version('mhc-export')}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The options that stand without a command."""
 
 
 def _app(commands: Sequence[str]) -> typer.Typer:
@@ -41,24 +66,33 @@ def _app(commands: Sequence[str]) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback(help=_HELP)(lambda: None)
+    app.callback(help=_HELP)(_overview)
     for name in commands:
-        app.command(name)(import_module(f"mhc_export.cli.{name}").command)
+        command = import_module(f"mhc_export.cli.{name}").command
+        # Given no summary, the list of commands would cut each to one line.
+        summary = (inspect.getdoc(command) or "").partition("\n\n")[0]
+        app.command(name, short_help=summary)(command)
     return app
+
+
+def _with_home(argument: str) -> str:
+    """A shell expands the `~` of `--out ~/m.onnx`, and leaves that of `--out=~/m.onnx` to us."""
+    return re.sub(r"^(--[\w-]+=)(~.*)", lambda m: m[1] + os.path.expanduser(m[2]), argument)  # noqa: PTH111
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     debug = "--debug" in arguments
-    arguments = [argument for argument in arguments if argument != "--debug"]
-    overview = not arguments or arguments[0] in ("-h", "--help")
+    arguments = [_with_home(argument) for argument in arguments if argument != "--debug"]
+    overview = not arguments or arguments[0] in ("-h", "--help", "--version")
     if not overview and arguments[0] not in COMMANDS:
         arguments.insert(0, "export")
     handler = logging.StreamHandler(sys.stderr)
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if debug else logging.INFO)
     try:
-        _app(COMMANDS if overview else arguments[:1])(arguments, prog_name="mhc-export")
+        with keeping_inputs():
+            _app(COMMANDS if overview else arguments[:1])(arguments, prog_name="mhc-export")
     except SystemExit as exit_:
         if exit_.code == _INTERRUPTED:
             log.error("Interrupted. Earlier outputs are unchanged.")
@@ -67,14 +101,31 @@ def run(arguments: Sequence[str]) -> int:
         log.error("error: %s", error, exc_info=debug)
         return error.exit_status
     except Exception as error:
-        # Status 1 would claim that numbers differ.
-        hint = "" if debug else "\nRun again with --debug for the traceback."
-        log.error("error: %s: %s%s", type(error).__name__, error, hint, exc_info=debug)
-        return InputError.exit_status
+        log.error(_unexpected(error, debug), exc_info=debug)
+        return _status_of(error)
     finally:
         log.removeHandler(handler)
     return 0
 
 
+def _status_of(error: Exception) -> int:
+    """A full disk or too little memory is something missing. The rest are faults of ours."""
+    lacking = isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES
+    return UnavailableError.exit_status if lacking else INTERNAL_ERROR_STATUS
+
+
+def _unexpected(error: Exception, debug: bool) -> str:
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if _status_of(error) != INTERNAL_ERROR_STATUS:
+        return f"error: this machine ran short of memory or disk space ({cause})."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    how = "this traceback" if debug else "the traceback that --debug prints"
+    return (
+        f"internal error: {cause}\n  at {frame.filename}:{frame.lineno}\n"
+        f"This is a fault in mhc-export. Please report it, with {how}."
+    )
+
+
 def main() -> None:
+    """The entry point of the installed program."""
     sys.exit(run(sys.argv[1:]))

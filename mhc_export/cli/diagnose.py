@@ -1,4 +1,5 @@
-from pathlib import Path
+"""`mhc-export diagnose`."""
+
 from typing import Annotated
 
 import typer
@@ -20,7 +21,7 @@ def command(
     ],
     options: LoadOptions,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a report with plots.")
+        str | None, typer.Option(metavar="FILE", help="Write a report with plots.")
     ] = None,
     ablations: Annotated[
         Ablations,

@@ -12,6 +12,7 @@ from mhc_export.diagnosis.report import DiagnoseReport, History, Measured, Snaps
 from mhc_export.diagnosis.settings import Ablations, Metric, Settings
 from mhc_export.diagnosis.training_log import is_log, read_log
 from mhc_export.errors import InputError
+from mhc_export.files import keeping_inputs, user_path
 from mhc_export.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _DEFAULTS = LoadOptions()
 
 
+@keeping_inputs()
 def diagnose(
     models: "Model | Sequence[Model]",
     inputs: Any = None,
@@ -51,12 +53,12 @@ def diagnose(
     if html is not None:
         from mhc_export.diagnosis import page
 
-        page.check_target(Path(html))
+        html = page.report_file(html, sources[-1])
     if isinstance(metric, str):
         metric = _named_metric(metric)
     settings = Settings(ablations, metric, logits, batch_size, ablation_batches)  # type: ignore[arg-type]
 
-    logs = [read_log(Path(source).expanduser()) for source in sources if is_log(source)]
+    logs = [read_log(user_path(source)) for source in sources if is_log(source)]
     histories = [history for history, _ in logs]
     if checkpoints := [source for source in sources if not is_log(source)]:
         if isinstance(batches, Iterator) and len(checkpoints) > 1:

@@ -1,7 +1,6 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
 import base64
-import os
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,20 +10,22 @@ import jinja2
 from mhc_export.diagnosis import tables
 from mhc_export.diagnosis.report import HEALTHY, DiagnoseReport
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.files import atomic_file, staging_dir
+from mhc_export.files import atomic_file, output_file
 
 
-def check_target(path: Path) -> None:
-    """Fail before the measuring. The suffix keeps `--html a.pt b.pt` from replacing a model."""
-    if path.suffix.lower() not in (".html", ".htm") or os.path.isdir(path):  # noqa: PTH112
+def report_file(asked: Path | str, model: object) -> Path:
+    """The file for the report on `model`, checked before the measuring."""
+    path = output_file(asked, model, ".html")
+    # In `--html a.pt b.pt`, a.pt is not an input, but was surely meant as one.
+    if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: the report must be a file whose name ends in .html.")
     if not find_spec("matplotlib"):
         raise UnavailableError(f"{path}: the plots need matplotlib. Run: pip install matplotlib")
-    with staging_dir(path):
-        pass
+    return path
 
 
 def write(report: DiagnoseReport, path: Path) -> None:
+    """Draw the plots and write the page."""
     from mhc_export.diagnosis import plots
 
     environment = jinja2.Environment(

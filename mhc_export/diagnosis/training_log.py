@@ -15,6 +15,7 @@ from typing import Any, get_args, get_origin
 
 from mhc_export.diagnosis.report import History, SiteSignals, Snapshot
 from mhc_export.errors import InputError
+from mhc_export.files import note_input, user_path
 
 FORMAT = "mhc-export streams"
 VERSION = 1
@@ -26,7 +27,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".log")
 def is_log(source: object) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_file():
         return False
     with _reporting(path), path.open("rb") as file:
@@ -35,6 +36,7 @@ def is_log(source: object) -> bool:
 
 def read_log(path: Path) -> tuple[History, list[str]]:
     """The records in force, and notes about the others."""
+    note_input(path)
     snapshots: list[Snapshot] = []
     notes, replaced = [], 0
     for number, _, snapshot in _records(path):
@@ -56,7 +58,7 @@ class LogWriter:
     """Appends to a log. It refuses any other file, and removes only a half-written record."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
         with _reporting(path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()
