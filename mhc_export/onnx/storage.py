@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from mhc_export.errors import InputError
-from mhc_export.files import staging_dir
+from mhc_export.files import note_input, output_file, scratch_dir, scratch_file, staging_dir
 from mhc_export.progress import step
 
 # Above this many bytes of weights they go to a data file, which is written and read with no copy.
@@ -24,6 +24,7 @@ _PAGE = 4096
 
 def load(path: Path) -> ir.Model:
     """Read a model. External data is checked to lie whole in its folder, and mapped on use."""
+    note_input(path)
     model = _parse(path)
     for tensor in _external_tensors(model):
         data = Path(tensor.path)
@@ -37,10 +38,12 @@ def load(path: Path) -> ir.Model:
                 f"{path}: the external data {data.name!r} is missing or cut short. "
                 "Copy it with the model, or export again."
             )
+    note_input(*{Path(tensor.path) for tensor in _external_tensors(model)})
     return model
 
 
 def save(model: ir.Model, path: Path) -> None:
+    """Write `model` to `path`, replacing an earlier file only once the new one is whole."""
     with staged(model, path):
         pass
 
@@ -52,7 +55,7 @@ def staged(model: ir.Model, path: Path) -> Iterator[Path]:
     A data file never takes the name of an earlier one, so renaming the model file is the one
     step that switches from old to new. The old data is removed after it.
     """
-    check_target(path)
+    path = output_file(path)
     with staging_dir(path) as folder:
         draft = folder / path.name
         data = _unused_data_name(path) if weight_bytes(model) > INLINE_LIMIT else None
@@ -76,13 +79,13 @@ def variant(model: ir.Model, original: Path) -> Iterator[Path]:
     """A temporary file for a changed `model` that shares the external data of its `original`."""
     folder = original.parent if any(_external_tensors(model)) else None
     if folder and not os.access(folder, os.W_OK):
-        with tempfile.TemporaryDirectory() as scratch:
-            save(model, Path(scratch, original.name))
-            yield Path(scratch, original.name)
+        with scratch_dir() as scratch:
+            save(model, scratch / original.name)
+            yield scratch / original.name
         return
-    with tempfile.NamedTemporaryFile(prefix=".mhc-export-", suffix=".onnx", dir=folder) as file:
-        ir.save(model, file.name)
-        yield Path(file.name)
+    with scratch_file(folder or Path(tempfile.gettempdir()), ".onnx") as file:
+        ir.save(model, file)
+        yield file
 
 
 def check_target(path: Path) -> None:
@@ -111,6 +114,7 @@ def _write(model: ir.Model, path: Path, data: str | None = None) -> None:
 
 
 def weight_bytes(model: ir.Model) -> int:
+    """The size of all the tensors that `model` stores."""
     return sum(tensor.nbytes for tensor in initializers(model))
 
 
@@ -138,6 +142,7 @@ def _parse(path: Path) -> ir.Model:
 
 
 def initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """The stored tensors of `model`, those of its subgraphs included."""
     for graph in model.graphs():
         yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
 

@@ -1,6 +1,7 @@
 """Operators, their schemas, dispatch modes and trees of tensors."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -38,6 +39,16 @@ def can_decompose(op: OpOverload) -> bool:
 def overload_of(custom_op: Any) -> OpOverload:
     """The operator behind a function that `torch.library.custom_op` decorates."""
     return custom_op._opoverload
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Let operators called inside skip their autograd kernels."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is under way, so that any tensor may carry a tangent."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:

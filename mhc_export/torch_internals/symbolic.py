@@ -1,6 +1,6 @@
 """Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from traceback import StackSummary
 from typing import Any
@@ -11,6 +11,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -63,6 +64,16 @@ def recorded_frames(choose: Callable[[StackSummary], StackSummary]) -> AbstractC
         return choose(user_stack_summary)
 
     return replaced(TracerBase, "_filter_traceback_frames", filter_frames)
+
+
+def traced_value(node: Node) -> Any:
+    """The fake tensor or symbolic number that Dynamo recorded for an input of its graph."""
+    return node.meta["example_value"]
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
+    """Compile a graph from Dynamo as the default backend of `torch.compile` does."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
 
 
 def saved_guards_of(program: ExportedProgram) -> list[str]:
