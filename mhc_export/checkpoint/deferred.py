@@ -1,4 +1,4 @@
-"""Weights that are joined or cast only while they are in use.
+"""Weights that are joined, widened or cast only while they are in use.
 
 transformers stacks a layer's experts into one tensor as it loads, and widens some weights.
 Done at once, that would copy most of a checkpoint from its mapped files into private memory.
@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from mhc_export.checkpoint.packed import Packed
 from mhc_export.torch_internals.dispatch import (
     NO_TORCH_FUNCTION,
     schema_of,
@@ -18,6 +19,8 @@ from mhc_export.torch_internals.dispatch import (
 )
 
 aten = torch.ops.aten
+
+Part = Tensor | Packed
 
 _PIECE = 1 << 24  # elements that are cast at a time
 
@@ -29,13 +32,13 @@ class Deferred(Tensor):
     works on a whole, temporary copy.
     """
 
-    parts: Sequence[Tensor]
-    stacked: bool  # each row is made of equally many whole parts; otherwise there is one part
+    parts: Sequence[Part]
+    stacked: bool  # each row is made of equally many whole parts
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(
-        cls, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, stacked: bool
+        cls, parts: Sequence[Part], shape: Sequence[int], dtype: torch.dtype, stacked: bool
     ) -> Self:
         self = wrapper_tensor(cls, shape, dtype)
         self.parts, self.stacked = parts, stacked
@@ -43,6 +46,7 @@ class Deferred(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
+        """`tensor` itself, unchanged until something is done to it."""
         return cls([tensor], tensor.shape, tensor.dtype, False)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -50,11 +54,11 @@ class Deferred(Tensor):
 
     @property
     def is_cast(self) -> bool:
-        return any(part.dtype != self.dtype for part in self.parts)
+        """Whether any part is stored as something other than this tensor's dtype."""
+        return any(isinstance(part, Packed) or part.dtype != self.dtype for part in self.parts)
 
-    def row_parts(self, row: int) -> Sequence[Tensor]:
-        if not self.stacked:
-            return [self.parts[0][row]]
+    def row_parts(self, row: int) -> Sequence[Part]:
+        """The parts of one row of a stack."""
         count = len(self.parts) // len(self)
         return self.parts[row * count : (row + 1) * count]
 
@@ -63,6 +67,7 @@ class Deferred(Tensor):
         return _joined(self.parts, self.shape, self.dtype)
 
     def numpy(self, *, force: bool = False) -> Any:
+        """The elements as an array, as `contiguous` gives them."""
         return self.contiguous().numpy()
 
     @classmethod
@@ -85,7 +90,20 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.detach().contiguous()
         return
     for part in tensor.parts:
-        yield from (piece.to(tensor.dtype) for piece in part.flatten().split(_PIECE))
+        for piece in (part if isinstance(part, Packed) else part.flatten()).split(_PIECE):
+            yield _joined([piece], [piece.numel()], tensor.dtype)
+
+
+def row_of(tensor: Tensor, row: int) -> Tensor:
+    """`tensor[row]`, without reading any element if `tensor` is stacked or plain."""
+    if isinstance(tensor, Deferred):
+        match tensor.parts:
+            case _ if tensor.stacked:
+                return Deferred(tensor.row_parts(row), tensor.shape[1:], tensor.dtype, False)
+            case [Tensor() as whole]:
+                return Deferred([whole[row]], tensor.shape[1:], tensor.dtype, False)
+        tensor = tensor.contiguous()
+    return tensor.detach()[row]
 
 
 def _without_copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -96,8 +114,7 @@ def _without_copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
         if kwargs.get("device", source.device) == source.device:
             return Deferred(source.parts, source.shape, kwargs["dtype"], source.stacked)
     elif func is aten.select.int and args[1] == 0:
-        row = range(len(source))[args[2]]
-        return _joined(source.row_parts(row), source.shape[1:], source.dtype)
+        return row_of(source, range(len(source))[args[2]]).contiguous()
     elif func in (aten.stack.default, aten.cat.default) and _alike(source):
         first, axis = source[0], args[1] if len(args) > 1 else 0
         if func is aten.stack.default and axis == 0:
@@ -117,10 +134,13 @@ def _alike(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _joined(parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if len(parts) == 1:
+def _joined(parts: Sequence[Part], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if len(parts) == 1 and isinstance(parts[0], Tensor):
         return parts[0].to(dtype).contiguous().view(shape)
     whole = torch.empty(shape, dtype=dtype)
     for place, part in zip(whole.view(-1).split([p.numel() for p in parts]), parts, strict=True):
-        place.copy_(part.flatten())
+        if isinstance(part, Packed):
+            part.widen_into(place)
+        else:
+            place.copy_(part.flatten())
     return whole

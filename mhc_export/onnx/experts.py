@@ -1,0 +1,177 @@
+"""A mixture's experts in standard ONNX: rows, sorted by expert, times their own expert's matrix.
+
+Translation leaves one placeholder node for each stack of matrices, so that the clean-up does not
+walk thousands of nodes. `expand` then writes each in one of two forms:
+
+- Plain weights: a `Split` of the rows, and a `MatMul` for each expert. No weight is copied, an
+  unused expert costs nothing, and quantisers see ordinary matrices.
+- Packed weights: a `Scan` that widens one expert at a time.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+
+from mhc_export.checkpoint.deferred import Deferred, row_of
+from mhc_export.checkpoint.packed import Packed
+from mhc_export.errors import InputError
+from mhc_export.onnx import packed
+from mhc_export.onnx.builder import Builder
+
+# As hf/translations.py writes it. Inputs: rows, the stacked weight, how many rows each expert
+# has, and each row's expert.
+_DOMAIN, _PLACEHOLDER = "mhc_hf", "ExpertLinear"
+
+MAX_ELEMENTS = (1 << 31) - 1  # of one tensor, in TensorRT and in ONNX Runtime's CUDA Gather
+_INDEX = ir.TensorType(ir.DataType.INT64)
+
+
+def expand(model: ir.Model) -> None:
+    """Replace each placeholder with standard nodes, and each stack with what those read."""
+    graph = model.graph
+    for index, node in enumerate([n for n in graph if n.domain == _DOMAIN]):
+        assert node.op_type == _PLACEHOLDER
+        rows, stack, counts, owners = (value for value in node.inputs if value is not None)
+        transposed = bool(node.attributes.get_int("transpose"))
+        b = Builder(f"experts{index}_")
+        if bands := _bands(stack):
+            result = _one_at_a_time(b, rows, stack, counts, owners, bands, transposed)
+        else:
+            result = _side_by_side(b, rows, stack, counts, transposed)
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], b.nodes, node.outputs, [result]
+        )
+        if stack.is_initializer() and not stack.uses():
+            del graph.initializers[stack.name]  # type: ignore[arg-type]
+    model.opset_imports.pop(_DOMAIN, None)
+
+
+def _side_by_side(
+    b: Builder, rows: ir.Value, stack: ir.Value, counts: ir.Value, transposed: bool
+) -> ir.Value:
+    assert stack.shape is not None
+    experts, *shape = stack.shape.numpy()
+    depth, width = reversed(shape) if transposed else shape
+    tensor, products = packed.tensor_of(stack), []
+    for expert, own in enumerate(b.node("Split", [rows, counts], experts, axis=0)):
+        if tensor is None:  # the model computes its weights
+            matrix = _typed(b.Gather(stack, b.constant("value_int", expert)), stack, *shape)
+        else:
+            matrix = packed.add_weight(stack, str(expert), row_of(tensor, expert))
+        if transposed:
+            matrix = _typed(b.Transpose(matrix, perm=[1, 0]), stack, depth, width)
+        products.append(_typed(b.MatMul(_typed(own, rows, None, depth), matrix), rows, None, width))
+    return b.Concat(*products, axis=0)
+
+
+def _bands(stack: ir.Value) -> list[Sequence[Packed]]:
+    """For each band of an expert's rows, that band of every expert. Empty for plain weights."""
+    parts, tensor = packed.packed_parts(stack), packed.tensor_of(stack)
+    if not parts or not isinstance(tensor, Deferred):
+        return []
+    count, most = len(parts) // len(tensor), MAX_ELEMENTS // len(tensor)
+    by_expert = [
+        [band for part in parts[start : start + count] for band in part.split(most)]
+        for start in range(0, len(parts), count)
+    ]
+    layouts = {
+        tuple((m.code, m.shape, m.block, m.scales.dtype) for m in bands) for bands in by_expert
+    }
+    if len(layouts) > 1:
+        raise InputError(f"the experts of {stack.name} are packed differently. Add --dequantize.")
+    return list(zip(*by_expert, strict=True))
+
+
+def _one_at_a_time(
+    b: Builder,
+    rows: ir.Value,
+    stack: ir.Value,
+    counts: ir.Value,
+    owners: ir.Value,
+    bands: Sequence[Sequence[Packed]],
+    transposed: bool,
+) -> ir.Value:
+    """A Scan's steps must agree in shape, so the rows go into equal blocks of one expert each."""
+    source, slots = _blocks(b, counts, owners, len(bands[0]))
+    first = bands[0][0]
+    interleaved = first.shape[1] > first.codes.shape[1]
+    if interleaved and transposed:  # the even columns, then the odd: cheaper here than in weights
+        rows = _typed(b.Gather(rows, b.ints(*_evens_first(first.shape[1])), axis=1), rows)
+
+    body = Builder(f"{stack.name}.expert")
+    state = ir.val(f"{stack.name}.state", ir.DataType.FLOAT, [1])
+    block = _typed(ir.Value(name=f"{stack.name}.block"), rows, None, None)
+    owner = ir.Value(name=f"{stack.name}.owner", type=_INDEX, shape=ir.Shape([]))
+    matrices = []
+    for index, band in enumerate(bands):
+        codes, scales = (
+            _chosen(body, stack, f"{field}.{index}", [getattr(m, field) for m in band], owner)
+            for field in ("codes", "scales")
+        )
+        planes = packed.decoded(body, codes, scales, band[0])
+        matrices.append(packed.rounded(body, _joined(body, planes, 1), stack))
+    if transposed:
+        products = [_typed(body.Gemm(block, matrix, transB=1), rows) for matrix in matrices]
+    else:
+        products = [body.MatMul(block, _typed(_joined(body, matrices, 0), stack))]
+    product = _typed(_joined(body, products, 1), rows, None, None)
+    # TensorRT's parser fails on a Scan that has no state.
+    outputs = [_typed(body.Neg(state), state, 1), product]
+    graph = ir.Graph([state, block, owner], outputs, nodes=body.nodes, name=f"{stack.name}.body")
+
+    blocks = _typed(b.Gather(rows, source), rows)
+    block_owners = b.Gather(owners, b.Gather(source, b.constant("value_int", 0), axis=1))
+    scanned = [b.constant("value_floats", (0.0,)), blocks, block_owners]
+    _, result = b.node("Scan", scanned, 2, body=graph, num_scan_inputs=2)
+    result = _typed(b.Flatten(_typed(result, rows), axis=2), rows)
+    if interleaved and not transposed:
+        order = torch.tensor(_evens_first(first.shape[1])).argsort().tolist()
+        result = _typed(b.Gather(result, b.ints(*order), axis=1), rows)
+    return b.Gather(result, slots)
+
+
+def _blocks(
+    b: Builder, counts: ir.Value, owners: ir.Value, experts: int
+) -> tuple[ir.Value, ir.Value]:
+    """The row in each slot [blocks, size], and the slot of each row.
+
+    With P rows and E experts a block holds ceil(P / E) rows, so there are under 2P slots in all,
+    and at most min(P, 2E) blocks. No shape depends on the routing.
+    """
+    zero, one = (b.constant("value_int", value) for value in (0, 1))
+    count, choices = b.Shape(owners), b.ints(experts)
+    size = b.Div(b.Add(count, b.ints(experts - 1)), choices)
+    spare = b.Sub(size, one)
+    blocks = b.Div(b.Add(count, b.Mul(choices, spare)), size)
+    gaps = b.Sub(b.Mul(b.Div(b.Add(counts, spare), size), size), counts)
+    every = b.Range(zero, b.Squeeze(count, b.ints(0)), one)
+    slots = b.Add(every, b.Gather(b.CumSum(gaps, zero, exclusive=1), owners))
+    # Empty slots repeat row 0. A block's first slot is empty only if all of the block is.
+    source = b.ScatterElements(b.Expand(b.ints(0), b.Mul(blocks, size)), slots, every)
+    return b.Reshape(source, b.Concat(blocks, size, axis=0)), slots
+
+
+def _chosen(
+    body: Builder, stack: ir.Value, suffix: str, tensors: Sequence[torch.Tensor], owner: ir.Value
+) -> ir.Value:
+    """Store one tensor for each expert as a stack, and take the owner's."""
+    stacked = Deferred(tensors, (len(tensors), *tensors[0].shape), tensors[0].dtype, True)
+    stored = packed.add_weight(stack, suffix, stacked)
+    return _typed(body.Gather(stored, owner), stored, *tensors[0].shape)
+
+
+def _evens_first(count: int) -> list[int]:
+    return [*range(0, count, 2), *range(1, count, 2)]
+
+
+def _joined(b: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
+    return values[0] if len(values) == 1 else b.Concat(*values, axis=axis)
+
+
+def _typed(value: ir.Value, like: ir.Value, *shape: int | None) -> ir.Value:
+    """`value`, marked with the element type of `like`, by which later passes find 16-bit ones."""
+    value.type = like.type
+    if shape:
+        value.shape = ir.Shape(shape)
+    return value

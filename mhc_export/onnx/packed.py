@@ -1,0 +1,106 @@
+"""FP8 and FP4 weights in a file: bytes and scales, and the standard ops that widen them.
+
+A byte is looked up in a table of its 256 meanings. That needs no 8-bit or 4-bit float type, which
+few runtimes have.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from mhc_export.checkpoint.deferred import Deferred
+from mhc_export.checkpoint.packed import Code, Packed, table_of
+from mhc_export.onnx.builder import Builder
+
+_ROUNDING = "_rounded"
+
+
+def keep_packed(model: ir.Model) -> None:
+    """Store each packed matrix as it came, and widen it in the graph just before its first use."""
+    graph = model.graph
+    packed = {value for value in graph.initializers.values() if len(packed_parts(value)) == 1}
+    for node in list(graph) if packed else ():
+        for weight in [value for value in dict.fromkeys(node.inputs) if value in packed]:
+            assert weight is not None and weight.shape is not None
+            packed.remove(weight)
+            (matrix,) = packed_parts(weight)
+            b = Builder(f"{weight.name}.widen")
+            codes = add_weight(weight, "codes", matrix.codes)
+            scales = add_weight(weight, "scales", matrix.scales)
+            planes = decoded(b, codes, scales, matrix)
+            if len(planes) > 1:
+                planes = [b.Concat(*(b.Unsqueeze(p, b.ints(-1)) for p in planes), axis=-1)]
+            result = rounded(b, b.Reshape(planes[0], b.ints(*weight.shape.numpy())), weight)
+            result.shape = weight.shape
+            graph.insert_before(node, b.nodes)
+            weight.replace_all_uses_with(result)
+            del graph.initializers[weight.name]  # type: ignore[arg-type]
+
+
+def packed_parts(weight: ir.Value) -> Sequence[Packed]:
+    """The matrices that `weight` is made of, if all of them are to stay packed; else none."""
+    tensor = tensor_of(weight)
+    parts = tensor.parts if isinstance(tensor, Deferred) else ()
+    packed = [part for part in parts if isinstance(part, Packed) and part.kept]
+    return packed if len(packed) == len(parts) else ()
+
+
+def tensor_of(weight: ir.Value) -> Tensor | None:
+    """The model's own tensor behind an initializer. None for any other value."""
+    raw = getattr(weight.const_value, "raw", None)
+    return raw if isinstance(raw, Tensor) else None
+
+
+def add_weight(source: ir.Value, suffix: str, tensor: Tensor) -> ir.Value:
+    """A new initializer that is named after `source`, and is streamed to the file as that is."""
+    name, kind = f"{source.name}.{suffix}", type(source.const_value)
+    stored: Any = kind(tensor, name)  # type: ignore[call-arg,misc]
+    value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
+    assert source.graph is not None
+    source.graph.register_initializer(value)
+    return value
+
+
+def decoded(b: Builder, codes: ir.Value, scales: ir.Value, like: Packed) -> list[ir.Value]:
+    """A matrix laid out as `like`, in fp32 planes: all columns, or the even and the odd ones."""
+    rows, runs = like.scale_places()
+    if like.scales.dtype is torch.uint8:
+        (scales,) = _looked_up(b, scales, Code.E8M0, like.scales.shape)
+    else:
+        scales = b.Cast(scales, to=ir.DataType.FLOAT)
+    for axis, places in ((1, runs), (0, rows)):
+        if len(places) != like.scales.shape[axis]:
+            scales = b.Gather(scales, _constant(b, places.int()), axis=axis)
+    scales = b.Unsqueeze(scales, b.ints(-1))
+    planes = _looked_up(b, codes, like.code, (len(rows), len(runs), -1))
+    return [b.Flatten(b.Mul(plane, scales), axis=1) for plane in planes]
+
+
+def rounded(b: Builder, matrix: ir.Value, weight: ir.Value) -> ir.Value:
+    """`matrix`, which is fp32, in the dtype of `weight`."""
+    if weight.dtype is not ir.DataType.FLOAT:
+        matrix = b.Cast(matrix, to=weight.dtype)
+        b.nodes[-1].name = f"{b.nodes[-1].name}{_ROUNDING}"
+    matrix.type = weight.type
+    return matrix
+
+
+def is_rounding(node: ir.Node) -> bool:
+    """Whether `node` rounds a widened weight to 16 bits, as the model's own weight is rounded."""
+    return node.op_type == "Cast" and (node.name or "").endswith(_ROUNDING)
+
+
+def _looked_up(b: Builder, codes: ir.Value, code: Code, shape: Sequence[int]) -> list[ir.Value]:
+    """ONNX Runtime's GatherElements is 4 times as fast as its Gather, and is not quantised."""
+    places = b.Reshape(b.Cast(codes, to=ir.DataType.INT32), b.ints(-1))
+    return [
+        b.Reshape(b.GatherElements(_constant(b, table), places), b.ints(*shape))
+        for table in table_of(code).unbind(1)
+    ]
+
+
+def _constant(b: Builder, tensor: Tensor) -> ir.Value:
+    return b.Constant(value=ir.tensor(tensor.contiguous().numpy()))
