@@ -100,9 +100,8 @@ def _load(
             return _from_transformers(model, inputs, specs, options)
     elif not isinstance(model, ExportedProgram):
         raise InputError("is not a path, a hub id, an nn.Module or an ExportedProgram.")
-    for flag, given in (("--kv-cache", options.kv_cache), ("--only-mhc", options.only_mhc)):
-        if given:
-            raise InputError(f"{flag} is for transformers models. Leave it out for this one.")
+    if flags := options.transformers_flags():
+        raise InputError(f"{flags[0]} is for transformers models. Leave it out for this one.")
 
     def call(model: nn.Module | ExportedProgram) -> Loaded:
         if isinstance(model, ExportedProgram):

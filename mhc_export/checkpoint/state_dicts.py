@@ -72,7 +72,7 @@ def read_saved(path: Path, code: UserCode, trusted: bool, keep: Keep = _everythi
 
     path = _weights_in(path) if path.is_dir() else path
     if format_of(path) is Format.JSON:
-        return _merged(path, _indexed_shards(path, keep), read)
+        return _merged(path, indexed_shards(path, keep), read)
     if match := _SHARD.fullmatch(path.name):
         stem, first, count, suffix = match.groups()
         names = (f"{stem}-{i + 1:0{len(first)}}-of-{count}{suffix}" for i in range(int(count)))
@@ -102,7 +102,7 @@ def _read_safetensors(path: Path, keep: Keep) -> StateDict:
         ) from error
 
 
-def _indexed_shards(index: Path, keep: Keep) -> dict[str, list[str]]:
+def indexed_shards(index: Path, keep: Keep) -> dict[str, list[str]]:
     """The tensors that each shard must hold."""
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or set(map(type, places.values())) != {str}:
@@ -120,6 +120,9 @@ def _indexed_shards(index: Path, keep: Keep) -> dict[str, list[str]]:
                 "Put the shards beside the index, and name them without a path."
             )
     return shards
+
+
+_indexed_shards = indexed_shards
 
 
 def _merged(path: Path, shards: dict[str, list[str]], read: Callable[[Path], Any]) -> StateDict:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_export.checkpoint.grown import without_tripwires
 from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.checkpoint.wrappers import plain_names
 from mhc_export.errors import InputError
@@ -37,7 +38,7 @@ def empty_parameters() -> Iterator[None]:
 
 def assign(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Make these very tensors the module's weights. Each must have a place, and none be missing."""
-    own = module.state_dict(keep_vars=True)
+    own, state = without_tripwires(module.state_dict(keep_vars=True)), without_tripwires(state)
     plain = plain_names(own)
     state = _without_extra_prefix(state, set(plain.values()))
     given = {name: state[plain[name]] for name in own if plain[name] in state}

@@ -11,6 +11,10 @@ from mhc_export.nn.static import GatedFusion, StaticMix, static_layers
 
 if TYPE_CHECKING:
     from mhc_export.diagnosis.monitor import Monitor
+    from mhc_export.hf.grown import load_grown
+
+# These build on this package, so they live above it and are imported on use.
+_HOMES = {"Monitor": "diagnosis.monitor", "load_grown": "hf.grown"}
 
 __all__ = [
     "GatedFusion",
@@ -22,6 +26,7 @@ __all__ = [
     "grow_mhc",
     "grow_static",
     "init_near_identity",
+    "load_grown",
     "orthogonality_loss",
     "record_streams",
     "static_layers",
@@ -30,7 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Monitor` belongs to diagnosis, which builds on this package, so it is imported on use."""
-    if name != "Monitor":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("mhc_export.diagnosis.monitor").Monitor
+    return getattr(import_module(f"mhc_export.{_HOMES[name]}"), name)

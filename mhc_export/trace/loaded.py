@@ -48,8 +48,12 @@ class Loaded:
         return self.sampler({**self.sizes, **sizes}, seed)
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of the model's own code, run eagerly."""
-        with inference(self.module), patch.object(torch, "cond", _branch):
+        """The outputs of the model's own code, run eagerly even where it asks to be compiled."""
+        with (
+            inference(self.module),
+            patch.object(torch, "cond", _branch),
+            torch.compiler.set_stance("force_eager"),
+        ):
             # A model may write to its inputs.
             result = self.forward(*(tensor.clone() for tensor in tensors))
         return tuple(tensors_in(result).values())
