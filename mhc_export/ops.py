@@ -1,10 +1,12 @@
-"""`torch.ops.mhc.*`: one op for each entry of `spec.OPS`, registered on import.
+"""`torch.ops.mhc.*`: one op for each entry of `spec.OPS`, and for each generated op in use.
 
-Each takes its tensors in the declared order, then its attributes by keyword.
+Each takes its tensors in the declared order, then its attributes by keyword. They compute the
+reference maths, unless `use_kernels` has put the kernels in their place.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,45 +14,122 @@ from torch import Tensor
 
 from mhc_export import reference
 from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, OPS, Op, Recipe, Slot
-from mhc_export.torch_internals.dispatch import OpOverload
+from mhc_export.tensors import STREAM_DTYPES
+from mhc_export.torch_internals.dispatch import OpOverload, below_autograd, has_tangents
 
-# From an op's inputs to its dense outputs, both in the declared order.
-Launcher = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-# Makes the launcher for all inputs with these ones' shapes, dtypes and device.
-Prepare = Callable[[Op, Recipe, Mapping[Slot, Tensor], torch.device], Launcher]
+# Computes an op's outputs, in the declared order, from inputs that have been checked.
+Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
 
-# What runs the ops on each device type. Where there is no entry, the reference does.
-implementations: dict[str, Prepare] = {}
+# What `use_kernels` has put in the place of the reference.
+kernels: Implementation | None = None
+
+# The op behind the target of an FX node. It grows as generated ops are registered.
+OP_OF_TARGET: dict[Any, Op] = {}
 
 _LIBRARY = torch.library.Library(DOMAIN, "DEF")
+_OVERLOADS: dict[str, OpOverload] = {}
+_REGISTERING = threading.Lock()
 
 
 def overload(op: Op) -> OpOverload:
-    return getattr(getattr(torch.ops, DOMAIN), op.torch_name).default
+    """The torch op for `op`. A generated one is registered on first use."""
+    if op.name not in _OVERLOADS:
+        _register(op)
+    return _OVERLOADS[op.name]
 
 
 def call(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     """Call the torch op, with tensors by slot."""
-    attributes = {name: getattr(recipe, name) for name in op.attributes}
-    result = overload(op)(*(inputs[slot] for slot in op.inputs), **attributes)
+    result = overload(op)(*[inputs[slot] for slot in op.inputs], **keywords(op, recipe))
     return dict(zip(op.outputs, result if len(op.outputs) > 1 else [result], strict=True))
+
+
+def keywords(op: Op, recipe: Recipe) -> dict[str, float | int]:
+    """The attributes that a call must name. Defaults are left out, since each costs time."""
+    values = {name: getattr(recipe, name) for name in op.attributes}
+    return {name: value for name, value in values.items() if value != getattr(Recipe, name)}
 
 
 def allocate_outputs(op: Op, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     """Uninitialised outputs for these inputs."""
     residual, tokens, m, h = _geometry(op, inputs)
     return {
-        slot: residual.new_empty(op.shape(slot, m, h, tokens), dtype=_dtype(slot, residual))
+        slot: residual.new_empty(op.shape(slot, m, h, tokens), dtype=dtype_of(slot, residual))
         for slot in op.outputs
     }
 
 
-def prepare_reference(op: Op, recipe: Recipe, *_: object) -> Launcher:
-    def launch(tensors: Sequence[Tensor]) -> list[Tensor]:
-        outputs = reference.run(op, recipe, dict(zip(op.inputs, tensors, strict=True)))
-        return [tensor.contiguous() for tensor in outputs.values()]
+def dtype_of(slot: Slot, residual: Tensor) -> torch.dtype:
+    """The dtype that a tensor of an op must have, given the op's streams."""
+    return residual.dtype if slot.is_stream else torch.promote_types(residual.dtype, torch.float32)
 
-    return launch
+
+def needs_derivatives(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd would record a call on these tensors, in either mode."""
+    return (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or has_tangents()
+
+
+def run_reference(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+    """The reference maths, in fp32 like the kernels even where autocast is on."""
+    device = inputs[Slot.RESIDUAL].device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return reference.run(op, recipe, inputs)
+    return reference.run(op, recipe, inputs)
+
+
+def define(library: torch.library.Library, op: Op, implementation: Implementation) -> OpOverload:
+    """Declare `op` in a library's namespace, with its checks and shapes, but no derivative."""
+    name = op.torch_name
+    library.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, partial(_run, implementation, op), "CompositeExplicitAutograd")
+    library.impl(name, partial(_run, _shapes_only, op), "Meta")
+    return getattr(getattr(torch.ops, library.ns), name).default
+
+
+def _register(op: Op) -> None:
+    with _REGISTERING:
+        if op.name not in _OVERLOADS:
+            target = define(_LIBRARY, op, _chosen)
+            _LIBRARY.impl(op.torch_name, partial(_differentiable, op), "Autograd")
+            OP_OF_TARGET[target], _OVERLOADS[op.name] = op, target
+
+
+def _schema(op: Op) -> str:
+    arguments = [f"Tensor {slot.value}" for slot in op.inputs]
+    if op.attributes:
+        arguments += ["*"] + [
+            f"{ATTRIBUTE_TYPES[name].__name__} {name}={getattr(Recipe, name)!r}"
+            for name in op.attributes
+        ]
+    return f"{op.torch_name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
+
+
+def _differentiable(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
+    """Autograd records the reference's own steps, so training costs what it would without the op.
+
+    Recomputing them in the backward pass would save memory, and take a fifth longer.
+    """
+    if needs_derivatives(tensors):
+        return _run(run_reference, op, *tensors, **attributes)
+    with below_autograd():
+        return overload(op)(*tensors, **attributes)
+
+
+def _chosen(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
+    return (kernels or run_reference)(op, recipe, inputs)
+
+
+def _shapes_only(op: Op, _: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+    return allocate_outputs(op, inputs)
+
+
+def _run(
+    implementation: Implementation, op: Op, *tensors: Tensor, **attributes: Any
+) -> Tensor | tuple[Tensor, ...]:
+    results = implementation(op, Recipe(**attributes), _checked(op, tensors))
+    outputs = tuple(tensor.contiguous() for tensor in results.values())
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
 def _geometry(op: Op, inputs: Mapping[Slot, Tensor]) -> tuple[Tensor, tuple[int, ...], int, int]:
@@ -59,87 +138,27 @@ def _geometry(op: Op, inputs: Mapping[Slot, Tensor]) -> tuple[Tensor, tuple[int,
     return residual, tokens, reference.stream_count(op, inputs), residual.shape[-1]
 
 
-def _dtype(slot: Slot, residual: Tensor) -> torch.dtype:
-    return residual.dtype if slot.is_stream else torch.promote_types(residual.dtype, torch.float32)
-
-
 def _checked(op: Op, tensors: Sequence[Tensor]) -> dict[Slot, Tensor]:
+    """The inputs by slot. Raises ValueError for a wrong dtype, shape or device."""
     inputs = dict(zip(op.inputs, tensors, strict=True))
+    dtype = inputs[Slot.RESIDUAL].dtype
+    if dtype not in STREAM_DTYPES and dtype is not torch.float64:
+        raise ValueError(f"{op.name}: residual must be fp32, bf16, fp16 or fp64, not {dtype}")
+    for slot, tensor in inputs.items():
+        if tensor.dim() < len(op.shape(slot, 1, 1)):
+            raise ValueError(f"{op.name}: {slot.value} has too few axes: {list(tensor.shape)}")
     residual, tokens, m, h = _geometry(op, inputs)
     for slot, tensor in inputs.items():
-        shape, dtype = op.shape(slot, m, h, tokens), _dtype(slot, residual)
+        shape, dtype = op.shape(slot, m, h, tokens), dtype_of(slot, residual)
         if tensor.shape != shape or tensor.dtype != dtype:
             raise ValueError(
                 f"{op.name}: {slot.value} must be {dtype}{list(shape)}, "
                 f"not {tensor.dtype}{list(tensor.shape)}"
             )
+        if tensor.device != residual.device:
+            raise ValueError(f"{op.name}: its inputs are on {residual.device}, {tensor.device}")
     return inputs
-
-
-def _returned(outputs: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
-
-
-@lru_cache(maxsize=1024)
-def _launcher(
-    prepare: Prepare,
-    name: str,
-    attributes: tuple[tuple[str, Any], ...],
-    *layouts: tuple[torch.Size, torch.dtype, torch.device],
-) -> Launcher:
-    """Checking and planning take longer than a small launch, so they are done once."""
-    shapes, dtypes, devices = zip(*layouts, strict=True)
-    if len(set(devices)) > 1:
-        raise ValueError(f"{name}: its inputs are on {', '.join(map(str, set(devices)))}")
-    like = [torch.empty(s, dtype=d, device="meta") for s, d in zip(shapes, dtypes, strict=True)]
-    return prepare(OPS[name], Recipe(**dict(attributes)), _checked(OPS[name], like), devices[0])
-
-
-def _forward(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-    prepare = implementations.get(tensors[0].device.type, prepare_reference)
-    layouts = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-    return _returned(_launcher(prepare, op.name, tuple(attributes.items()), *layouts)(tensors))
-
-
-def _fake(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-    return _returned(list(allocate_outputs(op, _checked(op, tensors)).values()))
-
-
-def _save(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
-    ctx.save_for_backward(*inputs)
-    ctx.recipe = Recipe(**(keyword_only_inputs or {}))
-
-
-def _backward(op: Op, ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-    """Recompute through the reference, so that only the inputs are kept for training."""
-
-    def recompute(*tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(op.inputs, tensors, strict=True))
-        return tuple(reference.run(op, ctx.recipe, inputs).values())
-
-    return torch.func.vjp(recompute, *ctx.saved_tensors)[1](gradients)
-
-
-def _schema(op: Op) -> str:
-    arguments = [f"Tensor {slot.value}" for slot in op.inputs]
-    if op.attributes:
-        arguments += ["*"] + [
-            f"{ATTRIBUTE_TYPES[name].__name__} {name}={getattr(Recipe(), name)!r}"
-            for name in op.attributes
-        ]
-    return f"{op.torch_name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
-
-
-def _register(op: Op) -> None:
-    name = f"{DOMAIN}::{op.torch_name}"
-    _LIBRARY.define(_schema(op))
-    _LIBRARY.impl(op.torch_name, partial(_forward, op), "CompositeExplicitAutograd")
-    _LIBRARY.impl(op.torch_name, partial(_fake, op), "Meta")
-    torch.library.register_autograd(name, partial(_backward, op), setup_context=_save, lib=_LIBRARY)
 
 
 for _op in OPS.values():
     _register(_op)
-
-# The op behind the target of an FX node.
-OP_OF_TARGET: Mapping[Any, Op] = {overload(op): op for op in OPS.values()}

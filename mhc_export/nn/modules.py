@@ -1,17 +1,36 @@
-"""mHC as PyTorch modules. They run the reference maths, which export captures like any other."""
+"""mHC as PyTorch modules.
+
+They run the reference maths, which export captures like any other. After `use_kernels()`, calls
+that need no gradient run on the kernels.
+"""
 
 import torch
 from torch import Tensor, nn
 
-from mhc_export import reference
+from mhc_export import ops
 from mhc_export.spec import Kind, Op, Recipe, Slot
 
 INITIAL_SCALE = 0.01
+_POST = Op(Kind.POST)
 
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
     """[..., H] → [..., M, H]: M copies."""
     return x.unsqueeze(-2).expand(*x.shape[:-1], streams, x.shape[-1]).contiguous()
+
+
+def _evaluate(op: Op, recipe: Recipe, inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+    tensors, residual = list(inputs.values()), inputs[Slot.RESIDUAL]
+    if ops.kernels is None or torch.compiler.is_exporting() or ops.needs_derivatives(tensors):
+        return ops.run_reference(op, recipe, inputs)
+    if inputs.get(Slot.X, residual).dtype is not residual.dtype:
+        # As under autocast. The op takes one dtype, and must round no more than the reference.
+        wide = torch.promote_types(inputs[Slot.X].dtype, residual.dtype)
+        widened = inputs | {Slot.X: inputs[Slot.X].to(wide), Slot.RESIDUAL: residual.to(wide)}
+        return {slot: t.to(residual.dtype) for slot, t in _evaluate(op, recipe, widened).items()}
+    wide = ops.dtype_of(Slot.FN, residual)
+    typed = {s: t if t.dtype is wide or s.is_stream else t.to(wide) for s, t in inputs.items()}
+    return ops.call(op, recipe, typed)
 
 
 class _Gated(nn.Module):
@@ -30,7 +49,7 @@ class _Gated(nn.Module):
     def _run(self, residual: Tensor) -> tuple[Tensor, ...]:
         parameters = {Slot.FN: self.fn, Slot.SCALE: self.scale, Slot.BASE: self.base}
         inputs = {Slot.RESIDUAL: residual, **parameters}
-        return tuple(reference.run(self.op, self.recipe, inputs).values())
+        return tuple(_evaluate(self.op, self.recipe, inputs).values())
 
     def extra_repr(self) -> str:
         return f"streams={self.streams}, width={self.width}"
@@ -52,7 +71,7 @@ class HyperConnection(_Gated):
     def mix(self, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
         """POST: the new streams, from the sublayer's output `x`."""
         inputs = {Slot.X: x, Slot.RESIDUAL: residual, Slot.POST: post, Slot.COMB: comb}
-        return reference.run(Op(Kind.POST), self.recipe, inputs)[Slot.RESIDUAL_OUT]
+        return _evaluate(_POST, self.recipe, inputs)[Slot.RESIDUAL_OUT]
 
 
 class HyperHead(_Gated):

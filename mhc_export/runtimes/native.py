@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -25,6 +25,8 @@ _SIGNATURES = {
 
 
 class NativeLibrary:
+    """A library with the C interface. Its methods raise InputError for what it refuses."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._c = ctypes.CDLL(str(path.absolute()))
@@ -35,7 +37,7 @@ class NativeLibrary:
 
     def schedules(self, spec: Spec, device: str) -> dict[str, int]:
         """Those that run this op on the current device. On the CPU they are instruction sets."""
-        kernel = self._kernel(spec, device)
+        kernel = self.kernel(spec, device)
         names = (
             self._c.mhc_schedule_name(kernel, n) for n in range(self._c.mhc_schedule_count(kernel))
         )
@@ -43,7 +45,7 @@ class NativeLibrary:
 
     def workspace_bytes(self, spec: Spec, tokens: int) -> int:
         """What a launch on CUDA needs."""
-        return self._c.mhc_workspace_bytes(self._kernel(spec, "cuda"), tokens)
+        return self._c.mhc_workspace_bytes(self.kernel(spec, "cuda"), tokens)
 
     def launch(
         self,
@@ -58,27 +60,23 @@ class NativeLibrary:
     ) -> None:
         """Run on dense tensors, whose shapes and dtypes the caller has checked."""
         ordered = [addresses[slot] for slot in spec.op.inputs + spec.op.outputs]
-        self.launcher(spec, device, tokens, schedule)(ordered, threads, workspace, stream)
+        kernel, tensors = self.kernel(spec, device), (c_void_p * len(ordered))(*ordered)
+        where = threads, workspace, stream
+        self._check(self._c.mhc_launch(kernel, tokens, tensors, schedule, *where))
 
-    def launcher(
-        self, spec: Spec, device: str, tokens: int, schedule: int = AUTO_SCHEDULE
-    ) -> Callable[[Sequence[int], int, int, int], None]:
-        """`launch` as a function of addresses in declared order, threads, workspace and stream."""
-        kernel, array = self._kernel(spec, device), c_void_p * len(spec.op.inputs + spec.op.outputs)
+    def address(self, function: str) -> c_void_p:
+        """The address of an entry point, for native callers."""
+        return ctypes.cast(getattr(self._c, function), c_void_p)
 
-        def launch(addresses: Sequence[int], *where: int) -> None:
-            self._check(self._c.mhc_launch(kernel, tokens, array(*addresses), schedule, *where))
-
-        return launch
-
-    def _kernel(self, spec: Spec, device: str) -> c_void_p:
+    def kernel(self, spec: Spec, device: str) -> c_void_p:
+        """The `MhcKernel*` for an op, which lasts as long as this object."""
         kernel = self._kernels.get((spec, device))
         if kernel is None:
             kernel, values = c_void_p(), spec.attributes.values()
             names = spec.op.name.encode(), spec.size.namespace.encode()
             attributes = (c_double * len(values))(*values)
             self._check(self._c.mhc_create(*names, _DEVICES[device], attributes, kernel))
-            weakref.finalize(self, self._c.mhc_destroy, kernel)
+            weakref.finalize(self, self._c.mhc_destroy, kernel).atexit = False
             self._kernels[spec, device] = kernel
         return kernel
 

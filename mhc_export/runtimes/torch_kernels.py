@@ -1,11 +1,15 @@
-"""Runs `torch.ops.mhc.*` on the generated kernels."""
+"""Runs torch ops on the generated kernels.
+
+The first call of an op with each size and set of attributes comes here. It builds the library and
+tells the native adapter of it, which serves the later calls by itself.
+"""
 
 import math
-import mmap
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import CDLL, c_size_t, c_void_p
-from functools import cache
+from ctypes import c_int
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,98 +18,108 @@ from mhc_export import ops, reference
 from mhc_export.codegen.build import library
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.runtimes.native import AUTO_SCHEDULE, NativeLibrary
-from mhc_export.spec import Op, Recipe, Size, Slot, Spec
+from mhc_export.runtimes.torch_adapter import Table
+from mhc_export.spec import DOMAIN, OPS, Op, Recipe, Size, Slot, Spec
 from mhc_export.tensors import STREAM_DTYPES
+from mhc_export.torch_internals.dispatch import OpOverload
 
-_FRESH_PAGES_FROM = 4 << 20  # bytes; the allocator keeps smaller blocks for reuse
+# The ops again, for compiled graphs: always on the kernels, and with no derivatives.
+_ALWAYS = torch.library.Library(f"{DOMAIN}_kernels", "DEF")
+_ENABLED = {DOMAIN: c_int(0), _ALWAYS.ns: c_int(1)}  # by namespace; the adapter reads these
+_PREPARING = threading.Lock()
 
 
 def use_kernels(enabled: bool = True) -> None:
-    """Make `torch.ops.mhc.*` run on our CPU and CUDA kernels, or on the reference again.
+    """Run `torch.ops.mhc.*` and `mhc_export.nn` on our CPU and CUDA kernels, in all threads.
 
-    The first call with each size builds its library, or takes it from the cache. fp64 tensors,
-    for which there are no kernels, and gradients are still computed by the reference.
+    The first call with each size builds its library, or takes it from the cache. Calls that need
+    gradients, and fp64 tensors, are still computed by the reference.
+
+    Args:
+        enabled: False goes back to the reference.
+
+    Raises:
+        UnavailableError: There is no working C++ compiler, or the cache cannot be written.
     """
-    for device in ("cpu", "cuda"):
-        if enabled:
-            ops.implementations[device] = _prepare
-        else:
-            ops.implementations.pop(device, None)
+    if enabled and not ops.kernels:
+        with _PREPARING:
+            _attach_named_ops()
+    ops.kernels = partial(_first_call, DOMAIN) if enabled else None
+    _ENABLED[DOMAIN].value = bool(enabled)
 
 
 @contextmanager
 def kernels_in_use() -> Iterator[None]:
     """`use_kernels` for a block. Like it, this holds for all threads."""
-    before = dict(ops.implementations)
+    before = bool(ops.kernels)
     use_kernels()
     try:
         yield
     finally:
-        use_kernels(False)
-        ops.implementations.update(before)
+        use_kernels(before)
+
+
+@cache
+def kernel_overload(op: Op) -> OpOverload:
+    """A torch op for inference that runs on the kernels, whatever `use_kernels` says."""
+    target = ops.define(_ALWAYS, op, partial(_first_call, _ALWAYS.ns))
+    _ALWAYS.impl(op.torch_name, torch.library.fallthrough_kernel, "AutogradCPU")
+    _ALWAYS.impl(op.torch_name, torch.library.fallthrough_kernel, "AutogradCUDA")
+    _table(_ALWAYS.ns, op)
+    return target
 
 
 def run(
     native: NativeLibrary, spec: Spec, inputs: Mapping[Slot, Tensor], schedule: int = AUTO_SCHEDULE
 ) -> dict[Slot, Tensor]:
     """The op's outputs, computed on torch's threads or current stream. Inputs must fit `spec`."""
-    launch = _launcher(native, spec, inputs, inputs[Slot.RESIDUAL].device, schedule)
-    return dict(zip(spec.op.outputs, launch([inputs[s] for s in spec.op.inputs]), strict=True))
+    dense = {slot: tensor.resolve_neg().contiguous() for slot, tensor in inputs.items()}
+    outputs, residual = ops.allocate_outputs(spec.op, dense), dense[Slot.RESIDUAL]
+    addresses = {slot: tensor.data_ptr() for slot, tensor in (dense | outputs).items()}
+    tokens = residual.numel() // math.prod(spec.shape(Slot.RESIDUAL))
+    launch = partial(native.launch, spec, residual.device.type, tokens, addresses, schedule)
+    if residual.is_cuda:
+        with torch.cuda.device(residual.device):
+            workspace = residual.new_empty(native.workspace_bytes(spec, tokens), dtype=torch.uint8)
+            launch(workspace=workspace.data_ptr(), stream=torch.cuda.current_stream().cuda_stream)
+    else:
+        launch(threads=torch.get_num_threads())
+    return outputs
 
 
-def _prepare(
-    op: Op, recipe: Recipe, like: Mapping[Slot, Tensor], device: torch.device
-) -> ops.Launcher:
-    residual = like[Slot.RESIDUAL]
-    if residual.dtype not in STREAM_DTYPES:
-        return ops.prepare_reference(op, recipe)
-    m = reference.stream_count(op, like)
-    size = Size(m, residual.shape[-1], STREAM_DTYPES[residual.dtype])
-    return _launcher(_library(size, device), Spec(op, size, recipe), like, device, AUTO_SCHEDULE)
-
-
-def _launcher(
-    native: NativeLibrary,
-    spec: Spec,
-    like: Mapping[Slot, Tensor],
-    device: torch.device,
-    schedule: int,
-) -> ops.Launcher:
-    results = ops.allocate_outputs(spec.op, {s: t.to("meta") for s, t in like.items()}).values()
-    layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in results]
-    large = [n for n, tensor in enumerate(results) if tensor.nbytes >= _FRESH_PAGES_FROM]
-    tokens = like[Slot.RESIDUAL].numel() // math.prod(spec.shape(Slot.RESIDUAL))
-    start, on_gpu = native.launcher(spec, device.type, tokens, schedule), device.type == "cuda"
-    workspace_bytes = native.workspace_bytes(spec, tokens) if on_gpu else 0
-
-    def launch(tensors: Sequence[Tensor]) -> list[Tensor]:
-        dense = [tensor.resolve_neg().contiguous() for tensor in tensors]
-        outputs = [torch.empty_strided(n, s, dtype=dtype, device=device) for n, s, dtype in layouts]
-        addresses = [tensor.data_ptr() for tensor in dense + outputs]
-        if on_gpu:
-            with torch.cuda.device(device):
-                workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
-                start(addresses, 1, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
-        else:
-            for n in large:
-                _ask_for_huge_pages(outputs[n])
-            start(addresses, torch.get_num_threads(), 0, 0)
-        return outputs
-
-    return launch
-
-
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Faulting in a new tensor by 4 KiB pages takes longer than the kernel that fills it."""
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    first, length = c_void_p(tensor.data_ptr() + skipped), c_size_t(tensor.nbytes - skipped)
-    CDLL(None).madvise(first, length, mmap.MADV_HUGEPAGE)
+def _first_call(
+    namespace: str, op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]
+) -> dict[Slot, Tensor]:
+    residual = inputs[Slot.RESIDUAL]
+    if residual.dtype not in STREAM_DTYPES or not (residual.is_cpu or residual.is_cuda):
+        return ops.run_reference(op, recipe, inputs)
+    m = reference.stream_count(op, inputs)
+    spec = Spec(op, Size(m, residual.shape[-1], STREAM_DTYPES[residual.dtype]), recipe)
+    with _PREPARING:
+        native = _library(_plan(spec, residual.device))
+        _table(namespace, op).add(spec, residual.device, native)
+    return run(native, spec, inputs)
 
 
 @cache
-def _library(size: Size, device: torch.device) -> NativeLibrary:
-    target, archs = Target(device.type), []
-    if target is Target.CUDA:
-        major, minor = torch.cuda.get_device_capability(device)
-        archs = [f"sm_{major}{minor}"]
-    return NativeLibrary(library(Plan(target, (size,), archs=tuple(archs), c_abi=True)))
+def _attach_named_ops() -> None:
+    """Done ahead, since torch's tables must not change while another thread calls the op."""
+    for op in OPS.values():
+        _table(DOMAIN, op)
+
+
+@cache
+def _table(namespace: str, op: Op) -> Table:
+    return Table(f"{namespace}::{op.torch_name}", _ENABLED[namespace])
+
+
+def _plan(spec: Spec, device: torch.device) -> Plan:
+    archs = ()
+    if device.type == "cuda":
+        archs = ("sm_{}{}".format(*torch.cuda.get_device_capability(device)),)
+    return Plan(Target(device.type), (spec.size,), archs=archs, c_abi=True)
+
+
+@cache
+def _library(plan: Plan) -> NativeLibrary:
+    return NativeLibrary(library(plan))

@@ -1,13 +1,22 @@
-"""Finds the C++ compiler."""
+"""Finds the C++ compiler, and builds single files with it."""
 
+import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
+from pathlib import Path
 
 from mhc_export.errors import UnavailableError
+from mhc_export.files import cache_dir
+from mhc_export.progress import step
 from mhc_export.toolchain import Toolchain
+from mhc_export.toolchain.cache import cache_entry
+
+_FLAGS = ("CXXFLAGS", "LDFLAGS")
+_SHOWN_LINES = 20
 
 
 def compiler() -> list[str]:
@@ -24,10 +33,36 @@ def toolchain() -> Toolchain:
         command = [path, *chosen[1:]]
         result = subprocess.run([*command, "--version"], capture_output=True, text=True)
         if result.returncode == 0:
-            flags = [os.environ.get(name, "") for name in ("CXXFLAGS", "LDFLAGS")]
+            flags = [os.environ.get(name, "") for name in _FLAGS]
             identity = repr([result.stdout, platform.machine(), platform.libc_ver(), *flags])
             return Toolchain({"CMAKE_CXX_COMPILER": ";".join(command)}, identity)
     raise UnavailableError(
         f"No working C++ compiler was found (tried {', '.join(names)}). "
         "Install g++ or clang++, or set CXX to one."
     )
+
+
+def shared_object(source: Path, flags: Sequence[str], purpose: str, depends_on: str = "") -> Path:
+    """A library made from one source file, built into the cache first if it is not there.
+
+    `depends_on` names whatever else the result depends on, such as the version of its headers.
+    """
+    identity = repr([toolchain(), flags, depends_on]).encode() + source.read_bytes()
+    key = hashlib.sha256(identity).hexdigest()[:32]
+    built = cache_dir().absolute() / "objects" / key / f"libmhc_{source.stem}.so"
+    if built.exists():
+        return built
+    with cache_entry(built) as scratch:
+        if not built.exists():
+            draft = scratch / built.name
+            own = [flag for name in _FLAGS for flag in shlex.split(os.environ.get(name, ""))]
+            command = [*compiler(), *own, "-shared", "-fPIC", str(source), *flags, f"-o{draft}"]
+            with step(f"Building {purpose}"):
+                result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode:
+                ending = "\n".join(result.stderr.splitlines()[-_SHOWN_LINES:])
+                raise UnavailableError(f"Could not build {purpose}:\n{ending}")
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(built)
+    return built

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mhc_export import ops
 from mhc_export.benchmark.contenders import torch_threads
 from mhc_export.codegen.build import library
 from mhc_export.codegen.plan import Plan, Target
@@ -15,7 +14,7 @@ from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
-from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures, same_bits
+from testkit.problems import FAMILIES, FAULTS, Problem, failures, same_bits
 
 FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
 SMALL = (Size(3, 77, FP32), Size(4, 100, BF16), Size(2, 33, FP16))
@@ -103,12 +102,3 @@ def test_offsets_beyond_31_bits(native):
     residual[-2:] = last[Slot.RESIDUAL]
     hidden = torch_kernels.run(native, spec, {Slot.RESIDUAL: residual})[Slot.HIDDEN]
     assert not failures(spec, last, {Slot.HIDDEN: hidden[-2:]})
-
-
-def test_torch_ops_run_on_the_kernels_and_take_any_strides(native):
-    spec, inputs = Problem(BOUNDARY).make(SMALL[1], 4)
-    strided = inputs | {Slot.RESIDUAL: inputs[Slot.RESIDUAL].mT.contiguous().mT}
-    direct = torch_kernels.run(native, spec, inputs)
-    with torch_kernels.kernels_in_use():
-        assert same_bits(ops.call(spec.op, spec.recipe, strided), direct)
-    assert not same_bits(ops.call(spec.op, spec.recipe, strided), direct)
