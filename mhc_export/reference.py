@@ -5,25 +5,32 @@ fp32 arithmetic (fp64 for fp64 streams), rounded to the streams' dtype between s
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mhc_export.gates.evaluate import evaluate
+from mhc_export.gates.program import Program
 from mhc_export.spec import Gate, Op, Recipe, Sinkhorn, Slot
 
 
 class Gates(NamedTuple):
+    """What a PRE computes for each token. A head has only `pre`."""
+
     pre: Tensor  # [..., M, 1]
     post: Tensor | None  # [..., M, 1]
     comb: Tensor | None  # [..., M, M]
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:
+    """An RMSNorm over the last axis, with no weight."""
     return x * inverse_rms(x, eps)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """1 / sqrt(mean(x²) + eps) over the last axis, which stays with size 1."""
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
@@ -42,16 +49,25 @@ def sinkhorn(logits: Tensor, form: Sinkhorn, recipe: Recipe) -> Tensor:
     return comb.mT.contiguous() if recipe.transpose_comb else comb
 
 
-def gates(
-    op: Op, recipe: Recipe, residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor
-) -> Gates:
-    """The gates that `op` computes from streams [..., M, H]."""
+def sums(program: Program, residual: Tensor, fn: Tensor) -> tuple[Tensor, Tensor]:
+    """What a program reads of streams [..., M, H]: their products with `fn`, and their squares."""
+    groups = residual.flatten(-2).unflatten(-1, (program.groups, -1))
+    if program.centred:
+        groups = groups - groups.mean(-1, keepdim=True)
+    return torch.nn.functional.linear(groups.flatten(-2), fn), groups.square().sum(-1)
+
+
+def gates(op: Op, recipe: Recipe, residual: Tensor, parameters: Mapping[Slot, Tensor]) -> Gates:
+    """The gates that `op` computes from streams [..., M, H], with its `fn`, `scale` and `base`."""
+    fn, base = parameters[Slot.FN], parameters[Slot.BASE]
+    if op.program:
+        return Gates(*evaluate(op.program, *sums(op.program, residual, fn), base))
     m = residual.shape[-2]
     flat = residual.flatten(-2)
     z = torch.nn.functional.linear(flat, fn) * inverse_rms(flat, recipe.rms_eps)
     rows = list(op.group_rows(m))
     logits = [
-        part * scale[group] + bias
+        part * parameters[Slot.SCALE][group] + bias
         for group, (part, bias) in enumerate(zip(z.split(rows, -1), base.split(rows), strict=True))
     ]
     post = comb = None
@@ -73,6 +89,7 @@ def mix(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None) -> Tenso
 
 
 def stream_count(op: Op, inputs: Mapping[Slot, Tensor]) -> int:
+    """M, read off the op's inputs."""
     if not op.equal:
         return inputs[Slot.RESIDUAL].shape[-2]
     if op.has_post:
@@ -90,6 +107,14 @@ def input_streams(op: Op, inputs: Mapping[Slot, Tensor]) -> Tensor:
 
 def run(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     """The op's outputs, in its declared order."""
+    # Autocast would run the products in 16 bits.
+    device = inputs[Slot.RESIDUAL].device.type
+    narrows = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if narrows else nullcontext():
+        return _run(op, recipe, inputs)
+
+
+def _run(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     stored = inputs[Slot.RESIDUAL].dtype
     wide = torch.promote_types(stored, torch.float32)
     given = {slot: tensor.to(wide) for slot, tensor in inputs.items()}
@@ -101,7 +126,7 @@ def run(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Ten
         results[Slot.RESIDUAL_OUT], streams = mixed, mixed.to(wide)
     weights = given.get(Slot.PRE)
     if op.groups:
-        own = gates(op, recipe, streams, given[Slot.FN], given[Slot.SCALE], given[Slot.BASE])
+        own = gates(op, recipe, streams, given)
         results |= {Slot.PRE_OUT: own.pre, Slot.POST_OUT: own.post, Slot.COMB_OUT: own.comb}
         if op.gate is Gate.OWN:
             weights = own.pre

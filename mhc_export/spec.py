@@ -12,13 +12,12 @@ from functools import cached_property
 from typing import Literal, Self, TypeVar
 
 from mhc_export.errors import InputError
+from mhc_export.gates.program import MAX_ROUNDS, MAX_STREAMS, Program, ProgramError
 
 DOMAIN = "mhc"
 DOMAIN_VERSION = 1
 
-MAX_STREAMS = 16
 MAX_WIDTH = 1 << 17
-MAX_ROUNDS = 1000
 
 _Dim = TypeVar("_Dim")
 
@@ -37,6 +36,7 @@ class DType(StrEnum):
 
     @property
     def itemsize(self) -> int:
+        """Bytes in one element."""
         return 4 if self is DType.FP32 else 2
 
 
@@ -64,6 +64,7 @@ class Size:
 
     @classmethod
     def from_namespace(cls, text: str) -> Self:
+        """The inverse of `namespace`."""
         match = re.fullmatch(r"mhc_m([0-9]{1,9})_h([0-9]{1,9})_(fp32|bf16|fp16)", text)
         if not match:
             raise InputError(f"plugin_namespace {text!r} is not of the form mhc_m4_h4096_bf16.")
@@ -71,6 +72,8 @@ class Size:
 
 
 class Kind(StrEnum):
+    """The stages of an op. The value is the first part of its name."""
+
     PRE = "Pre"
     POST = "Post"
     HEAD = "Head"
@@ -92,6 +95,7 @@ class Sinkhorn:
     skipped_steps: int = 0
 
     def steps(self, rounds: int) -> int:
+        """How many normalisations this many rounds are."""
         return 2 * rounds - self.skipped_steps
 
 
@@ -188,67 +192,101 @@ ATTRIBUTE_TYPES: Mapping[str, type] = {f.name: type(f.default) for f in fields(R
 
 @dataclass(frozen=True)
 class Op:
-    """An op type: one of the five kinds, and its variant."""
+    """An op type: one of the five kinds, and its variant.
+
+    A named op, one of `OPS`, has hand-written gates. A generated op has a `program` for them, and
+    its `mix` only says whether there is a C.
+    """
 
     kind: Kind
     mix: Mix = Mix.DEEPSEEK
     gate: Gate = Gate.OWN
     equal: bool = False  # all input streams are equal, and `residual` is one of them: [..., H]
     norm: bool = False  # an RMSNorm of the last output is fused
+    program: Program | None = None
+
+    def __post_init__(self) -> None:
+        if self.program:
+            gives = (self.program.post is not None, self.program.comb is not None)
+            takes = (self.has_pre, self.has_pre and self.has_comb)
+            computes = self.has_pre or (self.has_head and self.gate is Gate.OWN)
+            if gives != takes or not computes or self.mix not in (Mix.DEEPSEEK, Mix.IDENTITY):
+                raise ProgramError(f"does not give the gates of an {self._words}")
+
+    @cached_property
+    def _words(self) -> str:
+        return f"Mhc{self.kind}{self.mix}{self.gate}{'Equal' * self.equal}{'Norm' * self.norm}"
 
     @cached_property
     def name(self) -> str:
-        return f"Mhc{self.kind}{self.mix}{self.gate}{'Equal' * self.equal}{'Norm' * self.norm}"
+        """The ONNX op type, such as MhcPostPreNorm. A generated op's ends in `_` and a digest."""
+        return f"{self._words}_{self.program.digest}" if self.program else self._words
 
     @cached_property
     def torch_name(self) -> str:
         """The name under `torch.ops.mhc`, such as `post_pre_norm`."""
-        return "_".join(re.findall("[A-Z][a-z]*", self.name)[1:]).lower()
+        return "_".join(re.findall("[A-Z][a-z]*|[0-9a-f]+", self.name)[1:]).lower()
 
     @property
     def has_post(self) -> bool:
+        """Whether it begins by mixing a sublayer's output into the streams."""
         return self.kind in (Kind.POST, Kind.POST_PRE, Kind.POST_HEAD)
 
     @property
     def has_pre(self) -> bool:
+        """Whether it gives a sublayer's input, and the gates for the POST after that."""
         return self.kind in (Kind.PRE, Kind.POST_PRE)
 
     @property
     def has_head(self) -> bool:
+        """Whether it ends with the last collapse of the streams."""
         return self.kind in (Kind.HEAD, Kind.POST_HEAD)
 
     @property
     def has_comb(self) -> bool:
+        """Whether there is a matrix C; if not, each stream keeps to itself."""
         return self.mix is not Mix.IDENTITY
 
     @property
     def sinkhorn(self) -> Sinkhorn | None:
-        return SINKHORN.get(self.mix) if self.has_pre else None
+        """The form of the hand-written Sinkhorn, if the op runs one."""
+        return SINKHORN.get(self.mix) if self.has_pre and not self.program else None
 
     @property
     def groups(self) -> int:
-        """How many of the row groups pre | post | comb `fn` has; the length of `scale`."""
+        """How many of the row groups pre | post | comb `fn` has; a program's rows are one."""
+        if self.program:
+            return 1
         if self.has_pre:
             return 3 if self.has_comb else 2
         return int(self.has_head and self.gate is Gate.OWN)
 
     def group_rows(self, m: int) -> tuple[int, ...]:
-        return (m, m, m * m)[: self.groups]
+        """The number of rows in each of the `groups`."""
+        return (self.program.rows,) if self.program else (m, m, m * m)[: self.groups]
+
+    def rows(self, m: int) -> int:
+        """The number of rows in `fn`; 0 if the op computes no gates."""
+        return sum(self.group_rows(m))
 
     @cached_property
     def inputs(self) -> tuple[Slot, ...]:
+        """The tensors that it takes, in order."""
         return _present(
             (Slot.X, self.has_post),
             (Slot.RESIDUAL, True),
             (Slot.POST, self.has_post),
             (Slot.COMB, self.has_post and self.has_comb),
             (Slot.PRE, self.gate is Gate.DELAYED),
-            *((slot, self.groups > 0) for slot in (Slot.FN, Slot.SCALE, Slot.BASE)),
+            (Slot.FN, self.groups > 0),
+            (Slot.SCALE, self.groups > 0 and not self.program),
+            (Slot.BASE, self.groups > 0),
             (Slot.NORM_WEIGHT, self.norm),
         )
 
     @cached_property
     def outputs(self) -> tuple[Slot, ...]:
+        """The tensors that it returns, in order."""
         return _present(
             (Slot.RESIDUAL_OUT, self.has_post and not self.has_head),
             (Slot.POST_OUT, self.has_pre),
@@ -261,6 +299,8 @@ class Op:
     @cached_property
     def attributes(self) -> tuple[str, ...]:
         """The fields of `Recipe` that this op reads."""
+        if self.program:
+            return _present(("norm_eps", self.norm))
         start = self.sinkhorn.start if self.sinkhorn else None
         return _present(
             ("rms_eps", self.groups > 0),
@@ -278,14 +318,14 @@ class Op:
         self, slot: Slot, m: int, h: int, tokens: tuple[_Dim, ...] = ()
     ) -> tuple[_Dim | int, ...]:
         """The shape of a tensor, given the leading (token) axes."""
-        rows = sum(self.group_rows(m))
+        rows = self.rows(m)
         match slot:
             case Slot.FN:
                 return (rows, m * h)
             case Slot.SCALE:
                 return (self.groups,)
             case Slot.BASE:
-                return (rows,)
+                return (self.program.values if self.program else rows,)
             case Slot.NORM_WEIGHT:
                 return (h,)
             case Slot.RESIDUAL if self.equal:
@@ -329,6 +369,10 @@ class Spec:
     size: Size
     recipe: Recipe = Recipe()
 
+    def __post_init__(self) -> None:
+        if self.op.program and self.op.program.m != self.size.m:
+            raise ProgramError(f"is for {self.op.program.m} streams, not {self.size.m}")
+
     @property
     def attributes(self) -> dict[str, float | int]:
         """The op's attributes, each with its declared type."""
@@ -337,7 +381,9 @@ class Spec:
         }
 
     def shape(self, slot: Slot, tokens: tuple[_Dim, ...] = ()) -> tuple[_Dim | int, ...]:
+        """The shape of a tensor, given the leading (token) axes."""
         return self.op.shape(slot, self.size.m, self.size.h, tokens)
 
     def dtype(self, slot: Slot) -> DType:
+        """How a tensor is stored."""
         return self.size.dtype if slot.is_stream else DType.FP32

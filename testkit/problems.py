@@ -6,7 +6,7 @@ import torch
 
 from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, make_inputs
-from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
+from mhc_export.spec import OPS, DType, Op, Recipe, Size, Slot, Spec
 from testkit.cuda.project import SCHEDULES
 
 BOUNDARY = "MhcPostPreNorm"
@@ -44,14 +44,14 @@ FAMILIES = (
 
 @dataclass(frozen=True)
 class Problem:
-    op: str = BOUNDARY
+    op: str | Op = BOUNDARY
     recipe: Recipe = DISTINCT_RECIPE
     case: Case = TYPICAL
     cyclic: bool = False  # C is a cyclic shift, which is far from its transpose
 
     def make(self, size, tokens, seed=0, device="cpu") -> tuple[Spec, dict[Slot, torch.Tensor]]:
         """The spec, and its inputs."""
-        spec = Spec(OPS[self.op], size, self.recipe)
+        spec = Spec(OPS.get(self.op, self.op), size, self.recipe)
         case = self.case
         if size.dtype is DType.FP16:
             case = replace(case, magnitude=max(case.magnitude, 1e-3))

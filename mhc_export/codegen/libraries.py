@@ -1,8 +1,9 @@
 """Which kernel library an ONNX file needs, and what a built library holds."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.errors import InputError
@@ -21,12 +22,33 @@ def plan_for(
             f"{model}: holds no mHC op, so it needs no kernels. "
             "`mhc-export inspect` on the original model says why none was captured."
         )
-    # ONNX Runtime silently runs the portable body of an op that a library lacks. Other ops cost
-    # no code, so its libraries have them all.
-    used = {spec.op.name for spec in found} if target is Target.TENSORRT else OPS
-    ops = tuple(op for name, op in OPS.items() if name in used)
-    sizes = distinct(spec.size for spec in found)
-    return Plan(target, sizes, ops, tuple(archs), tensorrt_include=tensorrt_include)
+    return plan_of(found, target, archs=tuple(archs), tensorrt_include=tensorrt_include)
+
+
+def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:
+    """The library that runs these ops. `options` are further fields of the `Plan`."""
+    specs = list(specs)
+    used = {spec.op for spec in specs}
+    # Named ops cost no code, so one library serves every model of a size. But TensorRT registers
+    # a creator for each op and size, and gets only those in use.
+    named = [op for op in OPS.values() if op in used or target is not Target.TENSORRT]
+    generated = sorted((op for op in used if op.program), key=lambda op: op.name)
+    return Plan(target, distinct(spec.size for spec in specs), (*named, *generated), **options)
+
+
+def require_ops(library: Path, specs: Iterable[Spec]) -> None:
+    """Raise InputError unless the library has each of these ops.
+
+    A runtime would silently run the slow portable body of one that it lacks. The library is not
+    loaded, since it may be for another machine: its table of ops holds each name as a C string.
+    """
+    content = library.read_bytes()
+    names = dict.fromkeys(spec.op.name for spec in specs)
+    if missing := [name for name in names if f"{name}\0".encode() not in content]:
+        raise InputError(
+            f"{library}: has no kernel for {', '.join(missing)}, which the model uses. "
+            "Build a library for this model with `mhc-export kernels MODEL.onnx`."
+        )
 
 
 def library_in(given: Path, target: Target) -> Path:

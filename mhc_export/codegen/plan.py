@@ -6,13 +6,17 @@ from enum import StrEnum
 from pathlib import Path
 
 from mhc_export.errors import InputError
+from mhc_export.gates.program import Program
 from mhc_export.spec import OPS, Op, Size
 from mhc_export.toolchain import Toolchain
 
 MAX_SIZES = 64
+MAX_PROGRAMS = 64
 
 
 class Target(StrEnum):
+    """What a library runs on."""
+
     CPU = "cpu"
     CUDA = "cuda"
     TENSORRT = "tensorrt"
@@ -34,6 +38,15 @@ class Plan:
             raise InputError(
                 f"A library holds 1 to {MAX_SIZES} sizes (M, H, dtype), not {len(self.sizes)}."
             )
+        if len(self.programs) > MAX_PROGRAMS:
+            raise InputError(
+                f"A library holds at most {MAX_PROGRAMS} gate programs, not {len(self.programs)}."
+            )
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        """The gate programs of its generated ops, each once."""
+        return tuple(dict.fromkeys(op.program for op in self.ops if op.program))
 
     @property
     def part_names(self) -> tuple[str, ...]:
@@ -45,10 +58,12 @@ class Plan:
 
     @property
     def library_name(self) -> str:
+        """The name that CMake knows the library by."""
         return {"tensorrt": "mhc_trt", "onnxruntime": "mhc_ort", "c": "mhc_c"}[self.part_names[-1]]
 
     @property
     def library_file(self) -> str:
+        """The name of the built file."""
         return f"lib{self.library_name}.so"
 
 

@@ -8,12 +8,13 @@ import jinja2
 
 from mhc_export.codegen.plan import Part, Plan
 from mhc_export.files import PLUGINS, TEMPLATES
-from mhc_export.spec import DType, Op, Sinkhorn, Size
+from mhc_export.spec import DType, Size
 
 _SOURCE_SUFFIXES = (".h", ".cc", ".cu", ".cuh")
 
 
 def parts_of(plan: Plan) -> list[Part]:
+    """The pieces of the plan's project."""
     return [import_module(f"{__package__}.parts.{name}").part(plan) for name in plan.part_names]
 
 
@@ -46,27 +47,9 @@ def cpp(value: object) -> str:
             return f"DType::k{value.title()}"
         case Size():
             return cpp((value.m, value.h, value.dtype))
-        case Op():
-            return cpp(_variant(value))
         case list() | tuple():
             return "{" + ", ".join(map(cpp, value)) + "}"
     return str(value)
-
-
-def _variant(op: Op) -> tuple[object, ...]:
-    """The fields of `mhc::Variant`."""
-    form = op.sinkhorn or Sinkhorn("softmax", rows_first=False)
-    return (
-        op.has_post,
-        f"Stage::k{'Pre' if op.has_pre else 'Head' if op.has_head else 'None'}",
-        f"Gate::k{op.gate.name.title()}",
-        op.has_comb,
-        op.equal,
-        op.norm,
-        f"SinkhornStart::k{form.start.title()}",
-        form.rows_first,
-        form.skipped_steps,
-    )
 
 
 def _expand(template: str, **variables: object) -> bytes:

@@ -83,7 +83,7 @@ class _Pass:
         if op.kind is not Kind.POST:
             second = replace(op, kind=Kind.PRE, equal=False)
             if op.has_head:
-                second = Op(Kind.HEAD, gate=op.gate, norm=op.norm)
+                second = Op(Kind.HEAD, gate=op.gate, norm=op.norm, program=op.program)
             given = {slot: inputs[slot] for slot in second.inputs} | {Slot.RESIDUAL: changed}
             outputs |= {s: t.contiguous() for s, t in reference.run(second, recipe, given).items()}
         if self.read:

@@ -83,6 +83,10 @@ def read_mhc(reading: Reading, op: Op, recipe: Recipe, tensors: dict[Slot, Tenso
         return reading
     # An op returns neither its own pre gate nor the logits of C.
     flat = streams.flatten(-2).to(torch.promote_types(streams.dtype, torch.float32))
+    if op.program:
+        wide = {slot: tensors[slot].to(flat.dtype) for slot in (Slot.FN, Slot.BASE)}
+        own_gates = reference.gates(op, recipe, streams.to(flat.dtype), wide)
+        return reading._replace(pre=own_gates.pre) if op.gate is Gate.OWN else reading
     fn, scale, base = (tensors[slot].to(flat.dtype) for slot in (Slot.FN, Slot.SCALE, Slot.BASE))
     z = torch.nn.functional.linear(flat, fn) * reference.inverse_rms(flat, recipe.rms_eps)
     if op.gate is Gate.OWN:

@@ -9,14 +9,22 @@ from functools import cached_property
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import OPSET, Builder
+from mhc_export.onnx.program_body import loop, program_gates
 from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, Gate, Op, Sinkhorn, Slot
 
 # TensorRT finds a node's plugin by these. Bodies declare them and do not read them.
 PLUGIN_NAMESPACE = "plugin_namespace"
 PLUGIN_VERSION = "plugin_version"
+# A generated op's gate program, from which `kernels` generates its source.
+PROGRAM = "program"
 
 _KINDS = {float: ir.AttributeType.FLOAT, int: ir.AttributeType.INT}
 _FLOAT = ir.DataType.FLOAT
+
+
+def attribute_type(name: str) -> ir.AttributeType:
+    """The ONNX type of a field of `Recipe`."""
+    return _KINDS[ATTRIBUTE_TYPES[name]]
 
 
 def function(op: Op, opset: int = OPSET) -> ir.Function:
@@ -31,8 +39,9 @@ def function(op: Op, opset: int = OPSET) -> ir.Function:
         nodes=body.b.nodes,
         opset_imports={"": opset},
     )
-    kinds = {name: _KINDS[ATTRIBUTE_TYPES[name]] for name in op.attributes}
+    kinds = {name: attribute_type(name) for name in op.attributes}
     kinds |= dict.fromkeys((PLUGIN_NAMESPACE, PLUGIN_VERSION), ir.AttributeType.STRING)
+    kinds |= {PROGRAM: ir.AttributeType.INTS} if op.program else {}
     attributes = [ir.Attr(name, kind, None) for name, kind in kinds.items()]
     return ir.Function(DOMAIN, op.name, graph=graph, attributes=attributes)
 
@@ -54,7 +63,12 @@ class _Body:
             results[Slot.RESIDUAL_OUT] = b.CastLike(self.mix(streams), self.residual)
             if op.has_pre or op.has_head:
                 streams = b.Cast(results[Slot.RESIDUAL_OUT], to=_FLOAT)
-        if op.groups:
+        if op.program:
+            gates = program_gates(
+                b, op.program, streams, self.given[Slot.FN], self.given[Slot.BASE]
+            )
+            results |= zip((Slot.PRE_OUT, Slot.POST_OUT, Slot.COMB_OUT), gates, strict=False)
+        elif op.groups:
             results |= self.gates(streams)
         if op.has_pre or op.has_head:
             hidden = b.CastLike(self.collapse(streams, results.get(Slot.PRE_OUT)), self.residual)
@@ -165,8 +179,11 @@ class _Body:
             comb = _normalise(b, comb, axes[0], eps)
             axes.reverse()
             rounds = b.Sub(rounds, b.constant("value_int", 1))
-        # Without a condition, TensorRT unrolls the loop and its builder stalls.
-        comb = b.Loop(rounds, b.Constant(value=ir.tensor(True)), comb, body=_round(axes, eps))
+
+        def round_(inner: Builder, comb: ir.Value) -> list[ir.Value]:
+            return [_normalise(inner, _normalise(inner, comb, axes[0], eps), axes[1], eps)]
+
+        (comb,) = loop(b, rounds, [comb], round_)
         if form.start == "log":
             comb = b.Exp(comb)
         transposed = b.Cast(self.attribute("transpose_comb"), to=ir.DataType.BOOL)
@@ -194,15 +211,3 @@ def _normalise(b: Builder, comb: ir.Value, axis: int, eps: ir.Value | None) -> i
     if eps is None:
         return b.LogSoftmax(comb, axis=axis)
     return b.Div(comb, b.Add(b.ReduceSum(comb, b.ints(axis)), eps))
-
-
-def _round(axes: list[int], eps: ir.Value | None) -> ir.Graph:
-    """One round, as a Loop's body. Unrolled, twenty of them stall TensorRT's builder."""
-    b = Builder("round")
-    index = ir.val("round_index", ir.DataType.INT64, [])
-    going = ir.val("round_going", ir.DataType.BOOL, [])
-    comb = before = ir.val("round_comb", _FLOAT)
-    for axis in axes:
-        comb = _normalise(b, comb, axis, eps)
-    comb.dtype = _FLOAT
-    return ir.Graph([index, going, before], [going, comb], nodes=b.nodes, name="sinkhorn_round")

@@ -1,14 +1,24 @@
 """Between a `Spec` and its ONNX node."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
+from mhc_export.gates.program import Program, ProgramError
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.onnx.functions import PLUGIN_NAMESPACE, PLUGIN_VERSION, function
-from mhc_export.spec import DOMAIN, DOMAIN_VERSION, OPS, DType, Recipe, Size, Slot, Spec
+from mhc_export.onnx.functions import (
+    PLUGIN_NAMESPACE,
+    PLUGIN_VERSION,
+    PROGRAM,
+    attribute_type,
+    function,
+)
+from mhc_export.spec import DOMAIN, DOMAIN_VERSION, OPS, DType, Op, Recipe, Size, Slot, Spec
 
 ONNX_DTYPES: Mapping[DType, ir.DataType] = {
     DType.FP32: ir.DataType.FLOAT,
@@ -22,26 +32,43 @@ def make_node(spec: Spec, inputs: Sequence[ir.Value], name: str | None = None) -
     """The node for `spec`, with typed outputs. Its model needs `add_functions`."""
     identity = {PLUGIN_NAMESPACE: spec.size.namespace, PLUGIN_VERSION: str(DOMAIN_VERSION)}
     outputs = [ir.Value(type=ir.TensorType(ONNX_DTYPES[spec.dtype(s)])) for s in spec.op.outputs]
-    attributes = {**spec.attributes, **identity}
+    attributes: dict[str, Any] = {**spec.attributes, **identity}
+    if spec.op.program:
+        attributes[PROGRAM] = list(spec.op.program.numbers)
     return ir.node(spec.op.name, inputs, attributes, domain=DOMAIN, outputs=outputs, name=name)
 
 
 def spec_of(node: ir.Node) -> Spec:
     """What `node` computes. Its float attributes have been rounded to fp32."""
-    op = OPS.get(node.op_type)
+    words, generated, _ = node.op_type.partition("_")
+    op = OPS.get(words)
     if op is None:
         raise InputError(
             f"Node {node.name!r} is a {node.op_type!r}, which this version of mhc-export lacks. "
             "Export the model again with this version."
         )
-    values = {}
-    for name in (*op.attributes, PLUGIN_NAMESPACE):
-        if name not in node.attributes:
-            raise InputError(
-                f"Node {node.name!r} lacks the attribute {name}. Export the model again."
-            )
-        values[name] = node.attributes[name].value
-    return Spec(op, Size.from_namespace(values.pop(PLUGIN_NAMESPACE)), Recipe(**values))
+    try:
+        if generated:
+            op = _generated(op, tuple(_attribute(node, PROGRAM, ir.AttributeType.INTS)))
+            if op.name != node.op_type:
+                raise ProgramError("is not the one that the op's name stands for")
+        size = Size.from_namespace(_attribute(node, PLUGIN_NAMESPACE, ir.AttributeType.STRING))
+        values = {name: _attribute(node, name, attribute_type(name)) for name in op.attributes}
+        return Spec(op, size, Recipe(**values))
+    except ProgramError as error:
+        raise InputError(f"Node {node.name!r}: {error}. Export the model again.") from error
+
+
+def _attribute(node: ir.Node, name: str, kind: ir.AttributeType) -> Any:
+    attribute = node.attributes.get(name)
+    if attribute is None or attribute.type is not kind or attribute.value is None:
+        raise InputError(f"Node {node.name!r} lacks the attribute {name}. Export the model again.")
+    return attribute.value
+
+
+@lru_cache(maxsize=64)
+def _generated(op: Op, numbers: tuple[int, ...]) -> Op:
+    return replace(op, program=Program.from_numbers(numbers))
 
 
 def mhc_nodes(model: ir.Model) -> Iterator[ir.Node]:

@@ -25,6 +25,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether every element is within its bound."""
         return self.share <= 1
 
 
@@ -54,14 +55,14 @@ def judge(
 
     weights, gate_error = given.get(Slot.PRE), streams.new_zeros(())
     if op.groups:
-        parameters = (given[Slot.FN], given[Slot.SCALE], given[Slot.BASE])
-        own = reference.gates(op, spec.recipe, streams, *parameters)
-        for slot, gate in zip((Slot.PRE_OUT, Slot.POST_OUT, Slot.COMB_OUT), own, strict=True):
-            expected[slot] = gate, GATE_TOLERANCE
+        own = reference.gates(op, spec.recipe, streams, given)
+        tolerances = [_gate_tolerance(spec, gate) for gate in own]
+        if doubt is not None:
+            tolerances[0] = tolerances[0] + _head_gate_shift(spec, streams, doubt, given)
+        slots = (Slot.PRE_OUT, Slot.POST_OUT, Slot.COMB_OUT)
+        expected |= zip(slots, zip(own, tolerances, strict=True), strict=True)
         if op.gate is Gate.OWN:
-            weights, gate_error = own.pre, gate_error + GATE_TOLERANCE
-            if doubt is not None:
-                gate_error = gate_error + _head_gate_shift(spec, streams, doubt, *parameters[:2])
+            weights, gate_error = own.pre, gate_error + tolerances[0]
 
     if op.has_pre or op.has_head:
         magnitudes = None if weights is None else weights.abs()
@@ -100,19 +101,25 @@ def _through_norm(value: Tensor, bound: Tensor, eps: float) -> tuple[Tensor, Ten
     return value * r, bound * high + value.abs() * drift
 
 
-def _head_gate_shift(
-    spec: Spec, streams: Tensor, doubt: Tensor, fn: Tensor, scale: Tensor
-) -> Tensor:
-    """How far the head's gate moves if the streams are off by at most `doubt`.
+def _gate_tolerance(spec: Spec, gate: Tensor | None) -> Tensor | float:
+    """A program's gates may have any size, so above 1 it is relative to the token's largest."""
+    if not spec.op.program or gate is None:
+        return GATE_TOLERANCE
+    return GATE_TOLERANCE * gate.abs().amax((-2, -1), keepdim=True).clamp_min(1)
 
-    z = (fn·R)·r(R), so |Δz| ≤ (|fn|·doubt)·r + |z|·|Δr|/r to first order, and
-    |Δr|/r ≤ r·rms(doubt). The sigmoid's slope is at most ¼.
-    """
-    flat, doubt = streams.flatten(-2), doubt.flatten(-2)
-    r = reference.inverse_rms(flat, spec.recipe.rms_eps)
-    drift = r * doubt.square().mean(-1, keepdim=True).sqrt()
-    shift = (doubt @ fn.abs().T) * r + (flat @ fn.T).abs() * r * drift
-    return (scale.abs() * shift / 4).unsqueeze(-1)
+
+def _head_gate_shift(
+    spec: Spec, streams: Tensor, doubt: Tensor, parameters: Mapping[Slot, Tensor]
+) -> Tensor:
+    """How far the head's gate moves, to first order, if the streams are off by at most `doubt`."""
+
+    def gate(values: Tensor) -> Tensor:
+        return reference.gates(spec.op, spec.recipe, values, parameters).pre
+
+    pre, gradient = torch.func.vjp(gate, streams)[:2]
+    picks = torch.eye(spec.size.m, dtype=pre.dtype, device=pre.device).unsqueeze(-1)
+    shifts = [(gradient(pick.expand_as(pre))[0].abs() * doubt).sum((-2, -1)) for pick in picks]
+    return torch.stack(shifts, -1).unsqueeze(-1)
 
 
 def _verdict(slot: Slot, got: Tensor, exact: Tensor | None, bound: Tensor | float) -> Verdict:

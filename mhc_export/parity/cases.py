@@ -24,13 +24,17 @@ DISTINCT_RECIPE = Recipe(
 
 @dataclass(frozen=True)
 class Case:
+    """A kind of input."""
+
     name: str
     magnitude: float = 1.0  # of the streams
     logit_deviation: float = 3.0  # at initialisation scale, a wrong Sinkhorn hides below 1e-6
     decades: float = 0.0  # tokens' magnitudes spread over this many powers of ten
+    offset: float = 0.0  # the streams' mean, in deviations
 
 
 TYPICAL = Case("typical")
+OFFSET = Case("offset streams", offset=300.0)
 
 
 def hard_cases(spec: Spec) -> list[Case]:
@@ -41,6 +45,7 @@ def hard_cases(spec: Spec) -> list[Case]:
         Case("sharp logits", logit_deviation=10.0),
         Case("small streams", magnitude=max(math.sqrt(abs(spec.recipe.rms_eps)), floor)),
         Case("uneven tokens", decades=4.0),
+        *([OFFSET] if spec.op.program and spec.op.program.centred else []),
     ]
 
 
@@ -54,22 +59,35 @@ def make_inputs(
         return torch.rand(shape, generator=generator, device=device)
 
     magnitude = case.magnitude * 10 ** (case.decades * (uniform(tokens) - 0.5))
-    inputs = {}
+    program, inputs = spec.op.program, {}
     for slot in spec.op.inputs:
         shape = spec.shape(slot, tokens)
         value = torch.randn(shape, generator=generator, device=device)
         match slot:
             case Slot.X | Slot.RESIDUAL:
+                # A POST keeps an offset that all streams share, if C's columns sum to 1.
+                value += case.offset if slot is Slot.RESIDUAL else 0.0
                 value *= magnitude.view(tokens + (1,) * (len(shape) - len(tokens)))
             case Slot.PRE:
                 value = value.sigmoid()
             case Slot.POST:
                 value = 2 * value.sigmoid()
             case Slot.COMB:
-                value = (2 * value).softmax(-1)
+                value = (2 * value).softmax(-2 if case.offset else -1)
             case Slot.FN:
                 value *= case.logit_deviation / math.sqrt(shape[-1])
+                value = _centred(value, program.groups) if program and program.centred else value
+            case Slot.BASE if program:  # a stored number may be a divisor, or under a root
+                value = 0.25 + uniform(shape)
             case Slot.SCALE | Slot.NORM_WEIGHT:
                 value = 0.7 + 0.6 * uniform(shape)
         inputs[slot] = value.to(TORCH_DTYPES[spec.dtype(slot)])
     return inputs
+
+
+def _centred(fn: Tensor, groups: int) -> Tensor:
+    """`fn` as a centred program needs it: first each group's sum, then rows that sum to 0."""
+    rows = fn.unflatten(-1, (groups, -1))
+    rows = rows - rows.mean(-1, keepdim=True)
+    rows[:groups] = torch.eye(groups, device=fn.device).unsqueeze(-1)
+    return rows.flatten(-2)

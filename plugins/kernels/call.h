@@ -34,6 +34,10 @@ struct Variant {
   SinkhornStart start;
   bool rows_first;
   int32_t skipped_steps;
+  // A generated op's gates are this program of the library, counted from 1 (gates/program.h), and
+  // its `fn` has this many rows. Both are 0 for hand-written gates.
+  int32_t program;
+  int32_t rows;
 };
 
 // The op's attributes.
@@ -62,8 +66,8 @@ struct Call {
   const float* comb;         // [T, M, M]
   const float* pre;          // [T, M]
   const float* fn;           // [rows, M * H], rows: pre | post | comb
-  const float* scale;        // one for each group of rows
-  const float* base;         // [rows]
+  const float* scale;        // one for each group of rows; a generated op has none
+  const float* base;         // [rows], or the stored numbers of a generated op
   const float* norm_weight;  // [H]
 
   void* residual_out;  // [T, M, H]; null for POST + HEAD
@@ -71,6 +75,10 @@ struct Call {
   float* comb_out;     // [T, M, M]
   float* pre_out;      // [T, M]
   void* hidden;        // [T, H]: layer_input or hidden
+
+  // The caller promises that no work still under way writes `fn`, `scale`, `base` or `norm_weight`,
+  // as for a file's initialisers. A kernel may then read them before the previous one has ended.
+  bool constant_weights;
 };
 
 }  // namespace mhc

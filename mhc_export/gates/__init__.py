@@ -1,0 +1,1 @@
+"""Gate programs: a model's own formula for pre, post and C, as data."""

@@ -1,0 +1,239 @@
+"""Records arithmetic on one token's numbers, and turns what the gates need of it into a program.
+
+Every number has a cell, and a tensor is an integer array of cells. So slicing, transposing and
+joining tensors is plain numpy, and records nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mhc_export.gates.program import Code, Program, Step
+from mhc_export.gates.rolling import rolled
+
+Cells = np.ndarray
+_INPUTS = (Code.PRODUCTS, Code.SQUARES, Code.VALUES)
+_NEVER_NEGATIVE = (Code.ABS, Code.EXP, Code.SQRT, Code.SIGMOID, Code.SOFTPLUS, Code.SOFTMAX)
+_KEEP_SIGN = (Code.ADD, Code.MUL, Code.DIV, Code.MIN, Code.SUM, Code.LARGEST, Code.TAKE)
+
+
+class Recorded(NamedTuple):
+    """A program, with what goes into its `fn` and `base`."""
+
+    program: Program
+    rows: list[int]  # the cell of `Tape.products` that each row gives; none for static gates
+    values: list[float]
+
+
+class Tape:
+    """The steps so far, for `m` streams. On the tape, a TAKE's `data` are cells."""
+
+    def __init__(self, m: int) -> None:
+        self.m = m
+        self.steps: list[Step] = []
+        self.owners: list[int] = []  # the step of each cell
+        self.firsts: list[int] = []  # the first cell of each step
+        self._known: dict[Step, int] = {}
+        self._projected: list[bool] = []
+        self._never_negative: list[bool] = []
+        sums = self._cells(self._record(Step(Code.SQUARES, (m + 1,))))
+        self.squares, self.all_squares = sums[:m], sums[m:].reshape(())
+
+    def products(self, count: int) -> Cells:
+        """The streams' products with this many new rows of `fn`."""
+        return self._cells(self._record(Step(Code.PRODUCTS, (count,), data=(len(self.steps),))))
+
+    def numbers(self, numbers: Any) -> Cells:
+        """Constants that are part of the formula."""
+        array = np.asarray(numbers, dtype=float)
+        few = _compressed(array)
+        step = Step(Code.NUMBERS, few.squeeze().shape, data=tuple(few.ravel().tolist()))
+        return np.broadcast_to(self._cells(self._record(step)).reshape(few.shape), array.shape)
+
+    def values(self, numbers: Any) -> Cells:
+        """Constants that go into `base`, so that sites which differ in them share a program."""
+        array = np.asarray(numbers, dtype=float)
+        step = Step(Code.VALUES, (array.size,), data=tuple(array.ravel().tolist()))
+        return self._cells(self._record(step)).reshape(array.shape)
+
+    def apply(self, code: Code, *operands: Cells | float) -> Cells:
+        """An elementwise step, with broadcasting. Floats are constants of the formula."""
+        arrays = [x if isinstance(x, np.ndarray) else self.numbers(x) for x in operands]
+        if code is Code.ABS and self.is_never_negative(arrays[0]):
+            return arrays[0]
+        full = np.broadcast_shapes(*(x.shape for x in arrays))
+        arrays = [_compressed(np.broadcast_to(x, full)) for x in arrays]
+        spread = np.broadcast_shapes(*(x.shape for x in arrays))
+        unit = tuple(axis for axis, extent in enumerate(spread) if extent == 1)
+        arrays = [x.squeeze(unit) if x.size > 1 else x.reshape(()) for x in arrays]
+        shape = tuple(extent for extent in spread if extent > 1)
+        tensors = [x for x in arrays if x.ndim]
+        if tensors and all(x.shape == shape for x in tensors):
+            # Any shape will do, and an operand's own saves a step.
+            whole = self._whole_step(tensors[0])
+            shape = shape if whole is None else self.steps[whole].shape
+            arrays = [x.reshape(shape) if x.ndim else x for x in arrays]
+        step = self._record(Step(code, shape, tuple(map(self._step_of, arrays))))
+        return np.broadcast_to(self._cells(step).reshape(spread), full)
+
+    def reduce(self, code: Code, cells: Cells, axes: Sequence[int]) -> Cells:
+        """The SUM or LARGEST along these axes, which stay with size 1."""
+        chosen = {axis % cells.ndim for axis in axes}
+        kept = [1 if axis in chosen else extent for axis, extent in enumerate(cells.shape)]
+        if tuple(kept) == cells.shape:
+            return cells
+        shape = tuple(new for new, old in zip(kept, cells.shape, strict=True) if old > 1)
+        step = self._record(Step(code, shape, (self._step_of(cells.squeeze()),)))
+        return self._cells(step).reshape(kept)
+
+    def softmax(self, code: Code, cells: Cells, axis: int) -> Cells:
+        """The SOFTMAX or LOG_SOFTMAX along an axis."""
+        axis %= cells.ndim
+        axes = [one for one, extent in enumerate(cells.shape) if extent > 1 or one == axis]
+        shape = tuple(cells.shape[one] for one in axes)
+        step = Step(code, shape, (self._step_of(cells.reshape(shape)),), (axes.index(axis),))
+        return self._cells(self._record(step)).reshape(cells.shape)
+
+    def is_projected(self, cell: int) -> bool:
+        """Whether the cell's step depends on a product with `fn`."""
+        return self._projected[self.owners[cell]]
+
+    def is_never_negative(self, cells: Cells) -> bool:
+        """Whether the formula shows that, whatever its inputs and stored values are."""
+        return all(self._never_negative[self.owners[cell]] for cell in cells.flat)
+
+    def arguments(self, step: int) -> list[Cells]:
+        """The cells that a step was made from, as they were before any TAKE."""
+        return [
+            np.reshape(source.data, source.shape) if source.code is Code.TAKE else self._cells(one)
+            for one in self.steps[step].args
+            for source in [self.steps[one]]
+        ]
+
+    def needs(self, results: Sequence[Cells]) -> np.ndarray:
+        """For each cell, which of the `results` depend on it: bit i stands for results[i]."""
+        needs = np.zeros(len(self.owners), dtype=np.uint8)
+        for index, cells in enumerate(results):
+            needs[cells] |= 1 << index
+        for number, step in reversed(list(enumerate(self.steps))):
+            own = needs[self._cells(number)]
+            if step.code is Code.TAKE:
+                np.bitwise_or.at(needs, np.array(step.data), np.ravel(own))
+            elif step.args and own.any():
+                if step.data:  # a softmax
+                    own = np.bitwise_or.reduce(own, step.data, keepdims=True)
+                for argument in step.args:
+                    np.bitwise_or.at(needs, *np.broadcast_arrays(self._cells(argument), own))
+        return needs
+
+    def finish(self, results: Sequence[Cells], sums: Sequence[int] = ()) -> Recorded:
+        """The program that gives `results`: pre, and then post and C if it has them.
+
+        `sums` makes it centred: they are the products that sum each group of streams.
+        """
+        outputs = [self._step_of(np.asarray(cells).ravel(), any_shape=True) for cells in results]
+        needs = self.needs([self._cells(step) for step in outputs])
+        wanted: dict[Code, list[int]] = {code: [] for code in _INPUTS}
+        for cell in np.flatnonzero(needs).tolist():
+            wanted.get(self.steps[self.owners[cell]].code, []).append(cell)
+        # Kernels get pre soonest if its rows come first, and then those of post.
+        rows = sorted(wanted[Code.PRODUCTS], key=lambda cell: int(needs[cell]) & -int(needs[cell]))
+        rows = [*sums, *(cell for cell in rows if cell not in sums)]
+        stored = wanted[Code.VALUES]
+        values = [self.constant(cell) for cell in stored] or [0.0]
+        groups = self.m if needs[self.squares].any() or len(sums) > 1 else 1
+
+        steps: list[Step] = []
+        places: dict[int, tuple[int, int]] = {}  # each cell's new step, and its place there
+
+        def add(step: Step, cells: Sequence[int]) -> None:
+            places.update((cell, (len(steps), index)) for index, cell in enumerate(cells))
+            steps.append(step)
+
+        if rows:
+            add(Step(Code.PRODUCTS, (len(rows),)), rows)
+        if wanted[Code.SQUARES]:
+            total = [int(self.all_squares)]
+            add(Step(Code.SQUARES, (groups,)), self.squares.tolist() if groups > 1 else total)
+            if groups > 1 and needs[self.all_squares]:
+                add(Step(Code.SUM, (1,), (len(steps) - 1,)), total)
+        if stored:
+            add(Step(Code.VALUES, (len(stored),)), stored)
+        live = [
+            number
+            for number, step in enumerate(self.steps)
+            if step.code not in _INPUTS and needs[self._cells(number)].any()
+        ]
+        # Constants go first, where they do not interrupt the rounds of a loop.
+        for number in sorted(live, key=lambda number: self.steps[number].code is not Code.NUMBERS):
+            step, cells = self.steps[number], self._cells(number).ravel().tolist()
+            if step.code is Code.TAKE:
+                # A cell that nothing needs may come from a step that is gone.
+                used = [places[c] for c, own in zip(step.data, cells, strict=True) if needs[own]]
+                step = _take(steps, step.shape, [places.get(cell, used[0]) for cell in step.data])
+            else:
+                step = step._replace(args=tuple(places[self.firsts[one]][0] for one in step.args))
+            add(step, cells)
+        steps, outputs = rolled(steps, [places[self.firsts[step]][0] for step in outputs])
+        pre, post, comb = [*outputs, None, None][:3]
+        assert pre is not None
+        sizes = (self.m, len(rows) or 1, groups, bool(sums), len(values))
+        return Recorded(Program(*sizes, tuple(steps), pre, post, comb), rows, values)
+
+    def constant(self, cell: int) -> float:
+        """The number in a cell that `numbers` or `values` made."""
+        step = self.owners[cell]
+        return self.steps[step].data[cell - self.firsts[step]]
+
+    def _record(self, step: Step) -> int:
+        if step not in self._known:
+            taken = step.code is Code.TAKE
+            sources = {self.owners[cell] for cell in step.data} if taken else step.args
+            projected = step.code is Code.PRODUCTS or any(self._projected[one] for one in sources)
+            signs = [self._never_negative[one] for one in sources]
+            self._projected.append(projected)
+            self._never_negative.append(
+                step.code in (*_NEVER_NEGATIVE, Code.SQUARES, Code.LESS)
+                or (step.code in _KEEP_SIGN and all(signs))
+                or (step.code is Code.MAX and any(signs))
+                or (step.code is Code.NUMBERS and min(step.data) >= 0)
+            )
+            self._known[step] = len(self.steps)
+            self.firsts.append(len(self.owners))
+            self.owners += [len(self.steps)] * step.size
+            self.steps.append(step)
+        return self._known[step]
+
+    def _cells(self, step: int) -> Cells:
+        first = self.firsts[step]
+        return np.arange(first, first + self.steps[step].size).reshape(self.steps[step].shape)
+
+    def _whole_step(self, cells: Cells) -> int | None:
+        """The step that is exactly these cells, in order. Inputs are rearranged later: none is."""
+        step = self.owners[cells.flat[0]]
+        whole = cells.ravel().tolist() == self._cells(step).ravel().tolist()
+        return step if whole and self.steps[step].code not in _INPUTS else None
+
+    def _step_of(self, cells: Cells, any_shape: bool = False) -> int:
+        step = self._whole_step(cells)
+        if step is not None and (any_shape or self.steps[step].shape == cells.shape):
+            return step
+        return self._record(Step(Code.TAKE, cells.shape, data=tuple(cells.ravel().tolist())))
+
+
+def _take(steps: Sequence[Step], shape: tuple[int, ...], places: list[tuple[int, int]]) -> Step:
+    """The TAKE of these places in these steps."""
+    offsets, total = {}, 0
+    for source in sorted({source for source, _ in places}):
+        offsets[source] = total
+        total += steps[source].size
+    return Step(Code.TAKE, shape, tuple(offsets), tuple(offsets[s] + index for s, index in places))
+
+
+def _compressed(array: np.ndarray) -> np.ndarray:
+    """The smallest array that broadcasts to this one."""
+    for axis, extent in enumerate(array.shape):
+        if extent > 1 and (array == (first := array.take([0], axis))).all():
+            array = first
+    return array
