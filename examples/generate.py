@@ -3,6 +3,8 @@
 mhc-export MODEL --kv-cache --out model.onnx
 mhc-export kernels model.onnx --target cpu --out kernels
 python examples/generate.py model.onnx kernels/libmhc_ort.so MODEL "Once upon a time"
+
+Give `none` as the library to run without kernels.
 """
 
 import argparse
@@ -15,10 +17,18 @@ import onnxruntime
 DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
-def open_session(model: str, library: str) -> onnxruntime.InferenceSession:
+def open_session(model: str, library: str | None) -> onnxruntime.InferenceSession:
+    """Load the file on the CPU, with the kernels of `library` if there is one."""
     options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library(library)
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if library:
+        options.register_custom_ops_library(library)
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if not any(entry.name.startswith("past_key_values.") for entry in session.get_inputs()):
+        raise SystemExit(
+            f"{model}: has no cache inputs, so each step would need the whole text again. "
+            "Export the model with --kv-cache."
+        )
+    return session
 
 
 def empty_cache(session: onnxruntime.InferenceSession, batch: int) -> dict[str, np.ndarray]:
@@ -49,6 +59,7 @@ def generate(
 
 
 def main() -> None:
+    """Print a prompt and its continuation."""
     from transformers import AutoTokenizer
 
     parser = argparse.ArgumentParser(description="Greedy generation in ONNX Runtime.")
@@ -57,10 +68,11 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64)
     arguments = parser.parse_args()
 
+    library = None if arguments.library == "none" else arguments.library
+    session = open_session(arguments.model, library)
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer, trust_remote_code=False)
     tokens = tokenizer.encode(arguments.prompt)
     prompt = np.array([tokens], np.int64)
-    session = open_session(arguments.model, arguments.library)
     steps = generate(session, prompt, np.ones_like(prompt))
     for (token,) in islice(steps, arguments.max_new_tokens):
         if token == tokenizer.eos_token_id:

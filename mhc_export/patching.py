@@ -9,28 +9,49 @@ from unittest import mock
 
 from mhc_export.errors import UnavailableError
 
+_PLAIN = (int, float, str, type(None))  # defaults that can be compared
+
 
 def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A context in which `owner.name` is `substitute`, which must declare the same parameters.
 
-    Raises UnavailableError if the original is gone or its parameters differ, since a substitute
-    that ignored a new argument would compute something else without a word.
+    Raises UnavailableError if the original is gone, or its parameters or their defaults differ,
+    since a substitute that ignored a new argument would compute something else without a word.
     """
-    original = getattr(owner, name, None)
-    if original is None:
-        raise _changed(owner, name, "is missing")
-    theirs, ours = _parameters(original), _parameters(substitute)
-    if theirs != ours:
-        raise _changed(owner, name, f"takes ({', '.join(theirs)}), not ({', '.join(ours)})")
+    _check(owner, name, getattr(owner, name, None), substitute)
     return mock.patch.object(owner, name, substitute)
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def replaced_entry(
+    owner: Any, table: str, key: str, substitute: Callable[..., Any]
+) -> AbstractContextManager[Any]:
+    """As `replaced`, for the function under `key` in the dict `owner.table`."""
+    entries = getattr(owner, table, {})
+    _check(owner, f"{table}[{key!r}]", entries.get(key), substitute)
+    return mock.patch.dict(entries, {key: substitute})
+
+
+def _check(owner: Any, name: str, original: Any, substitute: Callable[..., Any]) -> None:
+    if original is None:
+        raise _changed(owner, name, "is missing")
+    theirs, ours = _parameters(original), _parameters(substitute)
+    if list(theirs) != list(ours):
+        raise _changed(owner, name, f"takes ({', '.join(theirs)}), not ({', '.join(ours)})")
+    for parameter, default in ours.items():
+        usual = theirs[parameter]
+        if isinstance(default, _PLAIN) and isinstance(usual, _PLAIN) and default != usual:
+            raise _changed(owner, name, f"has {parameter}={usual!r}, not {default!r}")
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """Each parameter's default, by its name."""
     stars: dict[Any, str] = {
         inspect.Parameter.VAR_POSITIONAL: "*",
         inspect.Parameter.VAR_KEYWORD: "**",
     }
-    return [stars.get(p.kind, p.name) for p in inspect.signature(function).parameters.values()]
+    # transformers wraps some functions in modules, whose own call takes anything.
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return {stars.get(p.kind, p.name): p.default for p in parameters}
 
 
 def _changed(owner: Any, name: str, how: str) -> UnavailableError:

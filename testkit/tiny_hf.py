@@ -83,6 +83,23 @@ def qwen4(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
     return _build(transformers.Qwen4ForCausalLM, config, seed, dtype)
 
 
+def decoder(kind="llama", depth=2, h=32, *, seed=0, dtype=torch.float32, **overrides):
+    """A causal language model of this `model_type`, with no mHC and a plain cache."""
+    settings = {
+        "num_hidden_layers": depth,
+        "hidden_size": h,
+        "vocab_size": VOCABULARY,
+        "intermediate_size": 24,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(kind, **settings | overrides)
+    return _build(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, seed, dtype)
+
+
 FAMILIES = {"deepseek_v4": deepseek_v4, "hy_v4": hy_v4, "glm5_next": glm5_next}
 
 

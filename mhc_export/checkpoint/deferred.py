@@ -47,6 +47,8 @@ class Deferred(Tensor):
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         """`tensor` itself, unchanged until something is done to it."""
+        if isinstance(tensor, cls):
+            return tensor
         return cls([tensor], tensor.shape, tensor.dtype, False)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -54,8 +56,13 @@ class Deferred(Tensor):
 
     @property
     def is_cast(self) -> bool:
-        """Whether any part is stored as something other than this tensor's dtype."""
-        return any(isinstance(part, Packed) or part.dtype != self.dtype for part in self.parts)
+        """Whether any part has a dtype other than this tensor's."""
+        return any(part.dtype != self.dtype for part in self.parts)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether any part is stored in FP8 or FP4."""
+        return any(isinstance(part, Packed) for part in self.parts)
 
     def row_parts(self, row: int) -> Sequence[Part]:
         """The parts of one row of a stack."""

@@ -41,6 +41,8 @@ class Packed:
     block: tuple[int, int]  # rows and columns; the last block on an axis may be smaller
     kept: bool = True  # whether an exported file holds the codes, and not the widened numbers
 
+    dtype = torch.float32  # of the widened matrix
+
     @property
     def shape(self) -> tuple[int, int]:
         """The shape of the widened matrix."""

@@ -58,6 +58,12 @@ def _options(
     only_mhc: Annotated[
         bool, typer.Option("--only-mhc", help="Read only the mHC weights of a checkpoint.")
     ] = False,
+    dequantize: Annotated[
+        bool, typer.Option("--dequantize", help="Write plain weights for an FP8 or FP4 checkpoint.")
+    ] = False,
+    last_logits: Annotated[
+        bool, typer.Option("--last-logits", help="Give logits for the last position only.")
+    ] = False,
 ) -> LoadOptions:
     return LoadOptions(
         code=tuple(code or ()),
@@ -68,6 +74,8 @@ def _options(
         trust_pickle=trust_pickle,
         kv_cache=kv_cache,
         only_mhc=only_mhc,
+        dequantize=dequantize,
+        last_logits=last_logits,
     )
 
 

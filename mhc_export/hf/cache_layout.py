@@ -1,21 +1,35 @@
 """The tensors that carry a generation from one call to the next."""
 
+import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
+from transformers import cache_utils
 
 from mhc_export.errors import InputError
-from mhc_export.trace.loaded import Axes
+from mhc_export.failures import describe
+from mhc_export.hf.calling import plain_settings
+from mhc_export.trace.loaded import Axes, inference
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+_PROBED_TOKENS = 3
+_MAX_ELEMENTS = 1 << 28  # for each sequence, before its first token
+_WITHOUT = "Export without it: that graph reads the whole sequence on each call."
 
 
 class Entry(NamedTuple):
+    """One tensor of the cache."""
+
     layer: int
-    part: str  # key, value, or a compressed stream (compressor, indexer) or its `_tail`
+    part: str  # key, value, conv, recurrent, a compressed stream (compressor, indexer) or its tail
     axes: Axes
     rate: int | None = None  # tokens to an element of the axis that grows; None for a fixed shape
+    dtype: torch.dtype | None = None  # None for the model's own
 
     @property
     def name(self) -> str:
+        """What follows `past_key_values.` in its input's name, and `present.` in its output's."""
         return f"{self.layer}.{self.part}"
 
     def shape(self, batch: int, past: int) -> tuple[int, ...]:
@@ -26,15 +40,83 @@ class Entry(NamedTuple):
         return (batch, *(grown if isinstance(axis, str) else axis for axis in self.axes[1:]))
 
 
-def layout(config: Any) -> list[Entry]:
-    families = {"deepseek_v4": _deepseek_layer, "hy_v4": _hy_layer}
-    if config.model_type not in families:
+def check_supported(config: Any) -> None:
+    """Refuse a model whose config already shows that its cache cannot be exported."""
+    text = config.get_text_config(decoder=True)
+    if text.model_type in _FAMILIES:
+        _listed(text)
+    elif config.is_encoder_decoder:
         raise InputError(
-            f"--kv-cache takes {' and '.join(families)} models, not {config.model_type}. "
-            "Export without it: that graph reads the whole sequence on each call."
+            f"--kv-cache takes decoders, and {config.model_type} has an encoder too. {_WITHOUT}"
         )
+    elif other := sorted(set(cache_utils.get_layer_types_and_kwargs(text)[0]) - _PLAIN_LAYERS):
+        raise InputError(
+            "--kv-cache takes DeepSeek V4, HY V4, GLM-5.3 and decoders that cache plain keys and "
+            f"values, but {config.model_type} has {other[0]} layers. {_WITHOUT}"
+        )
+
+
+def layout(model: Any) -> list[Entry]:
+    """The tensors of the model's cache, layer by layer."""
+    config = model.config.get_text_config(decoder=True)
+    return _listed(config) if config.model_type in _FAMILIES else _probed(model)
+
+
+def fixed_window(model: Any) -> int | None:
+    """The size of the window, if keys are kept for that many tokens only. Others keep them all."""
+    return model.config.sliding_window if model.config.model_type == "deepseek_v4" else None
+
+
+def empty_cache(model: Any) -> Any:
+    """transformers' own cache for `model`, in which only a fixed window ever drops a key."""
+    cache = cache_utils.DynamicCache(config=model.config)
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is cache_utils.DynamicSlidingWindowLayer and not fixed_window(model):
+            cache.layers[index] = cache_utils.DynamicLayer()
+    return cache
+
+
+def cached_call(model: Any, cache: Any, **inputs: Any) -> Any:
+    """Run `model` on `cache`, which it updates. Positions are left out if it takes none."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        inputs.pop("position_ids", None)
+    return model(**inputs, cache=cache, **plain_settings(model) | {"use_cache": True})
+
+
+def _probed(model: Any) -> list[Entry]:
+    """A config does not say how wide keys and values are in any one way, so the model is run."""
+    cache, kind = empty_cache(model), type(model).__name__
+    tokens = torch.ones(1, _PROBED_TOKENS, dtype=torch.int64)
+    try:
+        with inference(model):
+            cached_call(model, cache, input_ids=tokens, attention_mask=tokens)
+    except Exception as error:  # a model with a cache of its own kind fails in its own way
+        raise InputError(
+            f"--kv-cache: {kind} does not run on a plain cache: {describe(error)} {_WITHOUT}"
+        ) from error
+    held = {
+        (index, part): tensor
+        for index, layer in enumerate(cache.layers)
+        for part, tensor in (("key", layer.keys), ("value", layer.values))
+        if tensor is not None
+    }
+    if not held or any(t.ndim != 4 or t.shape[::2] != (1, _PROBED_TOKENS) for t in held.values()):
+        raise InputError(f"--kv-cache: {kind} caches no key and value for each token. {_WITHOUT}")
+    return [
+        Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
+        for (index, part), tensor in held.items()
+    ]
+
+
+def _listed(config: Any) -> list[Entry]:
     layers = range(config.num_hidden_layers)
-    return [entry for layer in layers for entry in families[config.model_type](config, layer)]
+    entries = [entry for layer in layers for entry in _FAMILIES[config.model_type](config, layer)]
+    if (size := sum(math.prod(entry.shape(1, 0)) for entry in entries)) > _MAX_ELEMENTS:
+        raise InputError(
+            f"its config gives each sequence a cache of {size:,} numbers before its first token, "
+            f"above the limit of {_MAX_ELEMENTS:,}. Correct the size in it that is too large."
+        )
+    return entries
 
 
 def _deepseek_layer(config: Any, layer: int) -> list[Entry]:
@@ -43,23 +125,45 @@ def _deepseek_layer(config: Any, layer: int) -> list[Entry]:
     kind = config.layer_types[layer]
     if kind == "sliding_attention":
         return entries
-    rate, widths, spanned = config.compress_rates[kind], {"compressor": config.head_dim}, 1
-    if kind == "compressed_sparse_attention":
-        widths["indexer"], spanned = config.index_head_dim, 2
-    for stream, width in widths.items():
-        entries += [
-            Entry(layer, stream, ("batch", f"past_groups_of_{rate}", width), rate),
-            Entry(layer, f"{stream}_tail", ("batch", spanned * rate, 2 * spanned * width)),
-        ]
+    rate, overlapping = config.compress_rates[kind], kind == "compressed_sparse_attention"
+    entries += _compressed(layer, "compressor", config.head_dim, rate, 1 + overlapping)
+    if overlapping:
+        entries += _compressed(layer, "indexer", config.index_head_dim, rate, 2)
     return entries
 
 
 def _hy_layer(config: Any, layer: int) -> list[Entry]:
-    """As in transformers, `key` is the latent of keys and values, and `value` the rotary key."""
-    entries = [
-        Entry(layer, "key", ("batch", 1, "past", config.kv_lora_rank), 1),
-        Entry(layer, "value", ("batch", 1, "past", config.qk_rope_head_dim), 1),
-    ]
+    entries = _latent(config, layer)
     if config.indexer_types[layer] == "full":
         entries.append(Entry(layer, "indexer", ("batch", "past", config.index_head_dim), 1))
     return entries
+
+
+def _glm_layer(config: Any, layer: int) -> list[Entry]:
+    if config.layer_types[layer] == "linear_attention":
+        heads, width = config.linear_num_heads, config.linear_head_dim
+        return [
+            Entry(layer, "conv", ("batch", 3 * heads * width, config.linear_conv_kernel_dim)),
+            Entry(layer, "recurrent", ("batch", heads, width, width), dtype=torch.float32),
+        ]
+    entries = _latent(config, layer)
+    if config.indexer_types[layer] == "full":
+        entries += _compressed(layer, "indexer", config.index_head_dim, config.index_kpool, 1)
+    return entries
+
+
+def _latent(config: Any, layer: int) -> list[Entry]:
+    """As in transformers, `key` is the latent of keys and values, and `value` the rotary key."""
+    widths = {"key": config.kv_lora_rank, "value": config.qk_rope_head_dim}
+    return [Entry(layer, part, ("batch", 1, "past", n), 1) for part, n in widths.items() if n]
+
+
+def _compressed(layer: int, stream: str, width: int, rate: int, spanned: int) -> list[Entry]:
+    """One entry for each `rate` tokens; and the values and gates of the groups still in use."""
+    return [
+        Entry(layer, stream, ("batch", f"past_groups_of_{rate}", width), rate),
+        Entry(layer, f"{stream}_tail", ("batch", spanned * rate, 2 * spanned * width)),
+    ]
+
+
+_FAMILIES = {"deepseek_v4": _deepseek_layer, "hy_v4": _hy_layer, "glm5_next_text": _glm_layer}

@@ -25,8 +25,11 @@ _AXES = {
 }
 
 
-def without_cache(model: Any, inputs: Any) -> Loaded:
-    """One pass over whole sequences. `inputs` are the user's, or None for random tokens."""
+def without_cache(model: Any, inputs: Any, settings: Mapping[str, Any]) -> Loaded:
+    """One pass over whole sequences.
+
+    `inputs` are the user's, or None for random tokens. `settings` are further arguments.
+    """
     if inputs is None:
         given = _random_inputs(model, _usual_names(model), _EXAMPLE_SIZES, 0)
     else:
@@ -38,7 +41,7 @@ def without_cache(model: Any, inputs: Any) -> Loaded:
         for name, tensor in given.items()
         if name in _AXES and isinstance(tensor, Tensor) and tensor.ndim == 2
     ]
-    loaded = from_example(model, plain_settings(model) | given, origin, specs)
+    loaded = from_example(model, {**plain_settings(model), **settings, **given}, origin, specs)
 
     def call(*tensors: Tensor) -> Any:
         # Told that they are equal, torch keeps one symbol for the sizes of one name.
@@ -59,7 +62,7 @@ def without_cache(model: Any, inputs: Any) -> Loaded:
         loaded,
         forward=call,
         sampler=sampler,
-        ranges={"seq": Range(1, _position_limit(model))},
+        ranges={"seq": Range(1, position_limit(model))},
         tracing=partial(exportable, model),
         translations=TRANSLATIONS,
     )
@@ -72,6 +75,16 @@ def plain_settings(model: Any) -> dict[str, Any]:
     return {"return_dict": True} | {name: False for name in extras if getattr(config, name, False)}
 
 
+def last_logits(model: Any) -> dict[str, Any]:
+    """The argument with which a model computes logits for its last position only."""
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        raise InputError(
+            f"--last-logits needs a model that takes logits_to_keep, as causal language models "
+            f"do. {type(model).__name__} does not: leave it out."
+        )
+    return {"logits_to_keep": 1}
+
+
 def main_outputs(result: Any) -> Any:
     """The logits, or else the hidden states, then the other results that are single tensors."""
     if not isinstance(result, Mapping):
@@ -81,6 +94,7 @@ def main_outputs(result: Any) -> Any:
 
 
 def random_tokens(model: Any, batch: int, length: int, generator: torch.Generator) -> Tensor:
+    """Token ids drawn evenly from the model's vocabulary."""
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, (batch, length), generator=generator)
 
@@ -117,7 +131,7 @@ def _random_inputs(
     return drawn
 
 
-def _position_limit(model: Any) -> int | None:
+def position_limit(model: Any) -> int | None:
     """The longest sequence that a table of learned positions allows."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     for name, module in model.named_modules():

@@ -12,16 +12,27 @@ from transformers.utils import logging
 from mhc_export.checkpoint.formats import read_json
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line, quiet
-from mhc_export.spec import MAX_ROUNDS
+from mhc_export.hf import sizes
 
 # These may name a kernel on the hub, which transformers would download and run.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-_LIMITS = {"num_hidden_layers": 1024, "hc_sinkhorn_iters": MAX_ROUNDS}
 _HEADS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 
 
-def read_config(path: Path) -> Any:
+def read_settings(path: Path) -> dict[str, Any]:
+    """What config.json holds, less what would load code. Counts that are too large are refused."""
     settings = read_json(path)
+    with _blaming(path):
+        return _vetted(settings, "", path)
+
+
+def read_config(path: Path) -> Any:
+    """The config in the file at `path`, as an instance of transformers' own class for it."""
+    return config_of(read_settings(path), path)
+
+
+def config_of(settings: dict[str, Any], path: Path) -> Any:
+    """transformers' config for the result of `read_settings(path)`."""
     kind = settings.get("model_type")
     if not isinstance(kind, str):
         raise InputError(
@@ -36,9 +47,10 @@ def read_config(path: Path) -> Any:
         )
     with _blaming(path):
         config_class = transformers.CONFIG_MAPPING[kind]
-        settings = config_class._decode_special_floats(_vetted(settings, path))
+        settings = config_class._decode_special_floats(settings)
         # The eager form reads one expert at a time, so mapped weights are never joined.
-        return config_class.from_dict(settings, experts_implementation="eager")
+        with sizes.bounded_memory(path):
+            return config_class.from_dict(settings, experts_implementation="eager")
 
 
 def architectures(config: Any, path: Path) -> list[type]:
@@ -57,7 +69,7 @@ def architectures(config: Any, path: Path) -> list[type]:
 
 def skeleton(architecture: type, config: Any, source: Path | str) -> Any:
     """The model without data in any tensor."""
-    with _blaming(source), torch.device("meta"):
+    with _blaming(source), sizes.bounded_memory(source), torch.device("meta"):
         return architecture(config).eval()
 
 
@@ -89,12 +101,14 @@ def _blaming(source: Path | str) -> Iterator[None]:
         ) from error
 
 
-def _vetted(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    for key, limit in _LIMITS.items():
-        if isinstance(count := settings.get(key), int) and count > limit:
-            raise InputError(f"{path}: {key} is {count}, above the limit of {limit}. Correct it.")
-    return {
-        key: _vetted(value, path) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not any(word in key for word in _IMPLEMENTATIONS)
-    }
+def _vetted(value: Any, key: str, path: Path) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: _vetted(item, name, path)
+            for name, item in value.items()
+            if not any(word in name for word in _IMPLEMENTATIONS)
+        }
+    if isinstance(value, list):
+        return [_vetted(item, key, path) for item in value]
+    sizes.check_setting(key, value, path)
+    return value

@@ -7,20 +7,20 @@ weights for every token: 300 MB a token for DeepSeek V4 Flash.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mhc_export.checkpoint.deferred import Deferred
 
 
-def has_experts(module: nn.Module) -> bool:
-    """Whether the module follows transformers' interface for stacked experts."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "down_proj"))
+def get_interface(experts_implementation: str, default: Any) -> Any:
+    """The `forward` of stacked experts, whichever implementation the model's config names."""
+    return mixture
 
 
 def mixture(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """The `forward` of such a module."""
+    """Each token's chosen experts, applied to it and summed with their weights."""
     top_k = top_k_index.shape[-1]
     experts = top_k_index.flatten()
 

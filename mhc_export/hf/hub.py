@@ -1,25 +1,24 @@
 """The files of a model on the Hugging Face hub. Only the config and the weights are fetched."""
 
+import glob
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
-from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url
+from huggingface_hub.utils import TensorInfo, build_hf_headers, hf_raise_for_status
 from torch import Tensor
 
-from mhc_export.checkpoint.state_dicts import Keep, read_state_dict
-from mhc_export.checkpoint.state_dicts import _indexed_shards as indexed_shards
+from mhc_export.checkpoint.state_dicts import Keep, indexed_shards, read_state_dict
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_MAX_RANGE_BYTES = 1 << 28  # of one header or one mHC tensor
+_MAX_RANGE_BYTES = 1 << 28  # of one mHC tensor
 _CONNECTIONS = 16
 
 
@@ -27,8 +26,9 @@ class Repository:
     """One commit of a model: the newest, as of fetching its config."""
 
     def __init__(self, name: str) -> None:
+        self.api = HfApi()
         with _reaching("is not a path here, and cannot be read from the Hugging Face hub"):
-            self.config_file = Path(hf_hub_download(name, "config.json"))
+            self.config_file = Path(self.api.hf_hub_download(name, "config.json"))
         self.name, self.commit = name, self.config_file.parent.name
 
     def weights_file(self) -> Path:
@@ -36,8 +36,10 @@ class Repository:
         with _reaching("its weights cannot be downloaded"):
             for name in _WEIGHTS:
                 if index := self._optional(f"{name}.index.json"):
-                    for shard in indexed_shards(index, lambda _: True):
-                        hf_hub_download(self.name, shard, revision=self.commit)
+                    shards = [glob.escape(shard) for shard in indexed_shards(index, lambda _: True)]
+                    self.api.snapshot_download(
+                        self.name, revision=self.commit, allow_patterns=shards
+                    )
                     return index
                 if whole := self._optional(name):
                     return whole
@@ -70,22 +72,25 @@ class Repository:
 
     def _optional(self, file: str) -> Path | None:
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            return Path(self.api.hf_hub_download(self.name, file, revision=self.commit))
         except errors.EntryNotFoundError:
             return None
 
-    def _header(self, shard: str) -> tuple[int, dict[str, Any]]:
+    def _header(self, shard: str) -> tuple[int, dict[str, TensorInfo]]:
         """Where the data of a safetensors file starts, and the table of its tensors."""
         start = 8 + int.from_bytes(self._bytes(shard, 0, 8), "little")
-        return start, json.loads(self._bytes(shard, 8, start))
+        table = self.api.parse_safetensors_file_metadata(self.name, shard, revision=self.commit)
+        return start, table.tensors
 
-    def _tensor(self, shard: str, start: int, name: str, entry: Any) -> tuple[str, Tensor]:
-        """The library reads only whole files, so it is given a file of this one tensor."""
-        data = self._bytes(shard, *(start + offset for offset in entry["data_offsets"]))
-        header = json.dumps({name: entry | {"data_offsets": [0, len(data)]}}).encode()
+    def _tensor(self, shard: str, start: int, name: str, entry: TensorInfo) -> tuple[str, Tensor]:
+        """safetensors reads only whole files, so it is given a file of this one tensor."""
+        data = self._bytes(shard, *(start + offset for offset in entry.data_offsets))
+        place = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [0, len(data)]}
+        header = json.dumps({name: place}).encode()
         return name, safetensors.torch.load(len(header).to_bytes(8, "little") + header + data)[name]
 
     def _bytes(self, file: str, start: int, end: int) -> bytes:
+        """huggingface_hub's reader would take in a whole shard if a server ignored the range."""
         if not 0 < end - start <= _MAX_RANGE_BYTES:
             raise InputError(f"its {file} is not a safetensors file. Check the repository.")
         url = hf_hub_url(self.name, file, revision=self.commit)

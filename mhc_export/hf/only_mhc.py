@@ -1,8 +1,13 @@
-"""`--only-mhc`: a model's own decoder layers, with nothing in them but mHC and the norms."""
+"""`--only-mhc`: a model's decoder layers, with nothing in them but mHC and the norms.
+
+The file is traced from our own ops, as tracing Sinkhorn's rounds in every layer takes minutes.
+Where transformers has the model's class, the checks compare with that class's code.
+"""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -12,107 +17,121 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from mhc_export import ops
 from mhc_export.checkpoint.state_dicts import Keep
 from mhc_export.checkpoint.weights import assign
 from mhc_export.errors import InputError
+from mhc_export.hf import foreign, mhc_chain
+from mhc_export.hf.mhc_chain import Maths
 from mhc_export.hf.patches import exportable
 from mhc_export.hf.pretrained import MHC_MODULES, kept_in_fp32
-from mhc_export.spec import Gate, Kind, Mix, Op, Recipe, Slot
+from mhc_export.spec import Gate, Mix
 from mhc_export.trace.loaded import Loaded
 
-_NORMS = ("input_layernorm", "post_attention_layernorm")
+Reader = Callable[[Keep], Mapping[str, Tensor]]  # gives the tensors whose names it is asked for
+
 _CANDIDATES = re.compile(r"hc_|_hc\.|norm\.weight$")  # spares renaming every expert's tensors
 
 
 class _Family(NamedTuple):
-    mix: Mix
-    head: Gate
+    maths: Maths
     attention_extras: int  # what attention returns beside its output
 
 
 _FAMILIES = {
-    "deepseek_v4": _Family(Mix.DEEPSEEK, Gate.OWN, 1),
-    "hy_v4": _Family(Mix.IDENTITY, Gate.OWN, 2),
-    "hy_v4_vl_text": _Family(Mix.IDENTITY, Gate.OWN, 2),
-    "glm5_next_text": _Family(Mix.DEEPSEEK, Gate.MEAN, 2),
+    "deepseek_v4": _Family(Maths(Mix.DEEPSEEK, Gate.OWN), 1),
+    "hy_v4": _Family(Maths(Mix.IDENTITY, Gate.OWN), 2),
+    "hy_v4_vl_text": _Family(Maths(Mix.IDENTITY, Gate.OWN), 2),
+    "glm5_next_text": _Family(Maths(Mix.DEEPSEEK, Gate.MEAN), 2),
 }
 
 
 class _Rotate(nn.Module):
-    """Takes a sublayer's place. With an identity, all streams would stay nearly parallel."""
+    """Takes a sublayer's place in transformers' layer, and so uses none of its other arguments."""
 
     def __init__(self, extras: int = 0) -> None:
         super().__init__()
         self.extras = extras
 
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
-        rotated = torch.cat((hidden_states[..., 1:], hidden_states[..., :1]), -1)
+        rotated = mhc_chain.rotated(hidden_states)
         return (rotated, *[None] * self.extras) if self.extras else rotated
 
 
 def check_family(config: Any) -> None:
+    """Refuse a model of transformers that has no mHC which we know by name."""
     if config.get_text_config().model_type not in _FAMILIES:
         raise InputError(
-            f"--only-mhc takes DeepSeek V4, HY V4 and GLM-5.3 models, not {config.model_type}. "
-            "Export the whole model."
+            "--only-mhc takes DeepSeek V4 and V4.1, HY V4, HY V4 Flash and GLM-5.3 models, not "
+            f"{config.model_type}. Export the whole model."
         )
 
 
-def stand_in(
-    model: Any,
-    read: Callable[[Keep], Mapping[str, Tensor]],
-    dtype: torch.dtype | None,
-    inputs: Any,
-) -> Loaded:
-    """Prune `model`, which has no data yet, and `read` the weights of what is left."""
-    if inputs is not None:
-        raise InputError("--only-mhc makes its own inputs. Leave out the example inputs.")
-    config = model.config.get_text_config()
-    family = _FAMILIES[config.model_type]
+def stand_in(model: Any, read: Reader, dtype: torch.dtype | None) -> Loaded:
+    """Prune transformers' `model`, which has no data yet, and `read` the weights that are left."""
+    family = _FAMILIES[model.config.get_text_config().model_type]
     renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
     decoder = next(module for module in model.modules() if hasattr(module, "hc_head"))
     _prune(model, decoder, family)
     places = model.state_dict()
 
-    @cache
     def place(name: str) -> str | None:
-        """transformers' name for a checkpoint's tensor, or None if it is not needed."""
-        if not _CANDIDATES.search(name):
-            return None
         if name in places:
             return name
         own, _ = rename_source_key(name, renamings, [], model.base_model_prefix, places)
         return own if own in places or _is_mhc_of_unknown_layer(model, own) else None
 
-    saved = read(lambda name: place(name) is not None)
+    dtype = _fill(model, read, place, dtype, partial(kept_in_fp32, model))
+    loaded = _loaded(model, decoder, family.maths, dtype)
+    return replace(loaded, tracing=partial(_as_ops, decoder, family.maths))
+
+
+def foreign_stand_in(decoder: foreign.Decoder, read: Reader, dtype: torch.dtype | None) -> Loaded:
+    """As `stand_in`, for a family that transformers has no class for."""
+    dtype = _fill(decoder, read, decoder.place, dtype or decoder.dtype, lambda _: decoder.places)
+    return _loaded(decoder, decoder, decoder.maths, dtype)
+
+
+def _fill(
+    model: nn.Module,
+    read: Reader,
+    place: Callable[[str], str | None],
+    dtype: torch.dtype | None,
+    wide: Callable[[torch.dtype], Collection[str]],
+) -> torch.dtype:
+    """Give `model` the tensors that have a `place`, those that are `wide` in fp32.
+
+    Returns the dtype of the streams: `dtype`, or else that of the checkpoint.
+    """
+    place = cache(place)
+    saved = read(lambda name: bool(_CANDIDATES.search(name) and place(name)))
     weights = {own: tensor for name, tensor in saved.items() if (own := place(name))}
     dtype = dtype or next((t.dtype for t in weights.values() if t.itemsize == 2), torch.float32)
-    assign(model, dict(_cast(weights, dtype, kept_in_fp32(model, dtype))))
+    kept = wide(dtype)
+    for name, tensor in weights.items():
+        if tensor.itemsize == 1 or not tensor.is_floating_point():
+            raise InputError(f"holds {name} as {tensor.dtype}. Dequantise the mHC weights.")
+        weights[name] = tensor.detach().to("cpu", torch.float32 if name in kept else dtype)
+    assign(model, weights)
+    return dtype
+
+
+def _loaded(model: nn.Module, decoder: Any, maths: Maths, dtype: torch.dtype) -> Loaded:
+    width = decoder.config.hidden_size
 
     def sampler(sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
-        shape = (sizes["batch"], sizes["seq"], config.hidden_size)
+        shape = (sizes["batch"], sizes["seq"], width)
         return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype),)
 
     return Loaded(
         module=model,
-        forward=partial(_forward, decoder),
+        forward=partial(mhc_chain.run, decoder, maths),
         input_names=("inputs_embeds",),
-        axes=(("batch", "seq", config.hidden_size),),
+        axes=(("batch", "seq", width),),
         example=sampler({"batch": 5, "seq": 7}, 0),
         example_origin="random",
         sampler=sampler,
-        tracing=partial(_as_ops, decoder, family),
+        tracing=partial(exportable, decoder),
     )
-
-
-def _cast(
-    weights: Mapping[str, Tensor], dtype: torch.dtype, wide: set[str]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in weights.items():
-        if tensor.itemsize == 1 or not tensor.is_floating_point():
-            raise InputError(f"holds {name} as {tensor.dtype}. Dequantise the mHC weights.")
-        yield name, tensor.detach().to("cpu", torch.float32 if name in wide else dtype)
 
 
 def _is_mhc_of_unknown_layer(model: Any, name: str) -> bool:
@@ -131,60 +150,10 @@ def _prune(model: nn.Module, decoder: Any, family: _Family) -> None:
         layer.self_attn, layer.mlp = _Rotate(0 if linear else family.attention_extras), _Rotate()
 
 
-def _forward(decoder: Any, inputs_embeds: Tensor) -> dict[str, Tensor]:
-    streams = inputs_embeds.unsqueeze(2).expand(-1, -1, decoder.config.hc_mult, -1).contiguous()
-    for layer in decoder.layers:
-        result = layer(streams)
-        streams = result[0] if isinstance(result, tuple) else result
-    return {"last_hidden_state": decoder.norm(decoder.hc_head(streams))}
-
-
 @contextmanager
-def _as_ops(decoder: Any, family: _Family) -> Iterator[None]:
-    """Trace our ops in place of the layers' code, whose Sinkhorn rounds take minutes to trace.
-
-    The checks of an export still compare with that code.
-    """
-    recipe = _recipe(decoder.config, family)
-
-    def gated(op: Op, site: nn.Module, streams: Tensor) -> dict[Slot, Tensor]:
-        weights = {Slot(name.removeprefix("hc_")): value for name, value in site.named_parameters()}
-        return ops.call(op, recipe, {Slot.RESIDUAL: streams} | weights)
-
-    def head(streams: Tensor) -> Tensor:
-        return gated(Op(Kind.HEAD, gate=family.head), decoder.hc_head, streams)[Slot.HIDDEN]
-
-    def layer_of(layer: Any, streams: Tensor) -> Tensor:
-        for site, norm in zip(MHC_MODULES[:2], _NORMS, strict=True):
-            gates = getattr(layer, site)(streams)
-            given = {
-                Slot.X: layer.mlp(getattr(layer, norm)(gates[Slot.LAYER_INPUT])),
-                Slot.RESIDUAL: streams,
-                Slot.POST: gates[Slot.POST_OUT],
-                Slot.COMB: gates.get(Slot.COMB_OUT),
-            }
-            streams = ops.call(Op(Kind.POST, family.mix), recipe, given)[Slot.RESIDUAL_OUT]
-        return streams
-
-    forwards: dict[nn.Module, Any] = {decoder.hc_head: head}
-    for layer in decoder.layers:
-        forwards[layer] = partial(layer_of, layer)
-        for site in (layer.attn_hc, layer.ffn_hc):
-            forwards[site] = partial(gated, Op(Kind.PRE, family.mix), site)
+def _as_ops(decoder: Any, maths: Maths) -> Iterator[None]:
+    """These modules are our own copies, and only `mhc_chain` calls them meanwhile."""
     with exportable(decoder), ExitStack() as stack:
-        for module, forward in forwards.items():
+        for module, forward in mhc_chain.op_forwards(decoder, maths).items():
             stack.enter_context(patch.object(module, "forward", forward))
         yield
-
-
-def _recipe(config: Any, family: _Family) -> Recipe:
-    eps = config.hc_eps
-    if family.mix is Mix.IDENTITY:
-        return Recipe(config.rms_norm_eps, pre_eps=eps, post_mult=config.hc_magnitude, post_eps=eps)
-    return Recipe(
-        config.rms_norm_eps,
-        pre_eps=eps,
-        softmax_eps=eps,
-        sinkhorn_eps=eps,
-        sinkhorn_iters=max(config.hc_sinkhorn_iters, 1),  # transformers always does one round
-    )

@@ -4,35 +4,31 @@ The mHC code is never among them.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from pkgutil import resolve_name
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
-import transformers
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, masking_utils
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from mhc_export.errors import UnavailableError
 from mhc_export.hf import experts, linear_attention, rotary, selection, unguarded
+from mhc_export.patching import replaced, replaced_entry
 from mhc_export.torch_internals.symbolic import size_oblivious
-
-_TESTED = "5.27.*"
 
 _HY = {
     "prepare_indexer_keys": selection.prepare_indexer_keys,
-    "select_indexer_tokens": selection.select_tokens,
+    "select_indexer_tokens": selection.select_indexer_tokens,
 }
 _HYBRID = {
     "create_recurrent_attention_mask": linear_attention.padding_mask,
-    "prepare_compression_groups": selection.prepare_compression_groups,
-    "select_compression_indices": selection.select_tokens,
+    "prepare_compression_groups": selection.prepare_disjoint_groups,
+    "select_compression_indices": selection.select_compression_indices,
 }
 _QWEN = _HYBRID | {"torch_chunk_gated_delta_rule": linear_attention.delta_attention}
 
 # For each model of transformers, the functions to replace.
-_FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
+FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
     "deepseek_v4": {
         "build_selection_mask": selection.build_selection_mask,
         "create_compression_mask": selection.recent_counts,
@@ -48,6 +44,7 @@ _FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
     "glm5_next": {
         **_HYBRID,
         "Glm5NextTextAttention.expand_kv": selection.expand_kv,
+        "causal_conv1d_forward": linear_attention.causal_convolution,
         "chunk_kimi_delta_attention": linear_attention.delta_attention,
     },
     "qwen4": {**_QWEN, "Qwen4TextRotaryEmbedding.recomposition_frequencies": rotary.interleaved},
@@ -60,31 +57,29 @@ _FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
 
 @contextmanager
 def exportable(model: nn.Module) -> Iterator[None]:
+    """A context in which `model` can be traced for every length.
+
+    Raises UnavailableError if a function to replace is not as in the tested transformers.
+    """
     homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
-    functions = {"transformers.masking_utils.build_selection_mask": selection.build_selection_mask}
-    for name, table in _FUNCTIONS.items():
+    targets = [
+        (masking_utils, "build_selection_mask", selection.build_selection_mask),
+        (ALL_EXPERTS_FUNCTIONS, "get_interface", experts.get_interface),
+    ]
+    for name, table in FUNCTIONS.items():
         if (home := f"transformers.models.{name}.modeling_{name}") in homes:
-            functions |= {f"{home}.{target}": function for target, function in table.items()}
+            module = import_module(home)
+            for target, function in table.items():
+                kind, _, attribute = target.rpartition(".")
+                # If a class is gone, so is its method, and `replaced` says that.
+                targets.append((getattr(module, kind, module), attribute, function))
     with ExitStack() as stack:
         # Otherwise torch assumes that no derived length, such as ceil(seq / 128), is 1.
         stack.enter_context(size_oblivious())
         stack.enter_context(unguarded.NoLayoutGuards())
         stack.enter_context(
-            patch.dict(AttentionInterface._global_mapping, sdpa=unguarded.sdpa_attention)
+            replaced_entry(AttentionInterface, "_global_mapping", "sdpa", unguarded.sdpa_attention)
         )
-        for target, function in functions.items():
-            stack.enter_context(_replaced(target, function))
-        for module in filter(experts.has_experts, model.modules()):
-            stack.enter_context(patch.object(module, "forward", partial(experts.mixture, module)))
+        for owner, attribute, function in targets:
+            stack.enter_context(replaced(owner, attribute, function))
         yield
-
-
-def _replaced(target: str, function: Any) -> AbstractContextManager[Any]:
-    try:
-        resolve_name(target)
-    except AttributeError as error:
-        raise UnavailableError(
-            f"transformers {transformers.__version__} has no {target}, which exporting this model "
-            f"relies on. Run: pip install 'transformers=={_TESTED}'"
-        ) from error
-    return patch(target, function)

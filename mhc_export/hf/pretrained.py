@@ -3,48 +3,43 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mhc_export.checkpoint.deferred import Deferred
+from mhc_export.checkpoint.grown import mhc_weight_names
 from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
+from mhc_export.hf import sizes
 from mhc_export.hf.config import architectures, silenced, skeleton
+from mhc_export.patching import replaced
 from mhc_export.torch_internals.modules import buffer_table, parameter_table
 
 MHC_MODULES = ("attn_hc", "ffn_hc", "hc_head")
 
 _SMALL_BYTES = 1 << 22  # casts up to this size are made at once; it covers every released `fn`
-_MISSING_LIMIT = 1 << 28  # elements
 # BERT-like checkpoints carry these from pre-training, whichever class their config names.
 _PRETRAINING_HEADS = re.compile(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$")
 _SAME_CHECKPOINT = "Use the config and the weights of one checkpoint."
 
 
-def check_unquantised(config: Any) -> None:
-    if getattr(config, "quantization_config", None):
-        _refuse_quantised("its config has a quantization_config")
-
-
 def from_weights(
     config: Any, config_path: Path, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> Any:
-    for name, tensor in weights.items():
-        if tensor.dtype.itemsize == 1 and tensor.dtype != torch.bool and tensor.ndim in (2, 3):
-            _refuse_quantised(f"{name} is {tensor.dtype}")
+    """The model that `config` describes, holding these very `weights` wherever it can."""
     candidates: list[Any] = architectures(config, config_path)
     if not any(name.startswith(f"{candidates[0].base_model_prefix}.") for name in weights):
         candidates.insert(0, candidates.pop())  # names like these are a bare model's
     errors = []
     for architecture in candidates:
-        _check_count(skeleton(architecture, config, config_path), weights)
+        empty = skeleton(architecture, config, config_path)
         try:
+            sizes.check_against(empty, weights)
             return _filled(architecture, config, weights, dtype)
         except InputError as error:
             errors.append(error)
@@ -58,34 +53,18 @@ def in_dtype(model: Any, dtype: torch.dtype) -> Any:
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The names of the weights that stay in fp32 when the others are in `dtype`."""
     pattern = re.compile("|".join(_dtype_plan(model, dtype)))
-    return set(filter(pattern.search, model.state_dict()))
+    return set(filter(pattern.search, model.state_dict())) | mhc_weight_names(model)
 
 
-def _dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+def _dtype_plan(self: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Patterns for the weights that stay in fp32."""
-    if model.config.model_type == "deepseek_v4":
+    if self.config.model_type == "deepseek_v4":
         # Its plan for fp16 widens projections whose inputs stay fp16, so the model cannot run.
         dtype = torch.bfloat16
-    own = PreTrainedModel._get_dtype_plan(model, dtype)
+    own = PreTrainedModel._get_dtype_plan(self, dtype)
     return own | dict.fromkeys(MHC_MODULES, torch.float32)
-
-
-def _refuse_quantised(sign: str) -> NoReturn:
-    raise InputError(
-        f"is quantised ({sign}), so it cannot be exported whole. Add --only-mhc to export and "
-        "check its mHC weights alone, or dequantise it first."
-    )
-
-
-def _check_count(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """transformers would fill whatever is missing with random numbers before it tells us."""
-    needed, given = model.num_parameters(), sum(tensor.numel() for tensor in weights.values())
-    if needed - given > _MISSING_LIMIT:
-        raise InputError(
-            f"holds {given:,} numbers, but {type(model).__name__} has {needed:,}. "
-            f"{_SAME_CHECKPOINT}"
-        )
 
 
 def _filled(
@@ -93,7 +72,7 @@ def _filled(
 ) -> Any:
     misfit = f"does not fit {architecture.__name__}"
     try:
-        with silenced(), patch.object(architecture, "_get_dtype_plan", _dtype_plan):
+        with silenced(), replaced(architecture, "_get_dtype_plan", _dtype_plan):
             model, report = architecture.from_pretrained(
                 None,
                 config=config,
@@ -131,7 +110,7 @@ def _settle(model: nn.Module) -> None:
         tables: list[Any] = [parameter_table(module), buffer_table(module)]
         for table in tables:
             for name, tensor in table.items():
-                if not isinstance(tensor, Deferred) or tensor.stacked:
+                if not isinstance(tensor, Deferred) or tensor.stacked or tensor.is_packed:
                     continue
                 if not tensor.is_cast or tensor.nbytes <= _SMALL_BYTES:
                     data = tensor.contiguous()

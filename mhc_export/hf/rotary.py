@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 
-def interleaved(embedding: Any, frequencies: Tensor) -> Tensor:
+def interleaved(self: Any, freq: Tensor) -> Tensor:
     """`recomposition_frequencies`: time, height and width take turns until a section ends."""
-    channel = torch.arange(frequencies.shape[-1])
-    result = frequencies[0]
+    channel = torch.arange(freq.shape[-1])
+    result = freq[0]
     for axis in (1, 2):
-        own = (channel % 3 == axis) & (channel < 3 * embedding.mrope_section[axis])
-        result = torch.where(own, frequencies[axis], result)
+        own = (channel % 3 == axis) & (channel < 3 * self.mrope_section[axis])
+        result = torch.where(own, freq[axis], result)
     return torch.cat((result, result), -1)

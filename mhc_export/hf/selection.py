@@ -1,8 +1,9 @@
 """The sparse-attention bookkeeping of DeepSeek V4, HY V4, GLM and Qwen4, for every length.
 
-Each function stands in for transformers' of the same name. Those branch on lengths, and use
-`cummax`, `searchsorted` and scatters that add, which ONNX or TensorRT lack. `counts` is
-transformers' compression mask: how many real tokens precede each position, [batch, total + 1].
+Each public function stands in for one of transformers', and takes the same parameters. Those
+branch on lengths, and use `cummax`, `searchsorted` and scatters that add, which ONNX or TensorRT
+lack. Here `attention_mask` is mostly transformers' compression mask, called `counts`: how many real
+tokens precede each position, [batch, total + 1].
 """
 
 from typing import Any
@@ -13,33 +14,48 @@ from torch.nn.functional import pad
 from transformers.masking_utils import create_compression_mask
 
 
-def select_topk_indices(scores: Tensor, budget: int) -> Tensor:
-    """Always `budget` indices, with -1 for those that are not available."""
+def select_topk_indices(scores: Tensor, budget: int, deterministic: bool = False) -> Tensor:
+    """Always `budget` indices, with -1 for those that are not available.
+
+    ONNX's TopK prefers the first of equal scores, so it is always `deterministic`.
+    """
     best, indices = pad(scores, (0, budget), value=-torch.inf).topk(budget)
     return indices.masked_fill(best == -torch.inf, -1)
 
 
 def build_selection_mask(topk_indices: Tensor, kv_length: int) -> Tensor:
+    """For each query, which of `kv_length` keys it selected."""
     chosen = topk_indices.new_zeros(*topk_indices.shape[:-1], kv_length + 1, dtype=torch.int32)
     return chosen.scatter(-1, topk_indices + 1, 1)[..., 1:] > 0
 
 
-def recent_counts(inputs_embeds: Tensor, **kwargs: Any) -> Tensor:
+def recent_counts(
+    config: Any,
+    inputs_embeds: Tensor,
+    attention_mask: Tensor | None,
+    cache: Any = None,
+    layer_idx: int | None = None,
+    group_size: int | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
     """`create_compression_mask`, cut to the new tokens' counts. DeepSeek reads no others."""
-    counts = create_compression_mask(inputs_embeds=inputs_embeds, **kwargs)
-    kept = inputs_embeds.shape[1] + 1
-    return counts.index_select(1, torch.arange(kept) + (counts.shape[1] - kept))
+    counts = create_compression_mask(
+        config, inputs_embeds, attention_mask, cache, layer_idx, group_size, cu_seq_lens_q, **kwargs
+    )
+    return last(counts, inputs_embeds.shape[1] + 1, 1)
 
 
 def prepare_compression_groups(
     states: Tensor,
-    counts: Tensor,
+    attention_mask: Tensor,
     group_size: int,
     overlap_groups: int = 0,
     tail: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     """Real tokens in groups, after those of `tail`; and the group that is still open."""
+    counts = attention_mask
     batch, length, width = states.shape
     groups, span = (length + group_size - 1) // group_size, (1 + overlap_groups) * group_size
     before, after = _around_new_tokens(counts, length)
@@ -60,19 +76,39 @@ def prepare_compression_groups(
     )
 
 
-def prepare_indexer_keys(keys: Tensor, counts: Tensor, **kwargs: Any) -> Tensor:
-    return prepare_compression_groups(keys, counts, 1)[0].squeeze(2)
+def prepare_disjoint_groups(
+    states: Tensor,
+    attention_mask: Tensor,
+    group_size: int,
+    tail: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """The `prepare_compression_groups` of GLM and Qwen4, whose groups never overlap."""
+    return prepare_compression_groups(states, attention_mask, group_size, 0, tail, **kwargs)
 
 
-def select_tokens(
+def prepare_indexer_keys(keys: Tensor, attention_mask: Tensor, **kwargs: Any) -> Tensor:
+    """HY's keys, with those of real tokens first."""
+    return prepare_compression_groups(keys, attention_mask, 1, **kwargs)[0].squeeze(2)
+
+
+def select_indexer_tokens(
+    scores: Tensor, attention_mask: Tensor, budget: int, **kwargs: Any
+) -> Tensor:
+    """HY's choice of keys: their positions, or -1."""
+    return select_compression_indices(scores, attention_mask, budget, 1, **kwargs)
+
+
+def select_compression_indices(
     scores: Tensor,
-    counts: Tensor,
+    attention_mask: Tensor,
     budget: int,
-    group_size: int = 1,
+    group_size: int,
     include_tail: bool = True,
     **kwargs: Any,
 ) -> Tensor:
-    """HY's `select_indexer_tokens` and GLM's `select_compression_indices`: positions, or -1."""
+    """GLM's and Qwen4's choice of keys, by groups: their positions, or -1."""
+    counts = attention_mask
     before, after = _around_new_tokens(counts, scores.shape[1])
     visible = torch.where(after > before, after, 0).unsqueeze(-1)
     complete, members = visible // group_size, torch.arange(group_size)
@@ -92,14 +128,19 @@ def select_tokens(
     return positions.gather(1, ranks.flatten(1) + 1).view(ranks.shape)
 
 
-def expand_kv(attention: Any, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+def expand_kv(self: Any, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor]:
     """The method of HY's and GLM's attention, without its writes into an empty tensor."""
-    widths = (attention.qk_nope_head_dim, attention.v_head_dim)
-    heads = attention.kv_b_proj(latent.squeeze(1)).unflatten(-1, (-1, sum(widths))).transpose(1, 2)
+    widths = (self.qk_nope_head_dim, self.v_head_dim)
+    heads = self.kv_b_proj(kv_nope.squeeze(1)).unflatten(-1, (-1, sum(widths))).transpose(1, 2)
     keys, values = heads.split(widths, -1)
-    if rotary.shape[-1]:
-        keys = torch.cat((keys, rotary.expand(-1, keys.shape[1], -1, -1)), -1)
+    if k_rot.shape[-1]:
+        keys = torch.cat((keys, k_rot.expand(-1, keys.shape[1], -1, -1)), -1)
     return keys, values
+
+
+def last(tensor: Tensor, count: int, axis: int) -> Tensor:
+    """The last `count` entries on an axis. A slice would make the trace compare the two lengths."""
+    return tensor.index_select(axis, torch.arange(count) + (tensor.shape[axis] - count))
 
 
 def with_rows(table: Tensor, places: Tensor, rows: Tensor) -> Tensor:

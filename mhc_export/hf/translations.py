@@ -52,7 +52,11 @@ def expert_linear(rows: Real, weight: Real, chosen: INT64, transpose: int) -> Re
 
 
 @script()
-def delta_rule(query: FLOAT, key: FLOAT, value: FLOAT, decay: FLOAT, beta: FLOAT) -> FLOAT:
+def delta_rule(
+    first: FLOAT, query: FLOAT, key: FLOAT, value: FLOAT, decay: FLOAT, beta: FLOAT
+) -> tuple[FLOAT, FLOAT]:
+    """A Scan over tokens that carries the state."""
+
     @graph()
     def token(state, q, k, v, d, b):
         decayed = state * op.Transpose(d, perm=[0, 1, 3, 2])
@@ -60,13 +64,8 @@ def delta_rule(query: FLOAT, key: FLOAT, value: FLOAT, decay: FLOAT, beta: FLOAT
         updated = decayed + op.Transpose(k, perm=[0, 1, 3, 2]) * change
         return updated, op.MatMul(q, updated)
 
-    shape = op.Concat(
-        op.Shape(key, start=1, end=3), op.Shape(key, start=4), op.Shape(value, start=4), axis=0
-    )
-    _, outputs = op.Scan(
-        op.ConstantOfShape(shape), query, key, value, decay, beta, body=token, num_scan_inputs=5
-    )
-    return outputs
+    final, outputs = op.Scan(first, query, key, value, decay, beta, body=token, num_scan_inputs=5)
+    return final, outputs
 
 
 def exact_shape(tensor, shape):

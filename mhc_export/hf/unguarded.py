@@ -33,6 +33,8 @@ _SAME_AT_EVERY_SIZE = {
 
 
 class NoLayoutGuards(TorchFunctionMode):
+    """While this is active, calls that mean the same at every size add no guard."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _unguarded(args) if func in _SAME_AT_EVERY_SIZE else nullcontext():
             if func is Tensor.flatten:
@@ -46,12 +48,18 @@ def sdpa_attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    *args: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
     """transformers' own. Given a mask, its branches on the length only choose a faster kernel."""
+    settings = (dropout, scaling, is_causal, position_bias)
     with nullcontext() if attention_mask is None else _unguarded([query]):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, *settings, **kwargs
+        )
 
 
 def _unguarded(values: Iterable[Any]) -> AbstractContextManager[Any]:

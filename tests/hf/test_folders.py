@@ -135,7 +135,7 @@ def test_wrong_weights_are_named(folder, changes, message, capfd):
         ({"hidden_act": "unheard"}, "config.json: does not describe a valid model.*unheard"),
         ({"dtype": "int4x"}, "config.json: does not describe a valid model.*int4x"),
         ({"vocab_size": 1 << 32}, "numbers, but DeepseekV4ForCausalLM has"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised.*--only-mhc"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*--only-mhc"),
     ],
 )
 def test_a_wrong_config_is_named(folder, changes, message):

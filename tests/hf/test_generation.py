@@ -1,5 +1,7 @@
 """`--kv-cache`: examples/generate.py with our kernels, against transformers' own generation."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -19,15 +21,22 @@ from tests.hf.folders import saved
 
 STEPS = 3 * tiny_hf.WINDOW
 CACHED = LoadOptions(kv_cache=True)
+MODELS = {
+    **{name: partial(build, hc_sinkhorn_iters=3) for name, build in tiny_hf.FAMILIES.items()},
+    # Shared key heads, and a window that generation passes.
+    "mistral": partial(tiny_hf.decoder, "mistral", sliding_window=tiny_hf.WINDOW),
+    "gpt2": partial(tiny_hf.decoder, "gpt2", n_positions=70),
+}
 
 
-@pytest.fixture(scope="module", params=["deepseek_v4", "hy_v4"])
+@pytest.fixture(scope="module", params=MODELS)
 def exported(request, tmp_path_factory):
-    """The model, and the paths of its file and its library."""
-    folder = tmp_path_factory.mktemp(request.param)
-    model = tiny_hf.FAMILIES[request.param](hc_sinkhorn_iters=3)
-    path = export(saved(model, folder / "model"), None, folder / "model.onnx", CACHED).path
-    return model, str(path), str(kernels(path, out=folder / "kernels").library)
+    """The model, and the paths of its file and of its library, if it has mHC."""
+    folder, model = tmp_path_factory.mktemp(request.param), MODELS[request.param]()
+    options = replace(CACHED, last_logits=request.param in ("deepseek_v4", "gpt2"))
+    report = export(saved(model, folder / "model"), None, folder / "model.onnx", options)
+    library = str(kernels(report.path, out=folder / "kernels").library) if report.sites else None
+    return model, str(report.path), library
 
 
 def greedy(model, input_ids, mask):
@@ -57,13 +66,51 @@ def test_the_example_prints_text(exported, tmp_path, monkeypatch, capsys):
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    arguments = [*paths, str(tmp_path), "w5 w7", "--max-new-tokens", str(STEPS)]
+    arguments = [
+        paths[0],
+        paths[1] or "none",
+        str(tmp_path),
+        "w5 w7",
+        "--max-new-tokens",
+        str(STEPS),
+    ]
     monkeypatch.setattr("sys.argv", ["generate.py", *arguments])
     generate.main()
     (new,) = greedy(model, torch.tensor([[5, 7]]), torch.ones(1, 2, dtype=torch.int64))
     assert capsys.readouterr().out.split() == [f"w{token}" for token in (5, 7, *new)]
 
 
-def test_other_models_are_told_to_export_without_it():
-    with pytest.raises(InputError, match=r"--kv-cache takes .* not glm5_next"):
-        load(tiny_hf.glm5_next(), options=CACHED)
+def test_inputs_have_the_usual_names_and_logits_the_asked_length(exported):
+    model, *paths = exported
+    session = generate.open_session(*paths)
+    input_ids, mask = tiny_hf.tokens(2, 5)
+    feeds = {"input_ids": input_ids.numpy(), "attention_mask": mask.numpy()}
+    (logits,) = session.run(["logits"], feeds | generate.empty_cache(session, 2))
+    kept = 1 if model.config.model_type in ("deepseek_v4", "gpt2") else 5
+    expected = model(input_ids, attention_mask=mask).logits[:, -kept:]
+    torch.testing.assert_close(torch.from_numpy(logits), expected, atol=2e-4, rtol=0)
+    assert "past_key_values.1.key" in [entry.name for entry in session.get_inputs()]
+
+
+def test_the_example_explains_a_file_with_no_cache(tmp_path):
+    path = export(tiny_hf.decoder(depth=1), None, tmp_path / "model.onnx").path
+    with pytest.raises(SystemExit, match=r"model\.onnx.*--kv-cache"):
+        generate.open_session(str(path), None)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (tiny_hf.qwen4, "qwen4_text has indexed_attention layers"),
+        (lambda: tiny_hf.deepseek_v4(sliding_window=10**9), "above the limit"),
+        (
+            lambda: transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1)
+            ),
+            "has an encoder too",
+        ),
+    ],
+)
+def test_other_caches_are_refused(build, message):
+    with pytest.raises(InputError, match=message):
+        load(build(), options=CACHED)

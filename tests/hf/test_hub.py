@@ -1,6 +1,7 @@
 """Hub ids, against a server of our own on the loopback interface."""
 
 import hashlib
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,6 +23,12 @@ class Handler(BaseHTTPRequestHandler):
     """Serves `server.folder` as owner/model, and counts the bytes sent of each file."""
 
     def do_GET(self):
+        if self.path.startswith(f"/api/models/owner/model/tree/{COMMIT}"):
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
+                for file in self.server.folder.iterdir()
+            ]
+            return self.answer(200, {}, json.dumps(files).encode())
         match = re.fullmatch(r"/owner/model/resolve/\w+/([\w.-]+)", self.path)
         if not match or not (file := self.server.folder / match[1]).is_file():
             return self.answer(404, {"X-Error-Code": "EntryNotFound" if match else "RepoNotFound"})
@@ -48,13 +55,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny_hf.deepseek_v4(h=16, n_routed_experts=32)
+    return tiny_hf.deepseek_v4(h=64, n_routed_experts=64, depth=2)
 
 
 @pytest.fixture
 def hub(model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.sent = saved(model, tmp_path / "remote", max_shard_size="200KB"), []
+        server.folder, server.sent = saved(model, tmp_path / "remote", max_shard_size="1MB"), []
         (server.folder / "modeling.py").write_text("")
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {

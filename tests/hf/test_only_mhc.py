@@ -39,13 +39,11 @@ def as_released(folder):
 
 
 @pytest.mark.parametrize("family", tiny_hf.FAMILIES)
-def test_export_and_verify(family, tmp_path, capsys):
+def test_export_and_verify(family, tmp_path):
     model, path = tiny_hf.FAMILIES[family](), str(tmp_path / "mhc.onnx")
     folder = saved(model, tmp_path / "model")
     if family == "deepseek_v4":
         as_released(folder)
-        assert run([str(folder), "--out", path]) == 2
-        assert "Add --only-mhc" in capsys.readouterr().err
     assert run([str(folder), "--only-mhc", "--out", path]) == 0
     stored = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
     for name, weight in model.state_dict().items():

@@ -1,5 +1,7 @@
 """Each exportable form against the code of transformers that it stands in for."""
 
+from importlib import import_module
+
 import onnxruntime
 import pytest
 import torch
@@ -10,7 +12,8 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 from transformers.models.glm5_next import modeling_glm5_next as glm
 from transformers.models.hy_v4 import modeling_hy_v4 as hy
 
-from mhc_export.hf import experts, linear_attention, selection
+from mhc_export.errors import UnavailableError
+from mhc_export.hf import experts, linear_attention, patches, selection
 from mhc_export.hf.patches import exportable
 from mhc_export.hf.translations import expert_linear
 from testkit import tiny_hf
@@ -44,22 +47,29 @@ def test_selected_tokens(seed, past, length, rate, with_tail):
     scores = torch.randn(3, length, -(-total // rate))
     if rate == 1:
         stock = hy.select_indexer_tokens(scores, counts, budget)
+        ours = selection.select_indexer_tokens(scores, counts, budget)
     else:
         stock = glm.select_compression_indices(scores, counts, budget, rate, with_tail)
-    ours = selection.select_tokens(scores, counts, budget, rate, with_tail)
+        ours = selection.select_compression_indices(scores, counts, budget, rate, with_tail)
     assert torch.equal(
         selection.build_selection_mask(ours, total), deepseek.build_selection_mask(stock, total)
     )
 
 
+@pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("length", [1, 64, 65, 130])
-def test_linear_attention(length):
+def test_linear_attention(length, normed):
     torch.manual_seed(length)
     query, key, value, decay = torch.randn(4, 2, length, 3, 4)
-    given = (query, key, value, -decay.sigmoid(), torch.rand(2, length, 3))
+    given = (query, key / 4, value, -decay.sigmoid(), torch.rand(2, length, 3))
+    options = {
+        "initial_state": torch.randn(2, 3, 4, 4) if length % 2 else None,
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": normed,
+    }
     torch.testing.assert_close(
-        linear_attention.delta_attention(*given)[0],
-        glm.chunk_kimi_delta_attention(*given, use_qk_l2norm_in_kernel=True)[0],
+        linear_attention.delta_attention(*given, **options),
+        glm.chunk_kimi_delta_attention(*given, **options),
     )
 
 
@@ -73,7 +83,6 @@ def test_experts_with_biases_and_transposed_weights():
         torch.nn.init.normal_(parameter)
     weights, chosen = torch.rand(7, 5).topk(2)
     given = (torch.randn(7, 8), chosen, weights)
-    assert experts.has_experts(module)
     torch.testing.assert_close(experts.mixture(module, *given), module(*given))
 
 
@@ -112,7 +121,30 @@ def test_nothing_stays_patched_after_a_failure():
     model = tiny_hf.hy_v4()
     before = (dict(vars(hy)), hy.HYV4Attention.expand_kv)
     with pytest.raises(KeyboardInterrupt), exportable(model):
-        assert hy.select_indexer_tokens is selection.select_tokens
+        assert hy.select_indexer_tokens is selection.select_indexer_tokens
         raise KeyboardInterrupt
     assert (vars(hy), hy.HYV4Attention.expand_kv) == before
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("name", patches.FUNCTIONS)
+def test_every_substitute_fits_the_installed_transformers(name):
+    home = import_module(f"transformers.models.{name}.modeling_{name}")
+    before = dict(vars(home))
+    with exportable(type("Part", (torch.nn.Module,), {"__module__": home.__name__})()):
+        assert vars(home) != before
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda scores, budget, deterministic=False, smallest=False: 0, "takes .*smallest"),
+        (lambda scores, budget, deterministic=True: 0, "has deterministic=True"),
+        (None, "is missing"),
+    ],
+)
+def test_a_changed_function_stops_the_export(changed, message, monkeypatch):
+    model = tiny_hf.deepseek_v4(1)
+    monkeypatch.setattr(deepseek, "select_topk_indices", changed)
+    with pytest.raises(UnavailableError, match=f"select_topk_indices {message}"), exportable(model):
+        pass

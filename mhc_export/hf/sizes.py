@@ -1,0 +1,83 @@
+"""Refuses a config that would take gigabytes, before it does.
+
+A number in a config can size Python objects, tensors that no checkpoint holds, or a run's
+intermediate results. Each has its check here. Weights are bounded by the checkpoint itself.
+"""
+
+import re
+import resource
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mhc_export.errors import InputError
+from mhc_export.spec import MAX_ROUNDS
+
+# By the name of a setting, which differs from model to model.
+_LIMITS = {
+    re.compile(r"^(n|num)_(\w+_)?(layers?|blocks)$|(^|_)depths?$|^(en|de)coder_layers$"): 1024,
+    re.compile(r"sinkhorn_iters$"): MAX_ROUNDS,
+    re.compile(r"^num_labels$"): 1 << 20,
+    re.compile(r"top_?k$|_budget$"): 1 << 16,
+}
+_BUILDING_BYTES = 512 << 20  # for a config, or a model without its tensors
+_BUFFER_BYTES = 1 << 30  # of what a model computes from its config, such as tables of positions
+_MISSING_ELEMENTS = 1 << 26
+
+
+def check_setting(key: str, value: Any, source: Path) -> None:
+    """Refuse a count of layers, rounds, labels or selected keys that no real model has."""
+    if isinstance(value, int) and value > min(_LIMITS.values()):
+        for pattern, limit in _LIMITS.items():
+            if value > limit and pattern.search(key):
+                raise InputError(
+                    f"{source}: {key} is {value}, above the limit of {limit}. Correct it."
+                )
+
+
+@contextmanager
+def bounded_memory(source: Path | str) -> Iterator[None]:
+    """Stop building a config or an empty model once that takes too much, whichever number did it.
+
+    The system's limit on the process is lowered meanwhile, as one step such as `[0] * n` can ask
+    for everything at once.
+    """
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    limits = [limit for limit in before if limit != resource.RLIM_INFINITY]
+    resource.setrlimit(resource.RLIMIT_DATA, (min([used + _BUILDING_BYTES, *limits]), before[1]))
+    try:
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+    except MemoryError as error:
+        raise InputError(
+            f"{source}: describes a model that takes over {_BUILDING_BYTES >> 20} MiB before any "
+            "weight is read. Correct the count in it that is too large."
+        ) from error
+
+
+def check_against(empty: Any, weights: Mapping[str, Tensor]) -> None:
+    """Refuse a model for which transformers would make far more than the checkpoint holds.
+
+    It fills whatever is missing with random numbers before it says so.
+    """
+    kind, saved = type(empty).__name__, empty.state_dict(keep_vars=True)
+    needed = sum(tensor.numel() for tensor in {id(t): t for t in saved.values()}.values())
+    given = sum(tensor.numel() for tensor in weights.values())
+    if needed - given > _MISSING_ELEMENTS:
+        raise InputError(
+            f"holds {given:,} numbers, but {kind} has {needed:,}. "
+            "Use the config and the weights of one checkpoint."
+        )
+    computed = {name: t.nbytes for name, t in empty.named_buffers() if name not in saved}
+    if sum(computed.values()) > _BUFFER_BYTES:
+        raise InputError(
+            f"its config gives {kind} {sum(computed.values()) >> 20:,} MiB of buffers, such as "
+            f"{max(computed, key=computed.__getitem__)}, above the limit of "
+            f"{_BUFFER_BYTES >> 20:,} MiB. Correct the size in it that is too large."
+        )
