@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
+from mhc_export.spec import OPS
 
 # By number. Engines store the numbers, so this list only grows at its end.
 SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
@@ -12,9 +13,9 @@ INTERFACE = ("plugins/c/mhc.cc", "plugins/common/op.cc", "generated/op_table.cc"
 FLAGS = ("-std=c++17", "-Iplugins", "-DMHC_WITH_CUDA")
 
 
-def sources(sizes):
-    """The project's files, by relative path."""
-    plan = Plan(Target.CUDA, tuple(sizes), c_abi=True)
+def sources(sizes, generated=()):
+    """The project's files, by relative path. It has every named op, and the `generated` ones."""
+    plan = Plan(Target.CUDA, tuple(sizes), (*OPS.values(), *generated), c_abi=True)
     files = render(plan, parts_of(plan))
     files = {name: text for name, text in files.items() if not name.startswith("generated/cpu")}
     return files | {"no_cpu.cc": Path(__file__).with_name("no_cpu.cc").read_bytes()}

@@ -1,14 +1,20 @@
 // Launches a kernel on the current device, and asks how many of its blocks fit there.
-// A kernel is a class with `Main`, `Shared`, `kThreads` and `kClusterBlocks`.
+// A kernel is a `PlainKernel` with `Main`, `Shared` and `kThreads`.
 #pragma once
 
-#include "kernels/call.h"
+#include <initializer_list>
+#include <map>
+#include <mutex>
+#include <string>
+
 #include "kernels/cuda/hardware.cuh"
+#include "kernels/cuda/layout.h"
 
 namespace mhc::cuda {
 
+// What the device runs.
 template <class K, class... Arguments>
-__global__ void __launch_bounds__(K::kThreads)
+__global__ void __launch_bounds__(K::kThreads, K::kResidentBlocks)
     Entry(const __grid_constant__ Call call, Arguments... arguments) {
   K::Main(call, arguments...);
 }
@@ -20,9 +26,50 @@ inline const char* Message(cudaError_t error) {
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
     return "the library was not built for this GPU: build it again with this GPU's --arch";
   }
+  if (error == cudaErrorInsufficientDriver) {
+    static const std::string message =
+        "the NVIDIA driver is missing, or older than the CUDA " +
+        std::to_string(CUDART_VERSION / 1000) +
+        " that this library was built with: update it, or build with an older nvcc";
+    return message.c_str();
+  }
   return cudaGetErrorString(error);
 }
 
+// What `kProbe` finds out about the current device. Each device is asked once.
+template <class Facts, const char* (*kProbe)(int ordinal, Facts*)>
+const char* Remembered(Facts* facts) {
+  static std::mutex mutex;
+  static std::map<int, Facts> known;
+  int ordinal = 0;
+  if (const char* error = Message(cudaGetDevice(&ordinal))) return error;
+  const std::lock_guard lock(mutex);
+  if (!known.count(ordinal)) {
+    if (const char* error = kProbe(ordinal, facts)) return error;
+    known[ordinal] = *facts;
+  }
+  *facts = known[ordinal];
+  return nullptr;
+}
+
+// Whether every tensor that is moved in vectors allows it.
+inline bool IsAligned(const Call& call) {
+  uintptr_t bits = 0;
+  for (const void* tensor :
+       std::initializer_list<const void*>{call.x, call.residual, call.post, call.comb, call.fn,
+                                          call.norm_weight, call.residual_out, call.hidden}) {
+    bits |= reinterpret_cast<uintptr_t>(tensor);
+  }
+  return bits % kVectorBytes == 0;
+}
+
+// Null, or why a kernel cannot use this workspace.
+inline const char* CheckWorkspace(const void* workspace) {
+  const bool usable = workspace && reinterpret_cast<uintptr_t>(workspace) % alignof(float) == 0;
+  return usable ? nullptr : "the workspace is missing, or not aligned to 4 bytes";
+}
+
+// Launches the kernel K, whose `Main` takes the call and these arguments.
 template <class K, class... Arguments>
 class Launcher {
  public:
@@ -31,7 +78,9 @@ class Launcher {
                             Arguments... arguments) {
     Launcher launcher(blocks);
     launcher.config_.stream = static_cast<cudaStream_t>(stream);
-    if (overlaps) {
+    if (K::kCooperative) {
+      launcher.Add(cudaLaunchAttributeCooperative).cooperative = 1;
+    } else if (overlaps) {
       auto& value = launcher.Add(cudaLaunchAttributeProgrammaticStreamSerialization);
       value.programmaticStreamSerializationAllowed = 1;
     }
@@ -57,6 +106,7 @@ class Launcher {
     return Message(error) ? 0 : blocks;
   }
 
+  // Zero if the device cannot run the kernel.
   static int ClustersPerDevice() {
     int clusters = 0;
     const Launcher launcher(K::kClusterBlocks);
@@ -95,6 +145,9 @@ class Launcher {
     }
     if (K::kClusterBlocks > 8 && error == cudaSuccess) {
       error = cudaFuncSetAttribute(kEntry, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    }
+    if (K::kResidentBlocks > 1 && error == cudaSuccess) {
+      error = cudaFuncSetAttribute(kEntry, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     }
     return Message(error);
   }

@@ -11,13 +11,15 @@
 
 namespace mhc::cuda {
 
-template <int kBlocks, int kWarps, int kRows>
+// It lives in shared memory. Every block needs the first kPreRows of the kRows products, and the
+// kGroups sums of squares. With one buffer for the warps' sums, a round takes a second barrier.
+template <int kBlocks, int kWarps, int kRows, int kPreRows, int kGroups, int kSumBuffers>
 class Exchange {
  public:
   static_assert(kBlocks >= kTileTokens, "every token of a tile needs an owner");
   // A warp's sums: the rows' products, the streams' squares, and the hidden state's squares.
-  static constexpr int kHiddenSquares = kRows + 1;
-  using Sums = float[kWarps][kRows + 2][kTileTokens];
+  static constexpr int kHiddenSquares = kRows + kGroups;
+  using Sums = float[kWarps][kHiddenSquares + 1][kTileTokens];
 
   static MHC_DEVICE int rank() { return blockIdx.x % kBlocks; }
 
@@ -27,10 +29,11 @@ class Exchange {
   }
 
   // Where warps leave their sums for a round.
-  MHC_DEVICE Sums& sums(unsigned round) { return sums_[round % 2]; }
+  MHC_DEVICE Sums& sums(unsigned round) { return sums_[round % kSumBuffers]; }
 
   // Called by the whole block. Owners are sent the first `rows` products.
   MHC_DEVICE void Send(unsigned round, int rows) {
+    // Wait for every warp's sums.
     hw::SyncBlock();
     hw::Mailbox& mailbox = mailboxes_[round % 2];
     Inbox& inbox = inboxes_[round % 2];
@@ -39,9 +42,12 @@ class Exchange {
       const int owned = rank() < kTileTokens ? rows : 0;
       mailbox.Expect(kBlocks * (kCommon * kTileTokens + owned) * sizeof(float));
     }
-    // The sums that every block needs fill 12 lanes, so a warp sends them to two blocks at once.
-    if (thread < 4 * kCommon) {
-      const int slot = thread / 4, sum = slot < kPreRows ? slot : kRows + slot - kPreRows;
+    // The sums that every block needs fill few lanes, so a warp sends them to two blocks at once.
+#pragma unroll
+    for (int pass = 0; pass < CeilDiv(4 * kCommon, kThreads); ++pass) {
+      if (thread + pass * kThreads >= 4 * kCommon) break;
+      const int slot = thread / 4 + pass * kThreads / 4;
+      const int sum = slot < kPreRows ? slot : kRows + slot - kPreRows;
       const int token = thread % 2 * 4;
       const auto& from = sums(round);
       Floats<4> total = reinterpret_cast<const Floats<4>&>(from[0][sum][token]);
@@ -62,14 +68,21 @@ class Exchange {
       const int row = i / kTileTokens, token = i % kTileTokens;
       mailbox.Send(token, &inbox.owned[rank()][row], SumOverWarps(sums(round), row, token));
     }
+    // Wait until the sums have been read, since the next round's take their place.
+    if constexpr (kSumBuffers == 1) hw::SyncBlock();
   }
 
+  // Waits for a round's sums from every block.
   MHC_DEVICE void Await(unsigned round) { mailboxes_[round % 2].Await(round / 2); }
 
-  // The totals, after Await. Those of squares are added up by a whole warp, for each lane's token.
-  MHC_DEVICE float Squares(unsigned round) const { return SharedTotal(round, kPreRows); }
-  MHC_DEVICE float HiddenSquares(unsigned round) const { return SharedTotal(round, kPreRows + 1); }
+  // The totals, after Await. These three are added up by a whole warp, for each lane's token.
+  MHC_DEVICE float Product(unsigned round, int row) const { return SharedTotal(round, row); }
+  MHC_DEVICE float Squares(unsigned round, int group = 0) const {
+    return SharedTotal(round, kPreRows + group);
+  }
+  MHC_DEVICE float HiddenSquares(unsigned round) const { return Squares(round, kGroups); }
 
+  // These two are added up by one thread.
   MHC_DEVICE float PreProduct(unsigned round, int row, int token) const {
     const Inbox& inbox = inboxes_[round % 2];
     return SumOf<kBlocks>([&](int i) { return inbox.common[i][row][token]; });
@@ -81,8 +94,7 @@ class Exchange {
 
  private:
   static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kPreRows = 4;
-  static constexpr int kCommon = kPreRows + 2;
+  static constexpr int kCommon = kPreRows + kGroups + 1;
 
   struct alignas(16) Inbox {
     float common[kBlocks][kCommon][kTileTokens];
@@ -96,7 +108,7 @@ class Exchange {
         SumOf<kBlocks / 4>([&](int i) { return inbox.common[4 * i + lane % 4][slot][lane / 4]; }));
   }
 
-  alignas(16) Sums sums_[2];
+  alignas(16) Sums sums_[kSumBuffers];
   Inbox inboxes_[2];
   hw::Mailbox mailboxes_[2];
 };

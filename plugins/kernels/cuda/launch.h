@@ -5,20 +5,14 @@
 
 namespace mhc::cuda {
 
+// In place of a schedule's number: let the library choose.
 constexpr int kAutoSchedule = -1;
 
-// What a device runs at once of one size's kernels. Zero: there is no such kernel, or it cannot
-// run.
-struct Capacity {
-  int processors;
-  int split_blocks;
-  int clusters_of_16;
-  int clusters_of_8;
-};
-
+// Every op of one size.
 struct Kernel {
   Size size;
   // Schedules are numbered from 0, and the numbers are stable: engines store them as tactics.
+  // Only a library for the C interface counts the candidates of `--tune` too, after the others.
   int schedule_count;
   const char* (*schedule_name)(int schedule);
   // Whether the schedule runs this variant, for every token count, on the current device.
@@ -28,9 +22,8 @@ struct Kernel {
   // Enqueues on `stream` (a cudaStream_t), with no allocation or synchronisation.
   // Returns null, or a static message that says why nothing was launched.
   const char* (*launch)(const Call& call, int schedule, void* workspace, void* stream);
-  // For tuning: the schedule that kAutoSchedule stands for on the current device, given aligned
-  // tensors, and what it was chosen from. It is kAutoSchedule if the device runs none.
-  int (*choice)(const Variant& variant, int64_t tokens, Capacity* capacity);
+  // Null, or a static message that says why the current device cannot run these kernels.
+  const char* (*problem)();
 };
 
 // Defined by the generated source: one entry for each size in the library.

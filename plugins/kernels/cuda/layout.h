@@ -44,14 +44,31 @@ MHC_SHARED uint64_t Offset(Token token, uint32_t width, uint32_t column = 0) {
   return uint64_t{token} * width + column;
 }
 
-// A `Size`, as a type.
-template <int M, int H, DType D>
+// Describes the hand-written gates as a generated program describes itself; see
+// kernels/gates/program.h. An op may have fewer rows of `fn` than kMostRows.
+template <int M, int kMostRows = 2 * M + M * M>
+struct NamedGates {
+  static constexpr int kRows = kMostRows;
+  static constexpr int kValues = kRows;
+  static constexpr int kGroups = 1;
+  static constexpr bool kCentred = false;
+  static constexpr int kPreRows = M;
+  static constexpr int kGateRows = Min(2 * M, kRows);
+  static constexpr int kFirstCombRow = kGateRows;
+};
+
+// What a kernel is compiled for: a `Size`, and the gates, which are hand-written or a program.
+template <int M, int H, DType D, class G = NamedGates<M>>
 struct Dims {
   using Element = std::conditional_t<D == DType::kFp32, float, uint16_t>;
+  using Gates = G;
+  static constexpr bool kGenerated = !std::is_same_v<G, NamedGates<M, G::kRows>>;
   static constexpr int kM = M;
   static constexpr int kH = H;
   static constexpr DType kDType = D;
-  static constexpr int kRows = 2 * M + M * M;
+  static constexpr int kRows = G::kRows;
+  // A token has one sum of squares, or one for each stream.
+  static constexpr int kGroups = G::kGroups;
   static constexpr int kVector = kVectorBytes / sizeof(Element);
   // Above 8 streams, a vector of each and their mixing weights overflow a thread's registers.
   static constexpr bool kVectorises = H % kVector == 0 && M <= 8;
@@ -59,21 +76,34 @@ struct Dims {
 };
 
 // How many rows of `fn` the op has.
-MHC_SHARED int RowCount(const Variant& variant, int m) {
+template <class D>
+MHC_SHARED int RowCount(const Variant& variant) {
+  constexpr int m = D::kM;
+  if (D::kGenerated) return D::kRows;
   if (variant.stage == Stage::kPre) return 2 * m + (variant.has_comb ? m * m : 0);
   return variant.stage == Stage::kHead && variant.gate == Gate::kOwn ? m : 0;
 }
 
+// Whether the op computes a new C.
 MHC_SHARED bool HasSinkhorn(const Variant& variant) {
   return variant.stage == Stage::kPre && variant.has_comb;
 }
 
-// The workspace of the two-launch schedules: [T, slices, rows + 1], for the products with each row
-// of `fn`, and then the sum of squares.
+// The workspace of the two-launch schedules: [T, slices, rows + groups], for the products with each
+// row of `fn`, and then the sums of squares.
 template <class D>
 MHC_SHARED uint64_t PartialsOffset(Token token, int slice, int rows) {
-  return Offset(token, D::kSlices * (rows + 1), slice * (rows + 1));
+  return Offset(token, D::kSlices * (rows + D::kGroups), slice * (rows + D::kGroups));
 }
+
+// What a kernel asks of its launch, unless it says otherwise.
+struct PlainKernel {
+  static constexpr int kClusterBlocks = 1;
+  // How many blocks must fit on a processor, which limits their registers. 0 leaves that to nvcc.
+  static constexpr int kResidentBlocks = 0;
+  // Whether blocks wait for each other across the grid, so that all must run at once.
+  static constexpr bool kCooperative = false;
+};
 
 // Consecutive rows of `fn`.
 struct Rows {

@@ -5,11 +5,11 @@
 
 namespace mhc::cuda {
 
+// The only launch of an op that has neither a PRE nor a head.
 template <class D, int N>
-struct PostKernel {
+struct PostKernel : PlainKernel {
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerToken = CeilDiv(D::kH, kThreads* N);
-  static constexpr int kClusterBlocks = 1;
   struct Shared {};
 
   static MHC_DEVICE void Main(const Call& call) {

@@ -11,6 +11,7 @@
 
 namespace mhc::cuda {
 
+// The columns that a warp takes at once.
 template <class D>
 constexpr int kWarpColumns = 4 * D::kVector;
 
@@ -23,7 +24,7 @@ MHC_DEVICE void TakeBf16(float (&values)[4], uint32_t (&pairs)[2]) {
 }
 
 // A warp's sums of squares, one for each token of the tile.
-template <class D>
+template <class D, bool kCentred = false>
 class SquareSums {
  public:
   MHC_DEVICE void Add(const Pack<D, D::kVector>& pack) {
@@ -37,37 +38,97 @@ class SquareSums {
     }
   }
 
+  // The same, with `pivot` taken off each value. Only for kCentred.
+  MHC_DEVICE void Add(const Pack<D, D::kVector>& pack, float pivot) {
+#pragma unroll
+    for (int i = 0; i < D::kVector; ++i) sum_ = fmaf(pack[i] - pivot, pack[i] - pivot, sum_);
+  }
+
+  // The sum for this lane's token, if `holds_total`. The whole warp calls this.
+  MHC_DEVICE float Total() const {
+    return !kOnTensorCores               ? SumOverLanes<4>(sum_)
+           : threadIdx.x % kWarp / 4 % 2 ? gram_[0][1] + gram_[1][3]
+                                         : gram_[0][0] + gram_[1][2];
+  }
+  static MHC_DEVICE bool holds_total() { return threadIdx.x % 4 == threadIdx.x % kWarp / 4 / 2; }
+
   MHC_DEVICE void Store(float (&sums)[kTileTokens]) const {
-    const unsigned g = threadIdx.x % kWarp / 4, q = threadIdx.x % 4;
-    const float sum = !kOnTensorCores ? SumOverLanes<4>(sum_)
-                      : g % 2         ? gram_[0][1] + gram_[1][3]
-                                      : gram_[0][0] + gram_[1][2];
-    if (q == g / 2) sums[g] = sum;
+    const float sum = Total();
+    if (holds_total()) sums[threadIdx.x % kWarp / 4] = sum;
   }
 
  private:
   // The tile times itself has the sums on its diagonal, for a quarter of the instructions. Two
   // neighbouring registers are an A operand as they stand: even words give the upper half of one
   // product, and odd words the lower half of another.
-  static constexpr bool kOnTensorCores = D::kDType == DType::kBf16;
+  static constexpr bool kOnTensorCores = D::kDType == DType::kBf16 && !kCentred;
   float gram_[2][4] = {};
   float sum_ = 0;
 };
 
+// One lane's share of the A operand: four columns of a row of `fn`.
+struct alignas(16) Fragment {
+  uint32_t words[4];
+
+  // Turns four weights in fp32 into their high and low bf16 parts.
+  MHC_DEVICE Fragment Split() const {
+    float values[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) values[k] = __uint_as_float(words[k]);
+    uint32_t high[2], low[2];
+    TakeBf16(values, high);
+    TakeBf16(values, low);
+    return {{high[0], low[0], high[1], low[1]}};
+  }
+};
+
+// One lane's share of the B operand: four columns of a stream, as the bf16 parts that hold them.
+template <class D>
+class StreamParts {
+ public:
+  // `pivot` is subtracted only for gates with a LayerNorm.
+  MHC_DEVICE StreamParts(const Pack<D, D::kVector>& pack, int fragment, float pivot = 0) {
+    if constexpr (kParts == 1) {
+      parts_[0][0] = pack.words[2 * fragment];
+      parts_[0][1] = pack.words[2 * fragment + 1];
+    } else {
+      float values[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        values[k] = kCentred ? pack[4 * fragment + k] - pivot : pack[4 * fragment + k];
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) TakeBf16(values, parts_[part]);
+    }
+  }
+
+  // Adds the products with `weights` to a tile's sums.
+  MHC_DEVICE void Multiply(const Fragment& weights, float (&sums)[4]) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) hw::Mma(sums, weights.words, parts_[part]);
+  }
+
+ private:
+  static constexpr bool kCentred = D::Gates::kCentred;
+  // As many as hold an element exactly. A difference from the pivot keeps 16 bits, as `fn` does.
+  static constexpr int kParts = D::kDType == DType::kFp32               ? 3
+                                : D::kDType == DType::kFp16 || kCentred ? 2
+                                                                        : 1;
+  uint32_t parts_[kParts][2];
+};
+
+// A block's walk over one of kSlices slices of the columns.
 template <class D, int kWarps, int kRowTiles, int kSlices>
 class Projector {
  public:
   using Tile = Streams<D, D::kVector>;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kColumns = kWarps * kWarpColumns<D>;
-  // Sums are indexed by the block's rows, and then by this.
+  // Sums are indexed by the block's rows. The sums of squares follow, from this index on.
   static constexpr int kSquares = kRowTiles * kTileRows;
   // An MMA takes four columns from each lane.
   static constexpr int kFragments = D::kVector / 4;
 
-  struct alignas(16) Fragment {
-    uint32_t words[4];
-  };
   struct Weights {
     Fragment at[kWarps][kRowTiles][D::kM][kFragments][kWarp];
   };
@@ -126,13 +187,7 @@ class Projector {
       }
 #pragma unroll
       for (int i = 0; i < D::kM * kFragments; ++i) {
-        float values[4];
-#pragma unroll
-        for (int k = 0; k < 4; ++k) values[k] = __uint_as_float(raw[i].words[k]);
-        uint32_t high[2], low[2];
-        TakeBf16(values, high);
-        TakeBf16(values, low);
-        Place(tile, i / kFragments, i % kFragments, lane()) = {{high[0], low[0], high[1], low[1]}};
+        Place(tile, i / kFragments, i % kFragments, lane()) = raw[i].Split();
       }
     }
   }
@@ -141,16 +196,19 @@ class Projector {
   // leaves this warp's sums in `sums`. Tiles are taken in order, and the next is loaded meanwhile.
   MHC_DEVICE Tile Step(int tile, void* residual_out, WarpSums* sums) {
     Tile streams = inputs_.Mixed(call_);
+    float pivots[D::kM] = {};
+    if constexpr (kCentred) inputs_.Pivots(call_, pivots);
     if (tile + 1 < run_.tiles()) inputs_.Load(call_, token(tile + 1), column());
     if (residual_out && writes(tile)) streams.Store(residual_out, token(tile), column());
     if (!has_column()) streams = {};
-    Project(streams, sums);
+#pragma unroll
+    for (int i = 0; i < D::kM; ++i) pivots[i] = has_column() ? pivots[i] : 0;
+    Project(streams, pivots, sums);
     return streams;
   }
 
  private:
-  // How many bf16 parts hold a stream's element exactly.
-  static constexpr int kParts = D::kDType == DType::kBf16 ? 1 : D::kDType == DType::kFp16 ? 2 : 3;
+  static constexpr bool kCentred = D::Gates::kCentred;
 
   MHC_DEVICE int index(int tile) const { return tile * kTileTokens + token_in_tile(); }
   MHC_DEVICE bool has_column() const { return kSlices * kColumns == D::kH || column_ < D::kH; }
@@ -161,48 +219,39 @@ class Projector {
     return weights_.at[warp()][tile][stream][fragment][owner ^ (4 * fragment)];
   }
 
-  static MHC_DEVICE void Split(const Pack<D, D::kVector>& pack, int fragment,
-                               uint32_t (&parts)[kParts][2]) {
-    if constexpr (kParts == 1) {
-      parts[0][0] = pack.words[2 * fragment];
-      parts[0][1] = pack.words[2 * fragment + 1];
-    } else {
-      float values[4];
+  MHC_DEVICE void Project(const Tile& streams, const float (&pivots)[D::kM], WarpSums* sums) const {
+    SquareSums<D, kCentred> squares[D::kGroups];
 #pragma unroll
-      for (int k = 0; k < 4; ++k) values[k] = pack[4 * fragment + k];
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) TakeBf16(values, parts[part]);
+    for (int i = 0; i < D::kM; ++i) {
+      if constexpr (kCentred) {
+        squares[i % D::kGroups].Add(streams.at[i], pivots[i]);
+      } else {
+        squares[i % D::kGroups].Add(streams.at[i]);
+      }
     }
-  }
-
-  MHC_DEVICE void Project(const Tile& streams, WarpSums* sums) const {
-    SquareSums<D> squares;
-#pragma unroll
-    for (int i = 0; i < D::kM; ++i) squares.Add(streams.at[i]);
     // A head has one tile of rows, and jumps over the others.
     if (kRowTiles > 1 && HasRows(1)) {
-      Multiply<kRowTiles>(streams, sums);
+      Multiply<kRowTiles>(streams, pivots, sums);
     } else {
-      Multiply<1>(streams, sums);
+      Multiply<1>(streams, pivots, sums);
     }
-    squares.Store(sums[kSquares]);
+#pragma unroll
+    for (int i = 0; i < D::kGroups; ++i) squares[i].Store(sums[kSquares + i]);
   }
 
   template <int kTiles>
-  MHC_DEVICE void Multiply(const Tile& streams, WarpSums* sums) const {
+  MHC_DEVICE void Multiply(const Tile& streams, const float (&pivots)[D::kM],
+                           WarpSums* sums) const {
     float products[kTiles][4] = {};
 #pragma unroll
     for (int i = 0; i < D::kM * kFragments; ++i) {
-      uint32_t parts[kParts][2];
-      Split(streams.at[i / kFragments], i % kFragments, parts);
+      const int stream = i / kFragments, fragment = i % kFragments;
+      const StreamParts<D> parts(streams.at[stream], fragment, pivots[stream]);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         if (tile > 1 && !HasRows(tile)) continue;
-        const Fragment weights = Place(tile, i / kFragments, i % kFragments, lane());
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          hw::Mma(products[tile], weights.words, parts[part]);
-        }
+        const Fragment weights = Place(tile, stream, fragment, lane());
+        parts.Multiply(weights, products[tile]);
       }
     }
     // In the results, lane 4 * g + q has row g, for tokens 2q and 2q + 1.

@@ -1,11 +1,19 @@
-// Which schedule runs a call, and on how large a grid. All tuning is here.
+// Which of the standard schedules runs a call, and on how large a grid.
 // The thresholds are where the times of tools/gpu-check cross on an H100.
 #pragma once
 
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/layout.h"
 
 namespace mhc::cuda {
+
+// What a device runs at once of one size's kernels. Zero: there is no such kernel, or it cannot
+// run.
+struct Capacity {
+  int processors;
+  int split_blocks;
+  int clusters_of_16;
+  int clusters_of_8;
+};
 
 // Engines store these numbers, so add new ones at the end.
 enum Schedule {
@@ -24,8 +32,10 @@ constexpr const char* kScheduleNames[kScheduleCount] = {"scalar", "split", "deco
 // weights load.
 constexpr int kPrefetchTiles = 2;
 
-constexpr bool CanRun(Schedule schedule, const Variant& variant, int m, const Capacity& capacity) {
-  const bool projects = RowCount(variant, m) > 0;
+// Whether the device runs the op on this schedule.
+template <class D>
+constexpr bool CanRun(Schedule schedule, const Variant& variant, const Capacity& capacity) {
+  const bool projects = RowCount<D>(variant) > 0;
   switch (schedule) {
     case kScalar:
       return true;
@@ -42,9 +52,11 @@ constexpr bool CanRun(Schedule schedule, const Variant& variant, int m, const Ca
   }
 }
 
-constexpr Schedule Choose(const Variant& variant, int m, int64_t tokens, bool aligned,
+// The schedule for a call that neither forces one nor has been tuned.
+template <class D>
+constexpr Schedule Choose(const Variant& variant, int64_t tokens, bool aligned,
                           const Capacity& capacity) {
-  const auto can_run = [&](Schedule schedule) { return CanRun(schedule, variant, m, capacity); };
+  const auto can_run = [&](Schedule schedule) { return CanRun<D>(schedule, variant, capacity); };
   if (!aligned || !can_run(kSplit)) return kScalar;
   const int64_t tiles = CeilDiv(tokens, kTileTokens);
   if (can_run(kDecode) && tiles <= 2 * capacity.clusters_of_16) return kDecode;
@@ -58,7 +70,8 @@ constexpr Schedule Choose(const Variant& variant, int m, int64_t tokens, bool al
   return kSplit;
 }
 
-// As many runs as the device takes at once, so that each cluster loads its weights once.
+// Deals the tokens out to clusters: as many runs as the device takes at once, so that each cluster
+// loads its weights once.
 constexpr Runs ClusterRuns(int64_t tokens, int clusters) {
   return Runs::Of(tokens, Min<int64_t>(CeilDiv(tokens, kTileTokens), Max(clusters, 1)));
 }

@@ -3,9 +3,11 @@
 
 #include "kernels/cuda/hardware.cuh"
 #include "kernels/cuda/layout.h"
+#include "kernels/gates/program.h"
 
 namespace mhc::cuda {
 
+// The low (0) or high (1) half of a word, widened.
 MHC_DEVICE float FromBf16Pair(uint32_t pair, int half) {
   return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
 }
@@ -27,6 +29,15 @@ MHC_DEVICE float SumOf(const Term& term) {
     constexpr int kHalf = kCount / 2;
     return SumOf<kHalf, kFirst>(term) + SumOf<kCount - kHalf, kFirst + kHalf>(term);
   }
+}
+
+// Brings one of kParts equal parts of `count` values into L2.
+template <int kParts, class T>
+MHC_DEVICE void PrefetchShare(const T* values, uint32_t count, uint32_t part) {
+  const uint32_t units = count * sizeof(T) / kVectorBytes, share = CeilDiv(units, kParts);
+  if (part * share >= units) return;
+  hw::Prefetch(reinterpret_cast<const char*>(values) + part * share * kVectorBytes,
+               Min(share, units - part * share) * kVectorBytes);
 }
 
 // N values of fp32, moved in one access. N is 1, 2 or 4.
@@ -123,6 +134,25 @@ struct Streams {
     for (int i = 0; i < D::kM; ++i) at[i].Store(first, i * D::kH);
   }
 
+  // POST: the streams mixed by C, plus the sublayer's output `x`, rounded to their dtype.
+  MHC_DEVICE Streams Mixed(const Pack<D, N>& x, const float (&post)[D::kM],
+                           const float (&comb)[D::kM * D::kM]) const {
+    Streams mixed;
+#pragma unroll
+    for (int j = 0; j < D::kM; ++j) {
+      float sums[N];
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        sums[n] = post[j] * x[n];
+#pragma unroll
+        for (int i = 0; i < D::kM; ++i) sums[n] = fmaf(comb[i * D::kM + j], at[i][n], sums[n]);
+      }
+      mixed.at[j] = Pack<D, N>::Round(sums);
+    }
+    return mixed;
+  }
+
+  // The weighted sum of the streams.
   MHC_DEVICE Pack<D, N> Collapse(const float (&weights)[D::kM]) const {
     float sums[N] = {};
 #pragma unroll
@@ -151,6 +181,7 @@ class Inputs {
                         Offset(token, (kM - 1) * stride + D::kH, column);
 #pragma unroll
     for (int i = 0; i < kM; ++i) residual_.at[i] = Pack<D, N>::Load(first, Offset(i, stride));
+    if constexpr (D::Gates::kCentred) LoadPivotColumn(call, token, first - column, stride);
     if (!kMayPost || !call.variant.has_post) return;
     x_ = Pack<D, N>::Load(call.x, Offset(token, D::kH, column));
     LoadFloats<kUnit>(call.post + Offset(token, kM), post_);
@@ -159,33 +190,48 @@ class Inputs {
 
   // The streams after the op's POST, if it has one, rounded to their dtype.
   MHC_DEVICE Streams<D, N> Mixed(const Call& call) const {
-    return kMayPost && call.variant.has_post ? Post() : residual_;
+    return kMayPost && call.variant.has_post ? Post(residual_, x_) : residual_;
+  }
+
+  // For gates with a LayerNorm: what is subtracted from each stream before it is projected, so
+  // that its variance does not cancel. The whole warp calls this, with a token for each four lanes.
+  MHC_DEVICE void Pivots(const Call& call, float (&pivots)[D::kM]) const {
+    const Streams<D, 1> mixed = call.variant.has_post ? Post(edge_, edge_x_) : edge_;
+#pragma unroll
+    for (int i = 0; i < D::kGroups; ++i) {
+      const float value = mixed.at[i][0];
+      pivots[i] = gates::Pivot(hw::Shuffle<4>(value, 0), hw::Shuffle<4>(value, 1),
+                               hw::Shuffle<4>(value, 2));
+    }
+#pragma unroll
+    for (int i = D::kGroups; i < kM; ++i) pivots[i] = pivots[0];
   }
 
  private:
   static constexpr int kM = D::kM;
   static constexpr int kUnit = N == 1 || kM % 2 ? 1 : kM % 4 ? 2 : 4;
 
-  MHC_DEVICE Streams<D, N> Post() const {
-    Streams<D, N> mixed;
+  template <int K>
+  MHC_DEVICE Streams<D, K> Post(const Streams<D, K>& residual, const Pack<D, K>& x) const {
+    return residual.Mixed(x, post_, comb_);
+  }
+
+  // Each of a token's four lanes reads one of its first columns.
+  MHC_DEVICE void LoadPivotColumn(const Call& call, Token token, const void* residual,
+                                  uint32_t stride) {
+    const uint32_t column = Min<uint32_t>(threadIdx.x % 4, D::kH - 1);
 #pragma unroll
-    for (int j = 0; j < kM; ++j) {
-      float sums[N];
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        sums[n] = post_[j] * x_[n];
-#pragma unroll
-        for (int i = 0; i < kM; ++i) sums[n] = fmaf(comb_[i * kM + j], residual_.at[i][n], sums[n]);
-      }
-      mixed.at[j] = Pack<D, N>::Round(sums);
-    }
-    return mixed;
+    for (int i = 0; i < kM; ++i)
+      edge_.at[i] = Pack<D, 1>::Load(residual, Offset(i, stride, column));
+    if (call.variant.has_post) edge_x_ = Pack<D, 1>::Load(call.x, Offset(token, D::kH, column));
   }
 
   Streams<D, N> residual_;
   Pack<D, N> x_;
   float post_[kM];
   float comb_[kM * kM];
+  Streams<D, 1> edge_;
+  Pack<D, 1> edge_x_;
 };
 
 }  // namespace mhc::cuda

@@ -18,15 +18,17 @@ SANITIZERS = (
     "-fno-sanitize-recover=all",
 )
 _INTERFACE_HEADERS = ("/launch.h", "/call.h", "/op.h", "/mhc.h")
+_KERNEL_HEADERS = ("plugins/kernels/cuda/", "plugins/kernels/gates/", "generated/gate_programs.h")
 _FLAGS = ("-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Iemulator", *project.FLAGS)
 
 
-def kernel_objects(sizes, sanitize=True, mutate=None):
+def kernel_objects(sizes, sanitize=True, mutate=None, **contents):
     """Objects that define `mhc::cuda::kKernels`. If sanitised, link them with SANITIZERS.
 
     `mutate` takes the project's files, and returns those that it has put faults into.
+    `contents` are further arguments of `project.sources`.
     """
-    files = _files(sizes)
+    files = _files(sizes, contents)
     if mutate:
         files |= mutate(files)
     checks = SANITIZERS if sanitize else ()
@@ -37,32 +39,33 @@ def kernel_objects(sizes, sanitize=True, mutate=None):
     ]
 
 
-def program(sizes, mutate=None):
+def program(sizes, mutate=None, **contents):
     """replay.cc, with the sanitizers."""
-    objects = kernel_objects(sizes, mutate=mutate) + _interface(sizes, "emulator/replay.cc")
+    objects = kernel_objects(sizes, mutate=mutate, **contents)
+    objects += _interface(sizes, contents, "emulator/replay.cc")
     return _built("replay", [*SANITIZERS, *map(str, objects)], {})
 
 
-def library(sizes):
+def library(sizes, **contents):
     """A library for `NativeLibrary`, whose CUDA device takes host memory."""
-    objects = kernel_objects(sizes, sanitize=False) + _interface(sizes)
+    objects = kernel_objects(sizes, sanitize=False, **contents) + _interface(sizes, contents)
     return _built("libmhc_emulated.so", ["-shared", "-Wl,-Bsymbolic", *map(str, objects)], {})
 
 
-def _interface(sizes, *more):
-    files = _files(sizes)
+def _interface(sizes, contents, *more):
+    files = _files(sizes, contents)
     return [_object(files, source) for source in (*project.INTERFACE, *more)]
 
 
-def _files(sizes):
+def _files(sizes, contents):
     own = [path for path in HERE.rglob("*") if path.suffix in (".h", ".cc", ".cuh")]
     files = {f"emulator/{path.relative_to(HERE)}": path.read_bytes() for path in sorted(own)}
-    return files | project.sources(sizes)
+    return files | project.sources(sizes, **contents)
 
 
 def _object(files, source, *flags):
     # Only the kernels read the kernels' headers, so the other objects serve every size and fault.
-    folders = ("emulator/", "plugins/kernels/cuda/") if source == project.KERNELS else "emulator/"
+    folders = ("emulator/", *_KERNEL_HEADERS) if source == project.KERNELS else "emulator/"
     headers = [name for name in files if name.startswith(folders) and not name.endswith(".cc")]
     headers += [name for name in files if name.endswith(_INTERFACE_HEADERS)]
     inputs = {name: files[name] for name in (source, *headers)}

@@ -43,8 +43,8 @@ class CrashError(Exception):
 class Emulator:
     """Its process is started on first use, and again after a crash."""
 
-    def __init__(self, size, mutate=None):
-        self._program = build.program((size,), mutate)
+    def __init__(self, size, mutate=None, **contents):
+        self._program = build.program((size,), mutate, **contents)
         self._process = None
         atexit.register(self._stop)
 

@@ -9,6 +9,7 @@
 
 #include "machine.h"
 
+#define CUDART_VERSION 13000
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -28,16 +29,23 @@ using cudaStream_t = struct CUstream_st*;
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
+  cudaErrorInsufficientDriver,
   cudaErrorInvalidDeviceFunction,
   cudaErrorNoKernelImageForDevice
 };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor
+};
 enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize,
-  cudaFuncAttributeNonPortableClusterSizeAllowed
+  cudaFuncAttributeNonPortableClusterSizeAllowed,
+  cudaFuncAttributePreferredSharedMemoryCarveout
 };
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeClusterDimension,
+  cudaLaunchAttributeCooperative,
   cudaLaunchAttributeProgrammaticStreamSerialization
 };
 
@@ -49,6 +57,7 @@ union cudaLaunchAttributeValue {
   struct {
     unsigned x, y, z;
   } clusterDim;
+  int cooperative;
   int programmaticStreamSerializationAllowed;
 };
 
@@ -104,13 +113,16 @@ inline const char* cudaGetErrorString(cudaError_t) { return "the emulated device
 inline cudaError_t cudaGetDevice(int* ordinal) {
   static std::map<std::vector<int>, int> devices;
   const emulator::Settings& s = emulator::settings;
+  if (s.architecture == 0) return cudaErrorInsufficientDriver;
   const std::vector key{s.architecture, s.processors, s.shared_bytes, s.largest_cluster};
   *ordinal = devices.emplace(key, devices.size()).first->second;
   return cudaSuccess;
 }
 
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = emulator::settings.processors;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const emulator::Settings& s = emulator::settings;
+  const int values[] = {s.processors, s.architecture / 10, s.architecture % 10};
+  *value = values[attribute];
   return cudaSuccess;
 }
 
@@ -122,6 +134,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Function) {
 
 template <class Function>
 cudaError_t cudaFuncSetAttribute(Function function, cudaFuncAttribute attribute, int value) {
+  if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
   if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) {
     emulator::PermissionsOf(function).cluster_blocks = value ? 16 : 8;
   } else if (value <= emulator::settings.shared_bytes) {

@@ -14,7 +14,7 @@ namespace emulator {
 
 // Read at each call, so a test may change them between launches.
 struct Settings {
-  int architecture = 90;  // 80: no clusters
+  int architecture = 90;  // 80: no clusters. 0: no driver.
   int processors = 32;
   int shared_bytes = 227 * 1024;  // the most that a block may have
   int largest_cluster = 16;

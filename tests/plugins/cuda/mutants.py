@@ -28,6 +28,8 @@ def _dropped_waits():
     """One for every barrier and wait that the kernels hold."""
     for path in sorted((PLUGINS / _FOLDER).glob("*.cuh")):
         for index, wait in enumerate(_WAIT.finditer(path.read_text())):
+            if wait.string[: wait.start()].endswith("kSumBuffers == 1) "):
+                continue  # no standard schedule has it
             name = f"{path.stem} drops wait {index}, {wait[0]}"
             yield Mutant(name, path.name, wait.start(), wait[0], "void()")
 
@@ -44,7 +46,7 @@ _EXPRESSIONS = {
     "one round too few": ("gates.cuh", "round < end / 2", "end / 2", "end / 2 - 1"),
     "gates of one token too many": ("cluster.cuh", "token >= run_.tokens ||", "token", "token - 1"),
     "workspace one token short": ("kernel.cuh", "Max<int64_t>(tokens, 0)", "tokens", "tokens - 1"),
-    "C not transposed": ("streams.cuh", "comb_[i * kM + j]", "i * kM + j", "j * kM + i"),
+    "C not transposed": ("streams.cuh", "comb[i * D::kM + j]", "i * D::kM + j", "j * D::kM + i"),
     "RMS over H": ("cluster.cuh", "kM * D::kH, call_.recipe.rms_eps", "kM * D::kH", "D::kH"),
     "one eps for another": (
         "cluster.cuh",

@@ -58,6 +58,7 @@ def test_a_tensor_aligned_only_to_its_element(slot):
         ("MhcHead", {"schedule": "decode"}, "choose another"),
         ("MhcPre", {"schedule": "split", "misaligned": [Slot.FN]}, "aligned to 16 bytes"),
         ("MhcPre", {"device": Device(architecture=75)}, "not built for this GPU"),
+        ("MhcPre", {"device": Device(architecture=0)}, "older than the CUDA 13"),
         ("MhcHeadMean", {"skipped": 2**29}, "split the batch"),
     ],
 )
