@@ -30,6 +30,7 @@ from mhc_export.trace.infer import infer_inputs
 from mhc_export.trace.input_specs import InputSpec, parse_specs, reshaped
 from mhc_export.trace.loaded import Loaded
 from mhc_export.trace.programs import from_program
+from mhc_export.trace.state import StateWatch, write_to_copies
 from mhc_export.trace.tracing import Traced, trace_loaded
 
 Model = Path | str | nn.Module | ExportedProgram
@@ -39,7 +40,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".pt2", ".bin", ".ckpt", ".safetensors", ".json", ".onnx", ".pkl")
 
 
-def load(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> Loaded:
+def load(
+    model: Model,
+    inputs: Any = None,
+    options: LoadOptions = _DEFAULTS,
+    watch: StateWatch | None = None,
+) -> Loaded:
     """A model and its inputs, ready to run. An in-memory model is never changed."""
     specs = parse_specs(options.input_specs)
     code = sources.user_code(options)
@@ -49,17 +55,31 @@ def load(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> 
             user_path(options.sample_inputs), code, options.trust_pickle
         )
     with _reporting(model):
-        loaded = _load(model, inputs, specs, code, options)
+        loaded = _load(model, inputs, specs, code, options, watch or StateWatch())
     if from_file and loaded.example_origin == "user":
         return replace(loaded, example_origin="file")
     return loaded
 
 
-def trace(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> Traced:
-    """A model, its inputs and its graph."""
-    loaded = load(model, inputs, options)
+def trace(
+    model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS, *, for_export: bool = True
+) -> Traced:
+    """A model, its inputs and its graph, which can be run without changing the model.
+
+    If it is `for_export`, a model that keeps state or is random is refused.
+    """
+    watch = StateWatch()
+    loaded = load(model, inputs, options, watch)
     with _reporting(model):
-        return loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
+        try:
+            traced = loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
+        except InputError:
+            watch.judge_changes()
+            raise
+        if for_export:
+            watch.judge(traced)
+        write_to_copies(traced.program)
+        return traced
 
 
 @contextmanager
@@ -77,18 +97,23 @@ def _reporting(model: Model) -> Iterator[None]:
 
 
 def _load(
-    model: Any, inputs: Any, specs: Sequence[InputSpec], code: UserCode, options: LoadOptions
+    model: Any,
+    inputs: Any,
+    specs: Sequence[InputSpec],
+    code: UserCode,
+    options: LoadOptions,
+    watch: StateWatch,
 ) -> Loaded:
     saved = None
     if isinstance(model, str | os.PathLike):
         source = _located(model)
         if not isinstance(source, Path) or _left_to_transformers(source, options):
-            return _from_transformers(source, inputs, specs, options)
+            return watch.watched(_from_transformers(source, inputs, specs, options))
         with step(f"Reading {source.name}"):
             model, saved = sources.open_file(source, code, options)
         if isinstance(model, dict):
             if _has_config(source):
-                return _from_transformers(source, inputs, specs, options)
+                return watch.watched(_from_transformers(source, inputs, specs, options))
             raise InputError(
                 "is a state dict: weights without the model's code. "
                 f"{sources.suggest_factory(code, 'Add')} "
@@ -97,7 +122,7 @@ def _load(
     if isinstance(model, nn.Module):
         model = _ready(model)
         if _is_from_transformers(model):
-            return _from_transformers(model, inputs, specs, options)
+            return watch.watched(_from_transformers(model, inputs, specs, options))
     elif not isinstance(model, ExportedProgram):
         raise InputError("is not a path, a hub id, an nn.Module or an ExportedProgram.")
     if flags := options.transformers_flags():
@@ -106,7 +131,7 @@ def _load(
     def call(model: nn.Module | ExportedProgram) -> Loaded:
         if isinstance(model, ExportedProgram):
             return from_program(model, inputs, specs)
-        return _from_module(model, inputs, specs, saved, code)
+        return watch.watched(_from_module(model, inputs, specs, saved, code))
 
     if options.dtype is None:
         return call(model)

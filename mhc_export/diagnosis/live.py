@@ -26,7 +26,7 @@ def live_signals(model: nn.Module, inputs: Any) -> tuple[SiteSignals, ...]:
     call, signals = bind(model, inputs), Signals()
     call.arguments = map_tensors(lambda _, tensor: tensor.clone(), call.arguments)
     signals.mask = padding_mask({flat_name(k): v for k, v in tensors_in(call.arguments).items()})
-    with hooks.watching(model, signals), inference(model):
+    with hooks.watching(model, signals), inference(model, eager=True):
         model(*call.args, **call.kwargs)
     sites = signals.results()
     if not any(site.tokens for site in sites):

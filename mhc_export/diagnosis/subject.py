@@ -20,6 +20,7 @@ from mhc_export.options import LoadOptions
 from mhc_export.trace import shapes
 from mhc_export.trace.input_specs import InputSpec
 from mhc_export.trace.loaded import Loaded, named_sizes
+from mhc_export.trace.state import write_to_copies
 from mhc_export.trace.tracing import Traced, trace_loaded
 from mhc_export.trees import flat_name, output_names, tensors_in
 
@@ -109,6 +110,7 @@ class Subject:
                 raise InputError(f"was not exported for {sizes}. Give inputs of other sizes.")
         else:
             traced = trace_loaded(replace(self.loaded, example=batch))
+        write_to_copies(traced.program)
         captured, self.output_names = capture(traced.program), traced.output_names
         self.near_misses = [miss.module or miss.node for miss in captured.near_misses]
         self._graphs.append((traced, GraphRunner(captured)))

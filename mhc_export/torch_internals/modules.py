@@ -1,10 +1,16 @@
 """The tables inside an `nn.Module`, and the wrapper that `torch.compile` puts around one."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+# The attributes in which a module keeps its parameters, buffers and children.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -25,6 +31,13 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The names of the module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Handle a module's tensors unseen by any tracer or mode that watches its computation."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def compiled_wrappers() -> tuple[type, ...]:

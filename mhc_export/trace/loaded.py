@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.options import Range
+from mhc_export.trace.snapshot import BackingUp, Snapshot
 from mhc_export.trees import tensors_in
 
 Axes = tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis
@@ -19,6 +20,8 @@ Sampler = Callable[[Mapping[str, int], int], tuple[Tensor, ...]]
 
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
+    """A model, the names and axes of its flat inputs, and a way to make inputs of any size."""
+
     module: nn.Module  # owns the weights, under the names that the export keeps
     forward: Callable[..., Any]  # calls `module`, given one tensor for each input
     input_names: tuple[str, ...]
@@ -48,15 +51,25 @@ class Loaded:
         return self.sampler({**self.sizes, **sizes}, seed)
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of the model's own code, run eagerly even where it asks to be compiled."""
+        """The outputs of the model's own code. The model and the inputs stay as they were."""
+        with self.calling() as call:
+            return call(*tensors)
+
+    @contextmanager
+    def calling(self) -> Iterator[Callable[..., tuple[Tensor, ...]]]:
+        """A function that runs the model eagerly. What its calls change is undone at the end."""
+
+        def call(*tensors: Tensor) -> tuple[Tensor, ...]:
+            result = self.forward(*(tensor.clone() for tensor in tensors))
+            found = tensors_in(result).values()
+            return tuple(t.clone() if snapshot.holds(t) else t for t in found)
+
         with (
-            inference(self.module),
+            inference(self.module, eager=True) as snapshot,
             patch.object(torch, "cond", _branch),
             torch.compiler.set_stance("force_eager"),
         ):
-            # A model may write to its inputs.
-            result = self.forward(*(tensor.clone() for tensor in tensors))
-        return tuple(tensors_in(result).values())
+            yield call
 
 
 def _branch(condition: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
@@ -65,6 +78,7 @@ def _branch(condition: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any]
 
 
 def named_sizes(axes: Sequence[Axes], tensors: Sequence[Tensor]) -> dict[str, int]:
+    """The size that each named axis has in these tensors."""
     return {
         axis: size
         for names, tensor in zip(axes, tensors, strict=True)
@@ -74,21 +88,23 @@ def named_sizes(axes: Sequence[Axes], tensors: Sequence[Tensor]) -> dict[str, in
 
 
 def shape_at(axes: Axes, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """The shape of an input when its named axes have these sizes."""
     return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in axes)
 
 
 @contextmanager
-def inference(module: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each attribute is as it was, modes and caches too."""
-    tables: list[Any] = [vars(part) for part in module.modules()]
-    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
-    saved = [table.copy() for table in tables]
+def inference(module: nn.Module, eager: bool = False) -> Iterator[Snapshot]:
+    """Eval mode without gradients. Afterwards each attribute is as it was, modes and caches too.
+
+    Say `eager` if the block runs the model on real tensors, as opposed to tracing it.
+    """
+    snapshot = Snapshot(module)
+    if not eager:
+        snapshot.back_up_constants()
     try:
         for part in module.modules():
             part.training = False  # `eval` may be overridden to change weights, or to raise
-        with torch.no_grad():
-            yield
+        with torch.no_grad(), BackingUp(snapshot) if eager else nullcontext():
+            yield snapshot
     finally:
-        for table, content in zip(tables, saved, strict=True):
-            table.clear()
-            (table.extend if isinstance(table, list) else table.update)(content)
+        snapshot.restore()
