@@ -122,9 +122,6 @@ def indexed_shards(index: Path, keep: Keep) -> dict[str, list[str]]:
     return shards
 
 
-_indexed_shards = indexed_shards
-
-
 def _merged(path: Path, shards: dict[str, list[str]], read: Callable[[Path], Any]) -> StateDict:
     if missing := [shard for shard in shards if not (path.parent / shard).exists()]:
         raise InputError(
