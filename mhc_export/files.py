@@ -38,6 +38,7 @@ _SCRATCH_PREFIX = ".mhc-export-"
 class _Command(NamedTuple):
     inputs: set[Path]
     outputs: set[Path]
+    created: set[Path]  # outputs that did not exist before, so that nothing is lost with them
 
 
 _command: ContextVar[_Command | None] = ContextVar("command", default=None)
@@ -62,7 +63,7 @@ def keeping_inputs() -> Iterator[None]:
 
     A command that another one calls shares the inputs and outputs of its caller.
     """
-    token = _command.set(_command.get() or _Command(set(), set()))
+    token = _command.set(_command.get() or _Command(set(), set(), set()))
     try:
         yield
     finally:
@@ -76,7 +77,7 @@ def note_input(*paths: str | os.PathLike[str] | None) -> None:
     """
     if command := _command.get():
         for source in {Path(path) for path in paths if path} - command.inputs:
-            for target in command.outputs:
+            for target in command.outputs - command.created:
                 _refuse_clash(target, source)
             command.inputs.add(source)
 
@@ -123,7 +124,9 @@ def _refuse_clash(target: Path, source: Path) -> None:
 def staging_dir(target: Path) -> Iterator[Path]:
     """A scratch folder on `target`'s file system, from which results are renamed into place."""
     if command := _command.get():
-        for source in command.inputs:
+        if not os.path.lexists(target):
+            command.created.add(target)
+        for source in () if target in command.created else command.inputs:
             _refuse_clash(target, source)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

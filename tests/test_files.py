@@ -57,6 +57,15 @@ def test_a_write_that_was_not_announced_is_refused_too():
 
 
 @keeping_inputs()
+def test_a_command_may_read_and_replace_what_it_made_itself():
+    for text in ("first", "second"):
+        with atomic_file(output_file("own")) as draft:
+            draft.write_text(text)
+        note_input("own")
+    assert Path("own").read_text() == "second"
+
+
+@keeping_inputs()
 def test_a_models_folder_keeps_its_files_and_takes_new_ones():
     Path("model/more").mkdir(parents=True)
     for name in ("tokenizer.json", "more/weights.pth", "earlier.onnx"):
