@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mhc_export import ops, reference
 from mhc_export.codegen.build import library
+from mhc_export.codegen.libraries import plan_of
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.runtimes.native import AUTO_SCHEDULE, NativeLibrary
 from mhc_export.runtimes.torch_adapter import Table
@@ -114,10 +115,10 @@ def _table(namespace: str, op: Op) -> Table:
 
 
 def _plan(spec: Spec, device: torch.device) -> Plan:
-    archs = ()
+    archs: tuple[str, ...] = ()
     if device.type == "cuda":
         archs = ("sm_{}{}".format(*torch.cuda.get_device_capability(device)),)
-    return Plan(Target(device.type), (spec.size,), archs=archs, c_abi=True)
+    return plan_of([spec], Target(device.type), archs=archs, c_abi=True)
 
 
 @cache

@@ -3,6 +3,8 @@
 
 #include "kernels/cpu/functions.h"
 #include "kernels/cpu/routines.h"
+#include "kernels/gates/cpu_math.h"
+#include "kernels/gates/program.h"
 
 namespace mhc::cpu {
 namespace {
@@ -81,40 +83,102 @@ void Sinkhorn(const Variant& variant, const Recipe& recipe, Vec* c) {
   }
 }
 
+// The sums of a vector of tokens, and the places of their gates.
 template <int M>
-void Gates(const Call& call, int h, int64_t first, int count, const TileRow* sums, float* pre) {
-  const Recipe& recipe = call.recipe;
-  const int rows = RowsOf(call.variant, M);
-  for (int done = 0; done < count; done += kLanes) {
-    const int tokens = count - done < kLanes ? count - done : kLanes;
-    Vec inverse_rms{};
-    for (int t = 0; t < tokens; ++t) {
-      inverse_rms[t] = 1 / __builtin_sqrtf(sums[rows][done + t] / (M * h) + recipe.rms_eps);
-    }
-    const auto logit = [&](int row, int group) {
-      const Vec z = Read<Vec>(sums[row] + done) * inverse_rms;
-      return Fma(z, Splat(call.scale[group]), Splat(call.base[row]));
-    };
-    const auto scatter = [&](Vec values, float* out, int stride) {
-      for (int t = 0; t < tokens; ++t) out[(done + t) * stride] = values[t];
-    };
+class Lanes {
+ public:
+  Lanes(const Call& call, Tile tile, int done, Table sums, float* pre)
+      : call_(call),
+        first_(tile.first + done),
+        count_(Clamp(tile.count - done, 1, kLanes)),
+        sums_{sums.data + done, sums.stride},
+        pre_(pre + done * M) {}
 
-    for (int i = 0; i < M; ++i) {
-      const Vec gate = Sigmoid(logit(i, 0)) + recipe.pre_eps;
-      scatter(gate, pre + i, M);
-      if (call.pre_out) scatter(gate, call.pre_out + first * M + i, M);
-      if (!call.post_out) continue;
-      const Vec post = Sigmoid(logit(M + i, 1)) * recipe.post_mult + recipe.post_eps;
-      scatter(post, call.post_out + first * M + i, M);
+  int count() const { return count_; }
+  Vec Row(int row) const { return Read<Vec>(sums_.data + row * sums_.stride); }
+
+  void StorePre(const Vec* gates) const {
+    Scatter(gates, M, pre_);
+    if (call_.pre_out) Scatter(gates, M, call_.pre_out + first_ * M);
+  }
+  void StorePost(const Vec* gates) const { Scatter(gates, M, call_.post_out + first_ * M); }
+  void StoreComb(const Vec* c) const { Scatter(c, M * M, call_.comb_out + first_ * M * M); }
+
+ private:
+  void Scatter(const Vec* values, int each, float* out) const {
+    for (int t = 0; t < count_; ++t) {
+      for (int k = 0; k < each; ++k) *out++ = values[k][t];
     }
-    if (!call.comb_out) continue;
-    Vec c[M * M];
-    for (int k = 0; k < M * M; ++k) c[k] = logit(2 * M + k, 2);
-    Sinkhorn<M>(call.variant, recipe, c);
-    for (int k = 0; k < M * M; ++k) {
-      const Vec values = c[recipe.transpose_comb ? k % M * M + k / M : k];
-      scatter(values, call.comb_out + first * M * M + k, M * M);
+  }
+
+  const Call& call_;
+  const int64_t first_;
+  const int count_;
+  const Table sums_;
+  float* const pre_;
+};
+
+// The gates of the named ops.
+template <int M>
+void NamedGates(const Call& call, int h, const Lanes<M>& lanes) {
+  const Recipe& recipe = call.recipe;
+  const Vec squares = lanes.Row(call.comb_out ? M * (M + 2) : call.post_out ? 2 * M : M);
+  Vec inverse_rms{};
+  for (int t = 0; t < lanes.count(); ++t) {
+    inverse_rms[t] = 1 / __builtin_sqrtf(squares[t] / (M * h) + recipe.rms_eps);
+  }
+  const auto logit = [&](int row, int group) {
+    return Fma(lanes.Row(row) * inverse_rms, Splat(call.scale[group]), Splat(call.base[row]));
+  };
+
+  Vec out[M * M];
+  for (int i = 0; i < M; ++i) out[i] = Sigmoid(logit(i, 0)) + recipe.pre_eps;
+  lanes.StorePre(out);
+  if (!call.post_out) return;
+  for (int i = 0; i < M; ++i) {
+    out[i] = Sigmoid(logit(M + i, 1)) * recipe.post_mult + recipe.post_eps;
+  }
+  lanes.StorePost(out);
+  if (!call.comb_out) return;
+  for (int k = 0; k < M * M; ++k) out[k] = logit(2 * M + k, 2);
+  Sinkhorn<M>(call.variant, recipe, out);
+  for (int i = 0; recipe.transpose_comb && i < M; ++i) {
+    for (int j = 0; j < i; ++j) {
+      const Vec lower = out[i * M + j];
+      out[i * M + j] = out[j * M + i], out[j * M + i] = lower;
     }
+  }
+  lanes.StoreComb(out);
+}
+
+// The gates of a generated op.
+template <int M, class Program>
+void ProgramGates(const Call& call, const Lanes<M>& lanes) {
+  const auto z = [&](int row) { return lanes.Row(row); };
+  const auto squares = [&](int group) { return lanes.Row(Program::kRows + group); };
+  Vec out[M * M];
+  Program::template Pre<gates::CpuMath>(z, squares, call.base, out);
+  lanes.StorePre(out);
+  if constexpr (Program::kHasPost) {
+    if (!call.post_out) return;
+    Program::template Post<gates::CpuMath>(z, squares, call.base, out);
+    lanes.StorePost(out);
+  }
+  if constexpr (Program::kHasComb) {
+    if (!call.comb_out) return;
+    Program::template Comb<gates::CpuMath>(z, squares, call.base, out);
+    lanes.StoreComb(out);
+  }
+}
+
+// Routines::gates.
+template <int M, class Programs>
+void Gates(const Call& call, int h, Tile tile, Table sums, float* pre) {
+  for (int done = 0; done < tile.count; done += kLanes) {
+    const Lanes<M> lanes(call, tile, done, sums, pre);
+    if (!call.variant.program) NamedGates(call, h, lanes);
+    gates::With<M>(Programs{}, call.variant.program,
+                   [&](auto program) { ProgramGates<M, decltype(program)>(call, lanes); });
   }
 }
 

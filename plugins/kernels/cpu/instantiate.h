@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/gates.h"
-#include "kernels/cpu/project.h"
+#include "kernels/cpu/reduce.h"
 #include "kernels/cpu/streams.h"
 
 #define MHC_PASTE(a, b) a##b
@@ -11,11 +11,18 @@
 namespace mhc::cpu {
 namespace {
 
-template <int M, int H, DType kDType>
+// `Programs` lists the library's generated gates.
+template <int M, int H, DType kDType, class Programs>
 constexpr Routines Instantiate() {
   static_assert(M <= kMaxStreams && kLanes <= kMaxLanes);
-  return {{M, H, kDType}, kLanes,   Mix<M, kDType>,      Pack<M, kDType>,
-          Project,        Gates<M>, Collapse<M, kDType>, Normalise<kDType>};
+  return {{M, H, kDType},
+          kLanes,
+          PlanReduction<M, Programs>,
+          Mix<M, kDType>,
+          Reduce<M, H, kDType, Programs>,
+          Gates<M, Programs>,
+          Collapse<M, kDType>,
+          Normalise<kDType>};
 }
 
 }  // namespace

@@ -1,105 +1,123 @@
 // The pieces of one call, from which schedule.cc makes tasks.
 //
-// H is cut into panels, and runs of panels form segments. A token's sums are always added in that
-// order, panels within segments, so its results depend neither on threads nor on other tokens.
+// A token's sums are always added panel after panel, and the panels depend only on the op and its
+// size. So a token's results depend neither on threads nor on other tokens.
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels/cpu/routines.h"
 
 namespace mhc::cpu {
 
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high) {
-  return value < low ? low : value > high ? high : value;
-}
+// Floats on the heap, aligned to a cache line. Callers' threads may have small stacks.
+class Floats {
+ public:
+  static constexpr int kLine = 16;
 
-// At most kTile tokens.
-struct Tile {
-  int64_t first;
-  int count;
+  // malloc reuses the block that was freed last, which is still in the cache; aligned_alloc splits.
+  explicit Floats(int64_t count) : block_(std::malloc((count + kLine) * sizeof(float))) {}
+  Floats(const Floats&) = delete;
+  Floats& operator=(const Floats&) = delete;
+  ~Floats() { std::free(block_); }
+
+  // Null if there was no memory.
+  float* data() const {
+    const uintptr_t mask = kLine * sizeof(float) - 1;
+    return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(block_) + mask) & ~mask);
+  }
+
+ private:
+  void* block_;
 };
 
 class Job {
  public:
-  Job(const Routines& routines, const Call& call)
+  Job(const Routines& routines, const Call& call, const Reduction& reduction)
       : routines_(routines),
         call_(call),
+        reduction_(reduction),
         m_(routines.size.m),
-        h_(routines.size.h),
-        rows_(RowsOf(call.variant, m_)),
-        vectors_(CeilDiv(h_, routines.lanes)),
-        panels_(EvenOrOne(CeilDiv(vectors_, kPanelVectors / m_))),
-        segments_(Clamp(panels_, 1, kMaxSegments)) {}
+        h_(routines.size.h) {}
 
   int64_t tokens() const { return call_.tokens; }
   int m() const { return m_; }
-  int segments() const { return segments_; }
-  bool projects() const { return rows_ > 0; }
-  // The rows of `fn`, then the sum of squares.
-  int sum_rows() const { return rows_ + 1; }
-  int64_t weight_bytes() const { return int64_t{rows_} * m_ * h_ * sizeof(float); }
+  int panels() const { return reduction_.panels; }
+  int64_t weight_bytes() const { return int64_t{reduction_.rows} * m_ * h_ * sizeof(float); }
+
+  // What one token reads and writes.
+  int64_t token_bytes() const {
+    const int rows = m_ + !!call_.x + (call_.residual_out ? m_ : 0) + !!call_.hidden;
+    return int64_t{rows} * h_ * (routines_.size.dtype == DType::kFp32 ? 4 : 2);
+  }
+
   // Roughly, in vector operations.
-  int64_t work() const { return call_.tokens * vectors_ * m_ * (rows_ + m_ + 4); }
+  int64_t work() const {
+    return call_.tokens * CeilDiv(h_, routines_.lanes) * m_ * (reduction_.rows + m_ + 4);
+  }
 
   // Tokens [index · length, (index + 1) · length), as far as there are any.
   Tile Cut(int64_t index, int length) const {
     return {index * length, static_cast<int>(Clamp(call_.tokens - index * length, 0, length))};
   }
 
-  // The whole op.
-  void Run(Tile tile) const {
+  // The floats that a table of sums takes, and that `Reduce` and `Run` work in.
+  int64_t TableLength(int tokens) const {
+    const int64_t rows = reduction_.rows + reduction_.groups;
+    return RoundUp(rows * RoundUp(tokens, kGroup) + kGroup, Floats::kLine);
+  }
+  int64_t ReduceLength() const { return RoundUp(reduction_.scratch, Floats::kLine); }
+  int64_t RunLength(int tokens) const { return ReduceLength() + TableLength(tokens) + kMaxLanes; }
+
+  // The whole op on one tile.
+  void Run(Tile tile, bool prefetch, float* scratch) const {
+    // POST alone needs no sums, and runs along each token.
+    if (call_.variant.stage == Stage::kNone) {
+      for (int t = 0; t < tile.count; ++t) routines_.mix(call_, h_, tile.first + t);
+      return;
+    }
+    // Phase 1: POST and the sums. Phase 2: the gates.
     float own[kTile * kMaxStreams];
-    if (projects()) {
-      alignas(64) TileRow sums[kMaxRows + 1], part[kMaxRows + 1];
-      Project(tile, 0, sums);
-      for (int segment = 1; segment < segments_; ++segment) {
-        Project(tile, segment, part);
-        Add(part, sums);
-      }
+    if (reduction_.rows) {
+      float* const sums = scratch + ReduceLength();
+      std::memset(sums, 0, (TableLength(tile.count) + kMaxLanes) * sizeof(float));
+      routines_.reduce(call_, reduction_,
+                       {tile, 0, panels(), TableAt(sums, tile), 0, scratch, prefetch});
       Gates(tile, sums, own);
     }
-    // Backwards, since the last tokens are the likeliest to be in the cache.
+    // Phase 3: the collapse and its norm. Backwards, as the last tokens are likeliest to be cached.
     for (int t = tile.count - 1; t >= 0; --t) {
-      if (call_.variant.stage == Stage::kNone) {
-        routines_.mix(call_, h_, tile.first + t);
-      } else {
-        Collapse(tile.first + t, {0, h_}, own + t * m_);
-        Normalise(tile.first + t);
-      }
+      Collapse(tile.first + t, {0, h_}, own + t * m_);
+      Normalise(tile.first + t);
     }
   }
 
-  // POST and the projection's sums, over one segment.
-  void Project(Tile tile, int segment, TileRow* sums) const {
-    alignas(64) float packed[kGroup * kPanelVectors * kMaxLanes];
-    std::memset(sums, 0, sum_rows() * sizeof(TileRow));
-    for (int index = FirstPanel(segment); index < FirstPanel(segment + 1); ++index) {
-      const Panel panel{Edge(index), Edge(index + 1)};
-      for (int group = 0; group < tile.count; group += kGroup) {
-        const int count = Clamp(tile.count - group, 1, kGroup);
-        for (int t = 0; t < count; ++t) {
-          sums[rows_][group + t] += routines_.pack(call_, h_, tile.first + group + t, panel,
-                                                   packed + t * routines_.lanes);
-        }
-        routines_.project(packed, count, call_.fn, rows_, m_, h_, panel, sums[0] + group);
-      }
+  // POST and the sums over some panels. Each panel has its own table in `tables`.
+  void Reduce(Tile tile, int first_panel, int end_panel, float* tables, float* scratch) const {
+    const int64_t length = TableLength(tile.count);
+    std::memset(tables + first_panel * length, 0,
+                (end_panel - first_panel) * length * sizeof(float));
+    routines_.reduce(call_, reduction_,
+                     {tile, first_panel, end_panel, TableAt(tables, tile), length, scratch, false});
+  }
+
+  // Adds the later panels' tables to the first.
+  void AddTables(Tile tile, float* tables) const {
+    const int64_t length = TableLength(tile.count);
+    for (int panel = 1; panel < panels(); ++panel) {
+      for (int64_t k = 0; k < length; ++k) tables[k] += tables[panel * length + k];
     }
   }
 
-  void Add(const TileRow* __restrict part, TileRow* __restrict sums) const {
-    for (int row = 0; row < sum_rows(); ++row) {
-      for (int t = 0; t < kTile; ++t) sums[row][t] += part[row][t];
-    }
+  // Writes the op's gates, and the pre gates to `own`, [tokens, M].
+  void Gates(Tile tile, float* sums, float* own) const {
+    routines_.gates(call_, h_, tile, TableAt(sums, tile), own);
   }
 
-  void Gates(Tile tile, const TileRow* sums, float* own) const {
-    routines_.gates(call_, h_, tile.first, tile.count, sums, own);
-  }
-
-  Panel Columns(int segment) const {
-    return {Edge(FirstPanel(segment)), Edge(FirstPanel(segment + 1))};
+  Panel Columns(int first_panel, int end_panel) const {
+    return {EdgeOf(first_panel, panels(), h_, routines_.lanes),
+            EdgeOf(end_panel, panels(), h_, routines_.lanes)};
   }
 
   // `own` is the pre gate that Gates gave this token, if the op has one.
@@ -115,18 +133,14 @@ class Job {
   }
 
  private:
-  static constexpr int kMaxSegments = 16;
-
-  static int EvenOrOne(int count) { return count == 1 ? 1 : count + count % 2; }
-  int FirstPanel(int segment) const { return segment * panels_ / segments_; }
-  // Panels are of like length, so the last vector never overlaps another panel.
-  int Edge(int64_t panel) const {
-    return Clamp(panel * vectors_ / panels_ * routines_.lanes, 0, h_);
+  static Table TableAt(float* data, Tile tile) {
+    return {data, static_cast<int>(RoundUp(tile.count, kGroup))};
   }
 
   const Routines& routines_;
   const Call& call_;
-  const int m_, h_, rows_, vectors_, panels_, segments_;
+  const Reduction reduction_;
+  const int m_, h_;
 };
 
 }  // namespace mhc::cpu

@@ -1,5 +1,7 @@
 // The vectorised steps of an op. They are compiled once for each instruction set, and the
 // scheduler, which is compiled for the baseline, reaches them only through these tables.
+//
+// Functions here are static, so that instruction sets do not share a copy.
 #pragma once
 
 #include "kernels/call.h"
@@ -7,46 +9,73 @@
 namespace mhc::cpu {
 
 constexpr int kMaxStreams = 16;
-constexpr int kMaxRows = kMaxStreams * (kMaxStreams + 2);
-
-constexpr int kGroup = 4;  // tokens that share each load of `fn`
-constexpr int kTile = 32;  // tokens that share each trip of `fn` into the cache
-// Of one token, over all streams. A group then fits L1; shorter panels starve the prefetchers.
-constexpr int kPanelVectors = 128;
 constexpr int kMaxLanes = 16;
+constexpr int kGroup = 4;  // tokens that share each load of `fn`
+constexpr int kTile = 32;  // the most tokens that share each trip of `fn` into the cache
+
+static constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+static constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+// Consecutive tokens, kTile at most.
+struct Tile {
+  int64_t first;
+  int count;
+};
 
 // Columns [begin, end) of every stream. `begin` is a multiple of the vector length.
 struct Panel {
   int begin, end;
 };
 
-// One number for each token of a tile.
-using TileRow = float[kTile];
+// The sums along H that an op's gates need. They are taken one panel of H at a time.
+struct Reduction {
+  int rows;      // of `fn`; 0 if the op computes no gates
+  int groups;    // sums of squares: one over all streams, or one for each
+  bool centred;  // a pivot is subtracted from each group first, for a LayerNorm
+  int panels;
+  int scratch;  // the floats that `reduce` works in
+};
 
-// How many rows `fn` has. It is static so that instruction sets do not share a copy.
-static constexpr int RowsOf(const Variant& variant, int m) {
-  if (variant.stage == Stage::kPre) return variant.has_comb ? m * (m + 2) : 2 * m;
-  return variant.stage == Stage::kHead && variant.gate == Gate::kOwn ? m : 0;
+// Where a panel begins. Panels are of like length, so H's last vector never overlaps another panel.
+static constexpr int EdgeOf(int64_t panel, int panels, int h, int lanes) {
+  return Clamp(panel * CeilDiv(h, lanes) / panels * lanes, 0, h);
 }
+
+// A tile's sums: a row for each row of `fn` and then for each group, and a column for each token.
+// `stride` is a multiple of kGroup. From any entry, a vector may be read and a group added to.
+struct Table {
+  float* data;
+  int stride;
+};
+
+// A request for the sums of one tile over a run of panels.
+struct Pass {
+  Tile tile;
+  int first_panel, end_panel;
+  Table sums;            // is added to
+  int64_t panel_offset;  // from one panel's table to the next; 0 if they share one
+  float* scratch;        // aligned to a cache line
+  bool prefetch;         // the streams are too large to be in a cache
+};
 
 struct Routines {
   Size size;
   int lanes;  // floats in a vector; H must be at least this
 
+  // What this op must sum. False if its gates were generated for another number of streams.
+  bool (*plan)(const Variant& variant, int h, Reduction* reduction);
+
   // POST alone, on one token.
   void (*mix)(const Call& call, int h, int64_t token);
 
-  // Reads a panel of one token's streams, applies the op's POST and writes R' if it is an output.
-  // Stores the values in `packed` for `project`, and returns the sum of their squares.
-  float (*pack)(const Call& call, int h, int64_t token, Panel panel, float* packed);
+  // Applies the op's POST, writes R' if it is an output, and takes the sums.
+  void (*reduce)(const Call& call, const Reduction& reduction, const Pass& pass);
 
-  // sums[row][t] += fn[row] · token t, over a panel of the `tokens` (at most kGroup) in `packed`.
-  void (*project)(const float* packed, int tokens, const float* fn, int rows, int m, int h,
-                  Panel panel, float* sums);
-
-  // From sums[row] and, after the last row, the Σ of squares: writes the gates of `count` tokens
-  // to the op's outputs, and their pre gates to `pre`, [count, M].
-  void (*gates)(const Call& call, int h, int64_t first, int count, const TileRow* sums, float* pre);
+  // From the sums, writes a tile's gates to the op's outputs, and its pre gates to `pre`.
+  void (*gates)(const Call& call, int h, Tile tile, Table sums, float* pre);
 
   // Writes a panel of one token's Σ_i weights[i] · R'[i] to `hidden`.
   void (*collapse)(const Call& call, int h, int64_t token, Panel panel, const float* weights);

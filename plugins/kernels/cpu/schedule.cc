@@ -1,5 +1,5 @@
 // Shares a call among threads.
-#include <cstdlib>
+#include <atomic>
 
 #include "kernels/cpu/job.h"
 #include "kernels/cpu/launch.h"
@@ -10,63 +10,101 @@ namespace {
 // Handing work to another thread pays from about this many vector operations.
 constexpr int64_t kTaskWork = 8192;
 // Sharing out `fn` pays for the traffic between cores from this much of it for each token.
-constexpr int64_t kWeightBytesPerToken = 640 << 10;
+constexpr int64_t kWeightBytesPerToken = 128 << 10;
+// A core's own cache on recent CPUs, and the one that it shares.
+constexpr int64_t kCacheBytes = 1 << 20, kSharedCacheBytes = 32 << 20;
+// Tasks for each thread, so that a pool can even out threads that start late.
+constexpr int kTasksPerThread = 4;
 
-// Calls body(i) for each i below `count`, on the pool if there is enough `work` in all.
+// Cuts [0, count) into runs and calls body(begin, end) for each, on the pool if there are several.
+// False if any call returned false.
 template <class Body>
-void ForEach(const Pool& pool, int64_t count, int64_t work, Body body) {
-  const int64_t tasks = pool.threads > 1 ? Clamp(work / kTaskWork, 1, count) : 1;
+bool ForRuns(const Pool& pool, int64_t count, int64_t runs, Body body) {
+  runs = Clamp(runs, 1, count);
+  if (runs == 1) return body(0, count);
+  std::atomic<bool> done{true};
   auto task = [&](int64_t index) {
-    const int64_t each = count / tasks, longer = count % tasks;
-    const int64_t first = index * each + Clamp(index, 0, longer);
-    for (int64_t i = first; i < first + each + (index < longer); ++i) body(i);
+    if (!body(index * count / runs, (index + 1) * count / runs)) done = false;
   };
-  if (tasks == 1) return task(0);
   const auto call = [](void* data, size_t index) { (*static_cast<decltype(task)*>(data))(index); };
-  pool.run(pool, tasks, call, &task);
+  pool.run(pool, runs, call, &task);
+  return done;
+}
+
+int64_t UsefulThreads(const Job& job, const Pool& pool) {
+  return Clamp(job.work() / kTaskWork, 1, pool.threads);
+}
+
+// A long tile saves trips of `fn`, and a short one is still in the cache for its collapse. So the
+// further away `fn` lies, the longer the tile.
+int LongestTile(const Job& job) {
+  if (job.weight_bytes() > kSharedCacheBytes / 4) return kTile;
+  if (job.weight_bytes() > kCacheBytes / 2) return kTile / 2;
+  return Clamp(kCacheBytes / 4 / job.token_bytes() / kGroup * kGroup, kGroup, kTile);
 }
 
 // Many tokens: each thread takes whole tiles, and every thread equally many.
-void RunByTiles(const Job& job, const Pool& pool) {
-  const int64_t threads = Clamp(job.work() / kTaskWork, 1, pool.threads);
-  const int64_t share = CeilDiv(job.tokens(), threads);
-  const int length = CeilDiv(share, CeilDiv(share, kTile));
-  const int grouped = share > kTile ? CeilDiv(length, kGroup) * kGroup : length;
-  ForEach(pool, CeilDiv(job.tokens(), grouped), job.work(),
-          [&](int64_t index) { job.Run(job.Cut(index, grouped)); });
+bool RunByTiles(const Job& job, const Pool& pool) {
+  const int64_t threads = UsefulThreads(job, pool), share = CeilDiv(job.tokens(), threads);
+  const int longest = LongestTile(job), even = CeilDiv(share, CeilDiv(share, longest));
+  const int length = share > longest ? RoundUp(even, kGroup) : even;
+  const bool prefetch = job.tokens() * job.token_bytes() > kSharedCacheBytes;
+  const int64_t runs = threads == 1 ? 1 : threads * kTasksPerThread;
+  return ForRuns(pool, CeilDiv(job.tokens(), length), runs, [&](int64_t begin, int64_t end) {
+    const Floats scratch(job.RunLength(length));
+    for (int64_t tile = begin; scratch.data() && tile < end; ++tile) {
+      job.Run(job.Cut(tile, length), prefetch, scratch.data());
+    }
+    return scratch.data() != nullptr;
+  });
 }
 
-// A few tokens and a large `fn`: each thread takes segments of H, and so reads only its share of
-// `fn`. It collapses the same columns afterwards, while their R' is in its cache.
-const char* RunBySegments(const Job& job, const Pool& pool) {
+// A few tokens and a large `fn`: each thread takes some panels of H, and so reads only its share
+// of `fn`. It collapses the same columns afterwards, while their R' is in its cache.
+bool RunByPanels(const Job& job, const Pool& pool) {
   const Tile tile = job.Cut(0, kTile);
-  const int rows = job.sum_rows(), segments = job.segments();
-  auto* sums = static_cast<TileRow*>(std::aligned_alloc(64, segments * rows * sizeof(TileRow)));
-  if (!sums) return "Out of memory.";
-  ForEach(pool, segments, job.work(), [&](int i) { job.Project(tile, i, sums + i * rows); });
-  for (int i = 1; i < segments; ++i) job.Add(sums + i * rows, sums);
+  const int64_t threads = UsefulThreads(job, pool);
+  const Floats tables(job.panels() * job.TableLength(tile.count) + kMaxLanes);
+  if (!tables.data()) return false;
+
+  // Phase 1, on all threads: POST and each panel's sums. Returning from it is the wait for them.
+  const bool reduced = ForRuns(pool, job.panels(), threads, [&](int begin, int end) {
+    const Floats scratch(job.ReduceLength());
+    if (scratch.data()) job.Reduce(tile, begin, end, tables.data(), scratch.data());
+    return scratch.data() != nullptr;
+  });
+  if (!reduced) return false;
+
+  // Phase 2, on this thread: the gates.
   float own[kTile * kMaxStreams];
-  job.Gates(tile, sums, own);
-  std::free(sums);
-  ForEach(pool, segments, job.work(), [&](int i) {
-    for (int t = 0; t < tile.count; ++t) job.Collapse(t, job.Columns(i), own + t * job.m());
+  job.AddTables(tile, tables.data());
+  job.Gates(tile, tables.data(), own);
+
+  // Phase 3, on all threads: the collapse. The norm needs all of it, and so comes after the wait.
+  ForRuns(pool, job.panels(), threads, [&](int begin, int end) {
+    for (int t = 0; t < tile.count; ++t)
+      job.Collapse(t, job.Columns(begin, end), own + t * job.m());
+    return true;
   });
   for (int t = 0; t < tile.count; ++t) job.Normalise(t);
-  return nullptr;
+  return true;
 }
 
 }  // namespace
 
 const char* Launch(size_t size_index, const Call& call, int isa, const Pool& pool) {
   if (!IsaRuns(isa)) return "This CPU lacks that instruction set, or MHC_CPU_ISA names none.";
-  if (call.tokens == 0) return nullptr;
-  const Job job(SelectRoutines(size_index, isa), call);
-  if (pool.threads > 1 && call.tokens <= kTile &&
-      job.weight_bytes() > call.tokens * kWeightBytesPerToken) {
-    return RunBySegments(job, pool);
+  const Routines& routines = SelectRoutines(size_index, isa);
+  Reduction reduction;
+  if (!routines.plan(call.variant, routines.size.h, &reduction)) {
+    return "This op was generated for another number of streams.";
   }
-  RunByTiles(job, pool);
-  return nullptr;
+  if (call.tokens == 0) return nullptr;
+  const Job job(routines, call, reduction);
+  const bool few = pool.threads > 1 && call.tokens <= kTile &&
+                   call.tokens < 2 * kGroup * pool.threads &&
+                   job.weight_bytes() > call.tokens * kWeightBytesPerToken;
+  return (few ? RunByPanels(job, pool) : RunByTiles(job, pool)) ? nullptr : "Out of memory.";
 }
 
 }  // namespace mhc::cpu

@@ -47,6 +47,9 @@ MHC_INLINE void Write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Only a hint, so the address need not be valid.
+MHC_INLINE void FetchToL2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 MHC_INLINE Vec Splat(float value) { return value - Vec{}; }
 
 // Keeps the compiler from loading a value again for each instruction that uses it.

@@ -12,8 +12,25 @@ namespace {
 
 enum class Post { kNone, kIdentity, kComb };
 
-// One token's streams, after the op's POST.
-template <int M, DType kDType, Post kPost>
+// N numbers, either copied or left where they are.
+template <int N, bool kHeld>
+class Factors {
+ public:
+  MHC_INLINE void Take(const float* source) {
+    source_ = source;
+#pragma GCC unroll 16
+    for (int k = 0; k < (kHeld ? N : 0); ++k) held_[k] = source[k];
+  }
+  MHC_INLINE float operator[](int k) const { return kHeld ? held_[k] : source_[k]; }
+
+ private:
+  const float* source_;
+  float held_[kHeld ? N : 1];
+};
+
+// One token's streams, after the op's POST. With kHeld its gates are copied, which lets the
+// compiler keep them in registers; a caller with none to spare has them read at each use.
+template <int M, DType kDType, Post kPost, bool kHeld = true>
 class Streams {
  public:
   using Stored = Storage<kDType>;
@@ -24,13 +41,9 @@ class Streams {
         stride_(equal ? 0 : h) {
     if constexpr (kPost != Post::kNone) {
       x_ = static_cast<const Element*>(call.x) + token * h;
-#pragma GCC unroll 4
-      for (int j = 0; j < M; ++j) post_[j] = call.post[token * M + j];
+      post_.Take(call.post + token * M);
     }
-    if constexpr (kPost == Post::kComb) {
-#pragma GCC unroll 16
-      for (int ij = 0; ij < M * M; ++ij) comb_[ij] = call.comb[token * M * M + ij];
-    }
+    if constexpr (kPost == Post::kComb) comb_.Take(call.comb + token * M * M);
   }
 
   // Calls use(j, exact, rounded) with a vector of each stream j.
@@ -61,6 +74,14 @@ class Streams {
     }
   }
 
+  // Asks for the inputs at `column` of a later token, whose x begins `offset` elements further on.
+  MHC_INLINE void Prefetch(int64_t offset, int64_t column) const {
+    if constexpr (kPost != Post::kNone) FetchToL2(x_ + offset + column);
+    const Element* first = residual_ + (stride_ ? M * offset : offset) + column;
+#pragma GCC unroll 16
+    for (int i = 0; i < M; ++i) FetchToL2(first + i * stride_);
+  }
+
  private:
   MHC_INLINE Vec Load(int stream, int64_t column) const {
     return Stored::Load(residual_ + stream * stride_ + column);
@@ -69,44 +90,11 @@ class Streams {
   const Element* residual_;
   int64_t stride_;
   const Element* x_;
-  float post_[M];
-  float comb_[M * M];
+  Factors<M, kHeld> post_;
+  Factors<M * M, kHeld> comb_;
 };
 
-// `packed` is [M, vectors in the panel, kGroup, kLanes], and points at this token's first vector.
-template <int M, DType kDType, Post kPost>
-float PackAs(const Call& call, int h, int64_t token, Panel panel, float* packed) {
-  using Stored = Storage<kDType>;
-  const Streams<M, kDType, kPost> streams(call, call.residual, call.variant.equal, h, token);
-  auto* out = static_cast<typename Stored::Element*>(call.residual_out);
-  if (out) out += token * M * h;
-  const int64_t stride = (panel.end - panel.begin + kLanes - 1) / kLanes * kLanes * kGroup;
-  Vec squares{};
-  const auto step = [&](int64_t column, int repeated) MHC_LAMBDA {
-    Vec these{};
-    streams.Visit(column, [&](int64_t j, Vec exact, Vec rounded) MHC_LAMBDA {
-      if (kPost != Post::kNone && out) Stored::Store(out + j * h + column, exact);
-      if (repeated) rounded = DropLanes(rounded, repeated);
-      Write(packed + j * stride, rounded);
-      these = Fma(rounded, rounded, these);
-    });
-    squares += these;
-    packed += kGroup * kLanes;
-  };
-  int64_t column = panel.begin;
-  for (; column + kLanes <= panel.end; column += kLanes) step(column, 0);
-  if (column < panel.end) step(h - kLanes, column + kLanes - h);
-  return Sum(squares);
-}
-
-template <int M, DType kDType>
-float Pack(const Call& call, int h, int64_t token, Panel panel, float* packed) {
-  const auto pack = !call.variant.has_post  ? PackAs<M, kDType, Post::kNone>
-                    : call.variant.has_comb ? PackAs<M, kDType, Post::kComb>
-                                            : PackAs<M, kDType, Post::kIdentity>;
-  return pack(call, h, token, panel, packed);
-}
-
+// POST alone.
 template <int M, DType kDType, Post kPost>
 void MixAs(const Call& call, int h, int64_t token) {
   using Stored = Storage<kDType>;
@@ -126,6 +114,7 @@ void Mix(const Call& call, int h, int64_t token) {
   mix(call, h, token);
 }
 
+// The RMSNorm: one pass for the mean square, and one to scale.
 template <DType kDType>
 void Normalise(const Call& call, int h, int64_t token) {
   using Stored = Storage<kDType>;
@@ -151,6 +140,7 @@ void Normalise(const Call& call, int h, int64_t token) {
   Stored::Store(hidden + last, tail * inverse_rms * Read<Vec>(weight + last));
 }
 
+// The weighted sum of the streams, over a panel.
 template <int M, DType kDType, Post kPost>
 void CollapseAs(const Call& call, int h, int64_t token, Panel panel, const float* weights) {
   using Stored = Storage<kDType>;

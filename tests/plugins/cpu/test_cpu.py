@@ -1,19 +1,25 @@
 """The CPU kernels against fp64, on every instruction set that this CPU has."""
 
 import mmap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mhc_export import ops
 from mhc_export.benchmark.contenders import torch_threads
 from mhc_export.codegen.build import library
+from mhc_export.codegen.libraries import plan_of
 from mhc_export.codegen.plan import Plan, Target
+from mhc_export.errors import InputError
 from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
+from testkit import programs
 from testkit.problems import FAMILIES, FAULTS, Problem, failures, same_bits
 
 FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
@@ -49,7 +55,9 @@ def test_every_op(native, size):
 @pytest.mark.parametrize("size", NARROW + WIDE, ids=str)
 def test_every_size(native, size):
     for op in FAMILIES:
-        _check(native, *Problem(op).make(size, 3))
+        # Two whole groups and a part of one, on one thread: every kind of step.
+        with torch_threads(1):
+            _check(native, *Problem(op).make(size, 11))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -76,7 +84,7 @@ def test_bits_depend_neither_on_threads_nor_on_other_tokens(native, size):
     spec, inputs = FAULTS["races in reductions"].make(size, 37)
     with torch_threads(1):
         whole = torch_kernels.run(native, spec, inputs)
-    for threads, count in [(2, 37), (3, 37), (2, 1), (5, 2), (2, 16)]:
+    for threads, count in [(2, 37), (3, 37), (2, 1), (5, 2), (2, 9), (2, 16)]:
         some = {s: t if s.is_parameter else t[-count:] for s, t in inputs.items()}
         with torch_threads(threads):
             outputs = torch_kernels.run(native, spec, some)
@@ -102,3 +110,54 @@ def test_offsets_beyond_31_bits(native):
     residual[-2:] = last[Slot.RESIDUAL]
     hidden = torch_kernels.run(native, spec, {Slot.RESIDUAL: residual})[Slot.HIDDEN]
     assert not failures(spec, last, {Slot.HIDDEN: hidden[-2:]})
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_the_most_streams_run_on_a_small_stack(native, tokens):
+    spec, inputs = Problem().make(WIDE[-1], tokens)
+    outputs = ops.allocate_outputs(spec.op, inputs)
+    addresses = {slot: tensor.data_ptr() for slot, tensor in (inputs | outputs).items()}
+    before = threading.stack_size(96 << 10)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(native.launch, spec, "cpu", tokens, addresses, threads=2).result()
+    finally:
+        threading.stack_size(before)
+    assert not failures(spec, inputs, outputs)
+
+
+# Each sample program is run at one of these: several panels and a last vector that overlaps.
+GENERATED = (Size(4, 601, BF16), Size(3, 709, FP32))
+SAMPLES = [(name, GENERATED[0]) for name in programs.SAMPLES] + [("layer_norm", GENERATED[1])]
+
+
+def _specs(name, size):
+    program = programs.sample(name, size.m, size.h)
+    return [Spec(op, size, DISTINCT_RECIPE) for op in programs.ops_of(program)]
+
+
+@pytest.fixture(scope="module")
+def generated():
+    specs = [spec for sample in SAMPLES for spec in _specs(*sample)]
+    return NativeLibrary(library(plan_of(specs, Target.CPU, c_abi=True)))
+
+
+@pytest.mark.parametrize(("name", "size"), SAMPLES, ids=str)
+def test_generated_gates(generated, name, size):
+    for spec in _specs(name, size):
+        for case in hard_cases(spec):
+            inputs = make_inputs(spec, (19,), case)
+            with torch_threads(1):
+                _check(generated, spec, inputs)
+                whole = torch_kernels.run(generated, spec, inputs)
+            last = {slot: t if slot.is_parameter else t[-1:] for slot, t in inputs.items()}
+            with torch_threads(2):
+                alone = torch_kernels.run(generated, spec, last)
+            assert same_bits(alone, {slot: t[-1:] for slot, t in whole.items()})
+
+
+def test_a_program_for_another_number_of_streams_is_refused(generated):
+    spec = _specs(*SAMPLES[0])[0]
+    object.__setattr__(spec, "size", GENERATED[1])  # as a C caller could
+    with pytest.raises(InputError, match="generated for another number of streams"):
+        generated.launch(spec, "cpu", 0, dict.fromkeys(Slot, 0))

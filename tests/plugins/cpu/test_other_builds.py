@@ -92,4 +92,4 @@ def test_neon(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", f"{ARM}-g++")
     host = _host(library(_plan()), tmp_path / "host", compiler())
     command = ["qemu-aarch64", "-L", f"/usr/{ARM}", host]
-    assert _check(command, counts=(0, 5)) == {"baseline", "neon"}
+    assert _check(command, counts=(0, 19)) == {"baseline", "neon"}
