@@ -12,11 +12,11 @@ std::atomic<nvinfer1::ILoggerFinder*> logger_finder;
 
 void SetLoggerFinder(nvinfer1::ILoggerFinder* finder) noexcept { logger_finder = finder; }
 
-void LogError(const char* message) noexcept {
+void Log(const char* message, nvinfer1::ILogger::Severity severity) noexcept {
   try {
     nvinfer1::ILoggerFinder* finder = logger_finder;
     if (nvinfer1::ILogger* logger = finder ? finder->findLogger() : nullptr) {
-      return logger->log(nvinfer1::ILogger::Severity::kERROR, message);
+      return logger->log(severity, message);
     }
   } catch (...) {  // findLogger may throw, and the message must still be seen
   }

@@ -11,8 +11,10 @@ namespace mhc::trt {
 
 void SetLoggerFinder(nvinfer1::ILoggerFinder* finder) noexcept;
 
-// To standard error if TensorRT has given no logger, as when the creators register themselves.
-void LogError(const char* message) noexcept;
+// Writes to TensorRT's logger, or to standard error if it has given none, as when the creators
+// register themselves.
+void Log(const char* message,
+         nvinfer1::ILogger::Severity severity = nvinfer1::ILogger::Severity::kERROR) noexcept;
 
 // Runs `step`, which returns an `Error`, and gives TensorRT's status for it: 0 is success.
 template <class Step>
@@ -20,9 +22,9 @@ int32_t Attempt(Step step) noexcept {
   try {
     const Error error = step();
     if (error.empty()) return 0;
-    LogError(error.c_str());
+    Log(error.c_str());
   } catch (const std::exception& error) {
-    LogError(error.what());
+    Log(error.what());
   }
   return -1;
 }

@@ -1,6 +1,7 @@
 #include "tensorrt/plugin.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <functional>
 #include <memory>
@@ -35,6 +36,16 @@ Dims KnownExtents(const DimsExprs& expressions) {
     dims.d[axis] = extent.isConstant() ? extent.getConstantValue() : -1;
   }
   return dims;
+}
+
+// Once for each process: every layer of an engine would say the same, at every run.
+void WarnOfFallback(const char* schedule) {
+  static std::atomic_flag warned = ATOMIC_FLAG_INIT;
+  if (warned.test_and_set()) return;
+  const Error warning =
+      Error("This GPU cannot run the engine's tuned schedule, ") + schedule +
+      ", so the mHC kernels choose their own. An engine built here may be faster.";
+  Log(warning.c_str(), nvinfer1::ILogger::Severity::kWARNING);
 }
 
 const Plugin::Desc& Plain(const Plugin::Desc& desc) { return desc; }
@@ -214,7 +225,10 @@ int32_t Plugin::setTactic(int32_t tactic) noexcept {
       return identity_.Explain("this library has no tactic " + std::to_string(tactic) +
                                ". Use the library that the engine was built with.");
     }
-    tactic_ = tactic;
+    // An engine may be tuned on a whole GPU and run on a partition, which has smaller clusters.
+    const bool runs = schedule == cuda::kAutoSchedule || kernel_.supports(op_.variant, schedule);
+    if (!runs) WarnOfFallback(kernel_.schedule_name(schedule));
+    tactic_ = runs ? tactic : kAutoTactic;
     return {};
   });
 }

@@ -19,11 +19,12 @@ def emulated_library(sizes, include):
     """Every op at these sizes, from the sources that `kernels` writes, with the sanitizers."""
     plan = Plan(Target.TENSORRT, tuple(sizes), tensorrt_include=include)
     files = _own(include) | render(plan, parts_of(plan))
+    files["machine.h"] = (emulator.HERE / "machine.h").read_bytes()
     adapter = [name for name in files if name.startswith(("plugins/tensorrt/", "plugins/common/"))]
     sources = [name for name in adapter if name.endswith(".cc") and "self_register" not in name]
     # One translation unit reads TensorRT's headers once.
     files["all.cc"] = "".join(
-        f'#include "{name}"\n' for name in (*sources, "generated/op_table.cc")
+        f'#include "{name}"\n' for name in (*sources, "generated/op_table.cc", "emulated_gpu.cc")
     ).encode()
     flags = [*_EMULATED, "-Werror", "-Iplugins", f'-DMHC_PLUGIN_VERSION="{DOMAIN_VERSION}"']
     objects = map(str, emulator.kernel_objects(tuple(sizes)))
@@ -32,10 +33,12 @@ def emulated_library(sizes, include):
 
 
 def emulated_host(include):
+    """The host for `emulated_library`."""
     return compiled("host", [*cxx.compiler(), *_EMULATED, "host.cc", "-ldl"], _own(include))
 
 
 def gpu_host(include):
+    """The host for a real library, which keeps its tensors on the GPU."""
     nvcc = find_nvcc().path
     flags = [*_FLAGS[:3], "-DHOST_ON_GPU", f"-L{nvcc.parent.parent / 'lib'}"]
     return compiled("host", [str(nvcc), *flags, "host.cc", "-ldl"], _own(include))

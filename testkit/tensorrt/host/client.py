@@ -18,7 +18,7 @@ _FIELD_TYPES = {"float16": 0, "float32": 1, "float64": 2, "int32": 5, "uint8": 6
 
 
 def fields_of(spec):
-    """As TensorRT's parser gives them."""
+    """The plugin fields of `spec`, as TensorRT's parser gives them."""
     return [
         (name, np.array([value], np.int32 if ATTRIBUTE_TYPES[name] is int else np.float32))
         for name, value in spec.attributes.items()
@@ -27,6 +27,8 @@ def fields_of(spec):
 
 @dataclass
 class Job:
+    """One plugin to create, build and run."""
+
     spec: Spec
     inputs: dict
     token_axes: int = 1  # they are dynamic
@@ -36,14 +38,18 @@ class Job:
 
 @dataclass
 class Result:
+    """What the host saw of one job."""
+
     metadata: str = ""
     timing_id: str = ""
     offered: list = field(default_factory=list)  # tactics
     outputs: dict = field(default_factory=dict)  # by tactic, then by slot
     refused: str = ""  # the call that failed, and the plugin's message
+    logged: str = ""  # the messages of a job that was not refused
 
 
-def run(host, library, jobs):
+def run(host, library, jobs, **variables):
+    """A `Result` for each job, from one process with these environment variables."""
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(index)) for index in range(len(jobs))]
         for job, folder in zip(jobs, folders, strict=True):
@@ -51,7 +57,7 @@ def run(host, library, jobs):
         options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=16"
         ended = subprocess.run(
             [host, library, *folders],
-            env=os.environ | {"ASAN_OPTIONS": options},
+            env=os.environ | {"ASAN_OPTIONS": options} | variables,
             capture_output=True,
             text=True,
         )
@@ -87,6 +93,8 @@ def _read(job, folder):
                 result.timing_id = text
             case "refused", _, text:
                 result.refused = text
+            case "logged", _, text:
+                result.logged = text
             case "offered", _, text:
                 result.offered = list(map(int, text.split()))
             case "output", _, text:

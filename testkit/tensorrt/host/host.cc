@@ -102,6 +102,7 @@ class Job {
     messages.text.clear();
     try {
       LifeCycle();
+      report_ << "logged " << messages.text << "\n";
     } catch (const Refusal& refusal) {
       report_ << "refused " << refusal.call << " " << messages.text << "\n";
     }

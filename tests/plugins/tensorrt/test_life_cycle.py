@@ -76,6 +76,15 @@ def test_a_tactic_holds_only_near_the_size_that_it_was_timed_at(run):
     assert same_bits(far, far_auto)
 
 
+def test_an_engine_tuned_on_a_whole_gpu_runs_on_a_partition(run):
+    (timed,) = run([job(BOUNDARY, (1,))])
+    jobs = [job(BOUNDARY, (1,), tactic=timed.offered[1 + SCHEDULES.index("decode")])] * 2
+    first, second = results = run(jobs, EMULATED_LARGEST_CLUSTER="8")
+    assert faults(jobs, results) == [] and len(first.offered) < len(timed.offered)
+    assert "tuned schedule, decode," in first.logged and not second.logged
+    assert not run(jobs)[0].logged
+
+
 def test_the_timing_id_follows_the_op_and_its_attributes(run):
     first, again, *others = run(
         [
