@@ -46,3 +46,11 @@ def with_data_file(path):
     path.parent.mkdir(exist_ok=True)
     onnx.save(onnx.load(exported()), path, save_as_external_data=True, location=f"{path.name}.data")
     return path
+
+
+def mixing(path, axis):
+    """A model whose inputs have a first axis named `batch`, and which mixes along `axis`."""
+    text = f"""(float[batch, seq, 4] x) => (float[batch, seq, 4] y) {{
+        weights = Softmax <axis = {axis}> (x)
+        y = Mul (x, weights) }}"""
+    return written(path, text)

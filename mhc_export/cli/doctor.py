@@ -1,5 +1,7 @@
 """`mhc-export doctor`."""
 
+from collections.abc import Sequence, Set
+
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 
 
@@ -12,14 +14,20 @@ def command(as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(report)
         return
+    later = {part.name for part in report.parts if part.on_demand}
     print_table(
         ["part", "state", "detail"],
-        [[part.name, "ok" if part.found else "missing", part.detail] for part in report.parts],
-    )
-    print_table(
-        ["command", "here"],
         [
-            [task.command, "works" if task.works else f"needs {', '.join(task.missing)}"]
-            for task in report.tasks
+            [p.name, "ok" if p.found else "not downloaded" if p.on_demand else "missing", p.detail]
+            for p in report.parts
         ],
     )
+    print_table(
+        ["command", "here"], [[task.command, _state(task.missing, later)] for task in report.tasks]
+    )
+
+
+def _state(missing: Sequence[str], downloadable: Set[str]) -> str:
+    if not missing:
+        return "works"
+    return f"{'must download' if set(missing) <= downloadable else 'needs'} {', '.join(missing)}"

@@ -21,7 +21,7 @@ ShapeOption = Annotated[
 def command(
     model: Annotated[Path, typer.Argument(help="An exported ONNX file.")],
     out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="FILE.engine", help="Where to write the engine.")
+        str, typer.Option("--out", "-o", metavar="FILE.engine", help="Where to write the engine.")
     ],
     shape: ShapeOption = None,
     arch: Annotated[

@@ -21,7 +21,7 @@ def command(
     ] = None,
     max_batch_size: Annotated[
         int | None,
-        typer.Option(help="0 turns batching off.  [default: 8, if the model has a batch axis]"),
+        typer.Option(help="0 turns batching off.  [default: 8, if rows are independent]"),
     ] = None,
     queue_delay_us: Annotated[
         int, typer.Option(help="How long a request may wait for others to join its batch.")

@@ -17,25 +17,40 @@ from mhc_export.toolchain.nvcc import find_nvcc
 
 @dataclass(frozen=True)
 class Part:
+    """One thing that some command needs."""
+
     name: str
     found: bool
     detail: str  # what was found, or else how to get it
+    on_demand: bool = False  # it is not here, and the first command that needs it downloads it
 
 
 @dataclass(frozen=True)
 class Task:
+    """A command, and whether all that it needs is here."""
+
     command: str
     works: bool
-    missing: tuple[str, ...]  # names of parts
+    missing: tuple[str, ...]  # names of parts, those that would be downloaded included
 
 
 @dataclass(frozen=True)
 class DoctorReport:
+    """What this machine has, and which commands work on it."""
+
     parts: tuple[Part, ...]
     tasks: tuple[Task, ...]
 
 
+class _NotDownloaded(UnavailableError):
+    """A part would be downloaded, which may or may not work from this machine."""
+
+
 def doctor() -> DoctorReport:
+    """Examine the compilers, GPU, runtimes and headers of this machine.
+
+    It takes no arguments and uses no network. What is missing is reported, and never raised.
+    """
     parts = tuple(_examined(name, probe) for name, probe in _PROBES.items())
     absent = {part.name for part in parts if not part.found}
     lacks = {
@@ -48,7 +63,7 @@ def _examined(name: str, probe: Callable[[], str]) -> Part:
     try:
         return Part(name, True, probe())
     except MhcError as error:
-        return Part(name, False, str(error))
+        return Part(name, False, str(error), isinstance(error, _NotDownloaded))
     except (ImportError, OSError) as error:
         return Part(name, False, f"{error}. Install it again.")
 
@@ -94,6 +109,17 @@ def _gpu() -> str:
     return names
 
 
+def _driver() -> str:
+    if not (version := gpu.driver_version()):
+        raise UnavailableError("No NVIDIA driver answers. Check `nvidia-smi`.")
+    try:
+        nvcc = find_nvcc()
+    except UnavailableError:
+        return f"for CUDA {version[0]}.{version[1]}"
+    gpu.check_driver_for_nvcc(nvcc.version[0])
+    return f"for CUDA {version[0]}.{version[1]}, which runs what this nvcc builds"
+
+
 def _onnxruntime() -> str:
     import onnxruntime as ort
 
@@ -102,32 +128,34 @@ def _onnxruntime() -> str:
 
 def _cuda_provider() -> str:
     """A provider is listed even when its libraries are missing, so one is started."""
-    import tempfile
-
     import onnx_ir as ir
 
     from mhc_export.onnx.builder import IR_VERSION, OPSET
-    from mhc_export.runtimes import Backend, open_runner
+    from mhc_export.runtimes import Backend, providers
 
     given = ir.val("given", ir.DataType.FLOAT, [1])
     node = ir.node("Neg", [given], outputs=[ir.val("result", ir.DataType.FLOAT, [1])])
     graph = ir.Graph([given], node.outputs, nodes=[node], opset_imports={"": OPSET}, name="probe")
-    with tempfile.TemporaryDirectory() as folder:
-        ir.save(ir.Model(graph, ir_version=IR_VERSION), Path(folder, "probe.onnx"))
-        open_runner(Path(folder, "probe.onnx"), Backend.CUDA)
+    providers.check_loading(ir.Model(graph, ir_version=IR_VERSION), Path("A probe"), Backend.CUDA)
     return "starts"
 
 
 def _onnxruntime_headers() -> str:
-    if os.environ.get("ONNXRUNTIME_INCLUDE_DIR"):
-        return str(ort_headers.include_dir())
-    return "fetched from conda-forge into the cache on first use"
+    if folder := ort_headers.find():
+        return str(folder)
+    raise _NotDownloaded(
+        "The first build downloads them from conda-forge. With no network, set "
+        "ONNXRUNTIME_INCLUDE_DIR."
+    )
 
 
 def _tensorrt_headers() -> str:
     if folder := tensorrt_headers.find():
         return f"{folder}: {tensorrt_headers.version_in(folder)}"
-    return f"{tensorrt_headers.downloadable()}, downloaded from NVIDIA's repository on first use"
+    raise _NotDownloaded(
+        f"The first build downloads those of {tensorrt_headers.downloadable()} from NVIDIA's "
+        "repository. With no network, set TENSORRT_INCLUDE_DIR."
+    )
 
 
 _PROBES: Mapping[str, Callable[[], str]] = {
@@ -139,6 +167,7 @@ _PROBES: Mapping[str, Callable[[], str]] = {
     "Ninja": _package("ninja", "ninja"),
     "nvcc": _nvcc,
     "GPU": _gpu,
+    "driver": _driver,
     "ONNX Runtime": _onnxruntime,
     "ONNX Runtime's CUDA provider": _cuda_provider,
     "ONNX Runtime's headers": _onnxruntime_headers,
@@ -149,11 +178,12 @@ _PROBES: Mapping[str, Callable[[], str]] = {
 }
 
 _EXPORT = {"PyTorch", "ONNX Runtime"}
+_GPU = {"GPU", "driver"}
 _BUILD = {"cache", "C++ compiler", "CMake", "Ninja"}
 _CPU = _BUILD | {"ONNX Runtime's headers"}
 _CUDA = _CPU | {"nvcc"}
 _PLUGINS = _BUILD | {"nvcc", "TensorRT's headers"}
-_ENGINE = _PLUGINS | {"GPU", "TensorRT"}
+_ENGINE = _PLUGINS | _GPU | {"TensorRT"}
 _TASKS: Mapping[str, set[str]] = {
     "export, inspect, diagnose": _EXPORT,
     "export of transformers models": _EXPORT | {"transformers"},
@@ -161,7 +191,7 @@ _TASKS: Mapping[str, set[str]] = {
     "kernels --target cuda --arch ARCH": _CUDA,
     "kernels --target tensorrt --arch ARCH": _PLUGINS,
     "verify, bench --backend cpu": _EXPORT | _CPU,
-    "verify, bench --backend cuda": _EXPORT | _CUDA | {"GPU", "ONNX Runtime's CUDA provider"},
+    "verify, bench --backend cuda": _EXPORT | _CUDA | _GPU | {"ONNX Runtime's CUDA provider"},
     "verify, bench --backend tensorrt": _EXPORT | _ENGINE | {"cuda-bindings"},
     "engine": _ENGINE,
     "engine --portable --arch ARCH": {"TensorRT-RTX"},

@@ -5,11 +5,19 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from mhc_export.errors import UnavailableError
+
 if TYPE_CHECKING:
     import numpy as np
 
 
+class MissingKernel(UnavailableError):
+    """ONNX Runtime has no kernel for one of a file's standard ops, in that node's dtype."""
+
+
 class Backend(StrEnum):
+    """What runs a file."""
+
     PORTABLE = "portable"  # stock ONNX Runtime on the CPU, running the function bodies
     CPU = "cpu"  # ONNX Runtime with our CPU kernels
     CUDA = "cuda"  # ONNX Runtime's CUDA provider with our CUDA kernels
@@ -17,6 +25,8 @@ class Backend(StrEnum):
 
 
 class Runner(Protocol):
+    """A file that one backend has loaded."""
+
     def run(self, feeds: Mapping[str, "np.ndarray"]) -> dict[str, "np.ndarray"]:
         """All outputs by name, in the model's order. bf16 is `ml_dtypes.bfloat16`."""
         ...
@@ -36,8 +46,8 @@ def open_runner(
     """Load `model`. With no `library`, the kernels that it needs are built or taken from the cache.
 
     `lean` trades speed for memory: ONNX Runtime then makes no copies of the weights.
-    Raises UnavailableError if the backend cannot run here, or cannot run this model's standard
-    ops in their dtype.
+    Raises UnavailableError if the backend cannot run here, MissingKernel if it cannot run one of
+    the model's standard ops, and InputError if the file or the library is at fault.
     """
     if backend is Backend.TENSORRT:
         from mhc_export.runtimes.tensorrt_runner import TensorRtRunner

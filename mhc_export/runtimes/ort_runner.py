@@ -1,33 +1,28 @@
 """Runs an ONNX file in ONNX Runtime: stock, or with our CPU or CUDA kernels."""
 
 import ctypes
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from mhc_export.codegen.libraries import ask_library
+from mhc_export.codegen import build
+from mhc_export.codegen.libraries import plan_of
+from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.runtimes import Backend
+from mhc_export.onnx import nodes, storage
+from mhc_export.progress import log
+from mhc_export.runtimes import Backend, ort_session
+from mhc_export.runtimes.ort_session import reported
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+Feeds = Mapping[str, np.ndarray]
+
 _BF16, _BF16_CODE = "tensor(bfloat16)", 16  # numpy lacks it, so it travels as 16-bit words
-_FATAL_ONLY = 4  # failures reach us as exceptions
 _HUGE_WEIGHT = 512 << 20
-_FAILURES: tuple[type[Exception], ...] = (
-    RuntimeError,
-    ValueError,
-    *(
-        value
-        for value in vars(ort_errors).values()
-        if isinstance(value, type) and issubclass(value, Exception)
-    ),
-)
+_NO_GRAPH = -1  # the id of a run that is neither captured nor replayed
 
 
 class OrtRunner:
@@ -41,129 +36,137 @@ class OrtRunner:
         threads: int | None = None,
         lean: bool = False,
     ) -> None:
-        self._model, self._device = model, "cuda" if backend is Backend.CUDA else "cpu"
+        self._model, self._backend = model, backend
         if backend is Backend.PORTABLE and library:
             raise InputError(f"{library}: the portable backend takes no kernel library.")
         if backend is Backend.CUDA:
-            _require_cuda()
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads or 0
-        if lean:
-            _make_lean(options, model)
-        if backend is not Backend.PORTABLE:
-            library = library or _built_library(model, backend)
-        with self._reported("cannot be loaded"):
-            if library:
-                _check_library(library, backend)
-                options.register_custom_ops_library(str(library.absolute()))
-            self.session = _session(str(model.absolute()), options, backend)
+            ort_session.require_cuda()
+        self._options = ort_session.new_options(threads)
+        self._graphs: int | None = None  # CUDA graphs so far; None until the session takes them
+        self._graphs_refused = False
+        with reported(model, "cannot be loaded"):
+            if lean or backend is not Backend.PORTABLE:
+                self._fit_to(storage.load(model), library, lean)
+            self.session = ort_session.start(model, self._options, backend)
         self._outputs = [output.name for output in self.session.get_outputs()]
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with self._reported("failed to run"):
-            values = self.session.run_with_ort_values(self._outputs, _to_values(feeds, "cpu"))
-        return {name: _to_array(value) for name, value in zip(self._outputs, values, strict=True)}
+    def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
+        """All outputs by name."""
+        self._check_sizes(feeds)
+        values = {name: _to_value(array) for name, array in feeds.items()}
+        options = None if self._graphs is None else _run_options(_NO_GRAPH)
+        with reported(self._model, "failed to run"):
+            results = self.session.run_with_ort_values(self._outputs, values, options)
+        return {name: _to_array(value) for name, value in zip(self._outputs, results, strict=True)}
 
-    def prepare(self, feeds: Mapping[str, np.ndarray]) -> Callable[[int], None]:
-        """A function that runs the model so many times, with inputs and outputs on its device."""
-        binding, values = self.session.io_binding(), _to_values(feeds, self._device)
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        for name in self._outputs:
-            binding.bind_output(name, self._device)
-        options = ort.RunOptions()
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        # The default. If it is unset, every call looks it up at the price of a C++ exception.
-        options.add_run_config_entry("gpu_graph_id", "0")
+    def prepare(self, feeds: Feeds) -> Callable[[int], None]:
+        """A function that runs the model so many times, with inputs and outputs on its device.
 
-        def repeat(count: int, _keep_alive: object = values) -> None:
-            with self._reported("failed to run"):
+        On a GPU the runs are replays of a CUDA graph, if the provider allows one.
+        """
+        self._check_sizes(feeds)
+        device = "cuda" if self._backend is Backend.CUDA else "cpu"
+        graph = self._next_graph() if device == "cuda" else 0
+        session, binding, held = self.session, self.session.io_binding(), []
+        with reported(self._model, "failed to run"):
+            held += [_bind(binding, name, array, device) for name, array in feeds.items()]
+            for name in self._outputs:
+                binding.bind_output(name, device)
+            if device == "cuda":  # a graph holds addresses, so the outputs must exist before it
+                session.run_with_iobinding(binding, _run_options(_NO_GRAPH))
+        last, earlier = _run_options(graph), _run_options(graph)
+        earlier.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+        def repeat(count: int, _keep_alive: object = held) -> None:
+            with reported(self._model, "failed to run"):
                 for _ in range(count - 1):
-                    self.session.run_with_iobinding(binding, options)
-                self.session.run_with_iobinding(binding)
+                    session.run_with_iobinding(binding, earlier)
+                session.run_with_iobinding(binding, last)
 
         return repeat
 
-    @contextmanager
-    def _reported(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except _FAILURES as error:
-            cause = str(error).rpartition("Status Message: ")[2].strip()
-            cause = cause[max(cause.find("This kernel library"), 0) :]
-            lacks_kernel = isinstance(error, ort_errors.NotImplemented)
-            kind = UnavailableError if lacks_kernel else InputError
-            raise kind(f"{self._model}: {what} in ONNX Runtime: {cause}") from error
+    def _fit_to(self, model: ir.Model, library: Path | None, lean: bool) -> None:
+        if lean:
+            _make_lean(self._options, model)
+        if self._backend is Backend.CUDA:
+            self._volumes = ort_session.indexed_in_32_bits(model)
+            self._shapes = {value.name: value.shape or () for value in model.graph.inputs}
+            self._check_sizes({})
+        specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(model)]
+        if library is None and specs and self._backend is not Backend.PORTABLE:
+            library = build.library(plan_of(specs, Target(self._backend.value)))
+        if library:
+            ort_session.add_library(self._options, library, self._backend, model)
+
+    def _check_sizes(self, feeds: Feeds) -> None:
+        if self._backend is not Backend.CUDA:
+            return
+        sizes = {
+            str(axis): size
+            for name, array in feeds.items()
+            for axis, size in zip(self._shapes.get(name, ()), array.shape, strict=False)
+        }
+        if found := self._volumes.too_large(sizes):
+            raise UnavailableError(
+                f"{self._model}: {found}, on which ONNX Runtime's CUDA kernels crash or give wrong "
+                f"results. Use {'smaller inputs' if feeds else 'a later version'}, or TensorRT."
+            )
+
+    def _next_graph(self) -> int:
+        """The id of a new CUDA graph. The first one needs the session to be started again."""
+        if self._graphs is None and not self._graphs_refused:
+            del self.session  # or the GPU would hold the weights twice
+            try:
+                self.session, self._graphs = self._restarted(cuda_graph=True), 0
+            except InputError as error:
+                cause = str(error).rpartition("as requested by the user as ")[2]
+                log.warning(
+                    "%s: times include launches, with no CUDA graph: %s", self._model, cause
+                )
+                self.session, self._graphs_refused = self._restarted(cuda_graph=False), True
+        if self._graphs is None:
+            return _NO_GRAPH
+        self._graphs += 1
+        return self._graphs
+
+    def _restarted(self, cuda_graph: bool) -> ort.InferenceSession:
+        with reported(self._model, "cannot be loaded"):
+            return ort_session.start(self._model, self._options, self._backend, cuda_graph)
 
 
-def _make_lean(options: ort.SessionOptions, model: Path) -> None:
-    from mhc_export.onnx import storage
-
+def _make_lean(options: ort.SessionOptions, model: ir.Model) -> None:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     # The arena keeps small blocks from fragmenting the heap, but holds on to huge ones.
-    weights = storage.initializers(storage.load(model))
+    weights = storage.initializers(model)
     options.enable_cpu_mem_arena = all(tensor.nbytes < _HUGE_WEIGHT for tensor in weights)
 
 
-def _session(
-    model: str | bytes, options: ort.SessionOptions, backend: Backend
-) -> ort.InferenceSession:
-    providers = [(_CUDA, {"use_tf32": "0"}), _CPU] if backend is Backend.CUDA else [_CPU]
-    session = ort.InferenceSession(model, options, providers, enable_fallback=False)
-    # A provider that fails to start is left out with no more than a warning.
-    if backend is Backend.CUDA and _CUDA not in session.get_providers():
-        raise UnavailableError(
-            "ONNX Runtime could not start its CUDA provider. Install the CUDA and cuDNN libraries "
-            "that onnxruntime-gpu needs, or use --backend cpu."
-        )
-    return session
+def _run_options(graph: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    # Set even where there are no graphs: looking up a missing entry costs a C++ exception.
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    return options
 
 
-def _require_cuda() -> None:
-    if _CUDA not in ort.get_available_providers():
-        raise UnavailableError("This ONNX Runtime has no CUDA provider. Install onnxruntime-gpu.")
-    try:
-        started = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        started = False
-    if not started:
-        raise UnavailableError("No NVIDIA GPU with a working driver was found. Use --backend cpu.")
-    with redirect_stdout(sys.stderr):
-        ort.preload_dlls()  # finds CUDA libraries that pip installed
+def _bind(binding: ort.IOBinding, name: str, array: np.ndarray, device: str) -> ort.OrtValue:
+    """Put an input on the device. The binding is valid while the result lives."""
+    packed, is_bf16 = np.require(array, requirements="C"), array.dtype == ml_dtypes.bfloat16
+    value = ort.OrtValue.ortvalue_from_numpy(packed.view(np.uint16) if is_bf16 else packed, device)
+    if is_bf16:  # the runtime cannot copy one to a GPU, so the words are bound by their address
+        binding.bind_input(name, device, 0, _BF16_CODE, array.shape, value.data_ptr())
+    else:
+        binding.bind_ortvalue_input(name, value)
+    return value
 
 
-def _built_library(model: Path, backend: Backend) -> Path | None:
-    from mhc_export.codegen import build, libraries, plan
-
-    sizes = plan.distinct(spec.size for spec in libraries.specs_in(model))
-    return build.library(plan.Plan(plan.Target(backend.value), sizes)) if sizes else None
-
-
-def _check_library(library: Path, backend: Backend) -> None:
-    """With another library, a session would quietly run the mHC ops some other way."""
-    remedy = f"Build one with `mhc-export kernels --target {backend}`."
-    has_cuda = ask_library(library, "MhcHasCuda", "ONNX Runtime", remedy)
-    if backend is Backend.CUDA and not has_cuda:
-        raise InputError(f"{library}: holds no CUDA kernels. {remedy}")
-
-
-def _to_values(feeds: Mapping[str, np.ndarray], device: str) -> dict[str, ort.OrtValue]:
-    return {name: _to_value(np.require(a, requirements="C"), device) for name, a in feeds.items()}
-
-
-def _to_value(array: np.ndarray, device: str) -> ort.OrtValue:
+def _to_value(array: np.ndarray) -> ort.OrtValue:
+    array = np.require(array, requirements="C")
     if array.dtype != ml_dtypes.bfloat16:
-        return ort.OrtValue.ortvalue_from_numpy(array, device)
-    value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BF16_CODE)
-    if device == "cpu":
-        return value
-    on_device = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, _BF16_CODE, device)
-    ort.copy_tensors([value], [on_device])
-    return on_device
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BF16_CODE)
 
 
 def _to_array(value: ort.OrtValue) -> np.ndarray:

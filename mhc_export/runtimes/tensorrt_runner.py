@@ -19,6 +19,8 @@ Feeds = Mapping[str, np.ndarray]
 
 
 class TensorRtRunner:
+    """A parsed file, and the latest engine that was built from it."""
+
     def __init__(self, model: Path, library: Path | None = None) -> None:
         self._path, self._bindings, self._stream = model, on_gpu(), Stream()
         onnx = graph.load(model)
@@ -32,7 +34,7 @@ class TensorRtRunner:
         self._spans: dict[str, profile.Span] = {}
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
-        """One engine serves all the sizes that `mhc-export engine` takes by default."""
+        """All outputs by name. One engine serves all the default sizes of `mhc-export engine`."""
         spans = self._spans_for(feeds)
         covered = self._engine is not None and all(
             self._spans[axis].min <= span.opt <= self._spans[axis].max
@@ -76,7 +78,7 @@ class TensorRtRunner:
         return spans
 
     def _build(self, spans: Mapping[str, profile.Span]) -> Any:
-        content = self._network.build(self._axes.shapes(spans))
+        content = self._network.build(spans)
         return deserialize(self._bindings, content, self._library, self._path)
 
     def _bound(self, engine: Any, feeds: Feeds) -> tuple[Any, dict[str, Buffer]]:

@@ -1,13 +1,25 @@
 """Whether, and how far, a server may join requests along a model's first axis."""
 
+from pathlib import Path
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import ranges
+from mhc_export.onnx import batch_record, ranges
+from mhc_export.serving.batch_trial import try_batch
 from mhc_export.serving.pbtxt import interface
 from mhc_export.tensorrt.profile import BATCH, Span
 
 _DEFAULT = 8
+_DEPENDENT = "a row's result depends on the other rows along {axis}, or on its place among them"
+
+
+class Batching(NamedTuple):
+    """The largest batch, or 0 for none, and what the user should know about that choice."""
+
+    size: int
+    note: str | None = None
 
 
 def first_axis(model: ir.Model) -> str | None:
@@ -19,19 +31,39 @@ def first_axis(model: ir.Model) -> str | None:
     return str(axis) if all(s[0] == axis and axis not in s[1:] for s in shapes) else None
 
 
-def max_batch_size(model: ir.Model, asked: int | None, built_for: Span | None) -> int:
-    """0 is no batching. By default only an axis named `batch` is used.
+def choose(model: ir.Model, path: Path, asked: int | None, built_for: Span | None) -> Batching:
+    """The batching for `model`, which was read from `path`. `built_for` is an engine's first axis.
 
-    Along another one, such as a sequence, requests could change each other's results.
+    Unless a size is `asked` for, requests are joined only along an axis named `batch` whose rows
+    were shown to be independent: by export, or else by running the file now.
     """
     axis = first_axis(model)
     allowed = ranges.read(model).get(axis or "", ranges.Range(1))
     if built_for:
         allowed = ranges.Range(built_for.min, built_for.max)
-    if asked is None:
-        if axis != BATCH or not allowed.holds(1):
-            return 0
-        return built_for.max if built_for else min(_DEFAULT, allowed.upper or _DEFAULT)
+    independent = batch_record.read(model)
+    if asked is not None:
+        _check(asked, axis, allowed)
+        leak = (
+            f"WARNING: {_DEPENDENT.format(axis=axis)}. Requests will change each other's results."
+        )
+        return Batching(asked, leak if asked and independent is False else None)
+    if axis != BATCH or not allowed.holds(1):
+        return Batching(0)
+    if independent is None:
+        independent = try_batch(model, path)
+    if independent is None:
+        return Batching(
+            0,
+            f"Batching is off, as the rows along {axis} could not be shown to be independent. "
+            "Export the model again, or give --max-batch-size if you know that they are.",
+        )
+    if not independent:
+        return Batching(0, f"Batching is off, as {_DEPENDENT.format(axis=axis)}.")
+    return Batching(built_for.max if built_for else min(_DEFAULT, allowed.upper or _DEFAULT))
+
+
+def _check(asked: int, axis: str | None, allowed: ranges.Range) -> None:
     if asked and axis is None:
         raise InputError(
             "cannot be batched, as its inputs and outputs do not all start with one dynamic axis. "
@@ -41,4 +73,3 @@ def max_batch_size(model: ir.Model, asked: int | None, built_for: Span | None) -
         raise InputError(
             f"takes {axis} = {allowed}, and batching needs 1 to {asked}. Change --max-batch-size."
         )
-    return asked

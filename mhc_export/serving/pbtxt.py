@@ -20,6 +20,8 @@ class _Word(str):
 
 @dataclass(frozen=True)
 class Settings:
+    """What a config says, beyond the model's inputs and outputs."""
+
     name: str
     backend: Backend
     max_batch_size: int
@@ -31,15 +33,18 @@ class Settings:
 
 
 def on_gpu(backend: Backend) -> bool:
+    """Whether the server runs this backend on its GPUs."""
     return backend in (Backend.CUDA, Backend.TENSORRT)
 
 
 def interface(model: ir.Model) -> dict[str, list[ir.Value]]:
+    """The tensors of a request and of its response, under the config's names for them."""
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     return {"input": inputs, "output": list(model.graph.outputs)}
 
 
 def config_text(model: ir.Model, settings: Settings) -> str:
+    """The config. Raises InputError if the server could not describe one of the tensors."""
     config: dict[str, Any] = {
         "name": settings.name,
         "backend": "tensorrt" if settings.backend is Backend.TENSORRT else "onnxruntime",
@@ -71,12 +76,20 @@ def _tensor(value: ir.Value, settings: Settings) -> dict[str, Any]:
         raise InputError(f"{value.name!r} is {value.dtype.name}, for which Triton has no type.")
     sizes = [s if isinstance(s, int) else settings.fixed.get(str(s), -1) for s in value.shape]
     dims = tuple(sizes[bool(settings.max_batch_size) :])
+    if 0 in dims:
+        raise InputError(f"{value.name!r} has an axis of size 0, which Triton does not allow.")
+    if not sizes and settings.backend is Backend.TENSORRT:
+        raise InputError(
+            f"{value.name!r} is a scalar, which Triton's TensorRT backend does not take. "
+            "Give it the shape [1] in the model, or use --backend cuda."
+        )
     tensor = {
         "name": value.name,
         "data_type": _Word(f"TYPE_{_RENAMED.get(value.dtype.name, value.dtype.name)}"),
         "dims": dims or (1,),
     }
-    return tensor if dims else tensor | {"reshape": {}}  # Triton's way to write a scalar
+    # One number for each row needs an empty reshape. A true scalar must not have one.
+    return tensor | {"reshape": {}} if sizes and not dims else tensor
 
 
 def _lines(message: Mapping[str, Any]) -> Iterator[str]:

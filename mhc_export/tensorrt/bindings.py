@@ -10,12 +10,14 @@ from typing import Any
 from mhc_export.errors import UnavailableError
 from mhc_export.progress import log
 from mhc_export.toolchain.gpu import OLDEST_ARCH, gpu_archs
-from mhc_export.toolchain.tensorrt_headers import OLDEST_MAJOR
+from mhc_export.toolchain.tensorrt_headers import OLDEST_MAJOR, Version
 
 _SHOWN_ERRORS = 4
 
 
 class Edition(StrEnum):
+    """The two products that go by TensorRT's name. Neither loads the other's engines."""
+
     STANDARD = "TensorRT"
     RTX = "TensorRT-RTX"  # builds with no GPU, and takes no plugins
 
@@ -29,6 +31,8 @@ INSTALL = {
 
 @dataclass(frozen=True)
 class Bindings:
+    """One edition's Python module, with the logger that collects its errors."""
+
     edition: Edition
     trt: Any  # the module
     logger: Any  # TensorRT keeps the first one that it is given, so there is one for each process
@@ -37,8 +41,9 @@ class Bindings:
         return f"{self.edition} {self.trt.__version__}"
 
     @property
-    def major(self) -> int:
-        return int(self.trt.__version__.partition(".")[0])
+    def version(self) -> Version:
+        """The major and minor version."""
+        return Version(*map(int, self.trt.__version__.split(".")[:2]))
 
     def take_errors(self) -> str:
         """What TensorRT has reported since the last call, as indented lines."""
@@ -49,7 +54,7 @@ class Bindings:
 
 @cache
 def installed(edition: Edition) -> Bindings:
-    """Raises UnavailableError if it is missing, broken or too old."""
+    """Import an edition. Raises UnavailableError if it is missing, broken or too old."""
     problem = "is not installed"
     for name in (_PACKAGES[edition], f"{_PACKAGES[edition]}_bindings"):
         try:
@@ -59,7 +64,7 @@ def installed(edition: Edition) -> Bindings:
                 problem = f"cannot be imported ({error})"
             continue
         bindings = Bindings(edition, trt, _logger(trt))
-        if edition is Edition.RTX or bindings.major >= OLDEST_MAJOR:
+        if edition is Edition.RTX or bindings.version.major >= OLDEST_MAJOR:
             return bindings
         problem = f"is at {trt.__version__}, and {OLDEST_MAJOR} or later is needed"
     raise UnavailableError(f"{edition} {problem}. {INSTALL[edition]}")
@@ -114,7 +119,7 @@ def _logger(trt: Any) -> Any:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message.strip())
             # Other warnings are about every exported graph, and leave users nothing to do.
-            if "not self-consistent" in message:
+            if "not self-consistent" in message or "tuned schedule" in message:
                 log.warning("TensorRT: %s", message.partition(" reshaping failed")[0])
             elif int(severity) <= int(trt.ILogger.Severity.INFO):
                 log.debug("TensorRT: %s", message)

@@ -16,11 +16,15 @@ from mhc_export.spec import DOMAIN
 from mhc_export.tensorrt.scatters import rewrite_scatters
 
 _MARK, _FORMAT = "mhc_export.tensorrt", "1"
+# ONNX Runtime's TensorRT provider looks for plugins only here. TensorRT's parser ignores domains.
+_PLUGIN_DOMAIN = "trt.plugins"
 
 
 def load(path: Path, portable: bool = False) -> ir.Model:
-    """Its mHC nodes are left for plugins. If `portable`, their bodies take their place."""
+    """Read a file, leaving its mHC nodes for plugins. If `portable`, their bodies replace them."""
     model = storage.load(path)
+    if _MARK in model.metadata_props:
+        _move_nodes(model, _PLUGIN_DOMAIN, DOMAIN)
     try:
         for node in nodes.mhc_nodes(model):
             nodes.spec_of(node)
@@ -39,12 +43,13 @@ def load(path: Path, portable: bool = False) -> ir.Model:
 
 
 def write_copy(path: Path, folder: Path) -> Path:
-    """Write that form of the model at `path` for trtexec and other tools, and return its path.
+    """Write that form of the model at `path` for other tools, and return the copy's path.
 
     It goes into `folder`, unless the weights are in a data file. Then it shares that file, and
     lies beside it, as parsers look nowhere else.
     """
     model = load(path)
+    _move_nodes(model, DOMAIN, _PLUGIN_DOMAIN)
     target = (path.parent if storage.data_files(path) else folder) / f"{path.stem}.trt.onnx"
     if target.exists() and not _is_copy(target):
         raise InputError(
@@ -53,6 +58,15 @@ def write_copy(path: Path, folder: Path) -> Path:
     with atomic_file(target) as draft:
         ir.save(model, draft, format="protobuf")
     return target
+
+
+def _move_nodes(model: ir.Model, old: str, new: str) -> None:
+    """Move the nodes of one domain into another."""
+    if old in model.opset_imports:
+        model.opset_imports[new] = model.opset_imports.pop(old)
+    for node in model.graph.all_nodes():
+        if node.domain == old:
+            node.domain = new
 
 
 def _is_copy(path: Path) -> bool:

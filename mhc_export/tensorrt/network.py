@@ -8,20 +8,29 @@ import onnx_ir as ir
 
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import nodes, storage
+from mhc_export.onnx.volumes import Volumes, all_values
 from mhc_export.progress import step
 from mhc_export.tensorrt import plugins
 from mhc_export.tensorrt.bindings import Bindings, Edition
 from mhc_export.tensorrt.build_progress import monitored
+from mhc_export.tensorrt.profile import Axes, Span
 from mhc_export.tensorrt.timings import timing_cache
+from mhc_export.toolchain.tensorrt_headers import Version
 
 _SHOWN_NODES = 8
+_LARGE_TENSORS = Version(10, 10)  # the first whose layers count elements in 64 bits
 
 
 class Network:
-    """`model` comes from `graph.load(path)`. Each of its mHC nodes must become a plugin layer."""
+    """A graph that TensorRT has parsed, in which each mHC node has become a plugin layer.
+
+    `model` comes from `graph.load(path)`.
+    """
 
     def __init__(self, bindings: Bindings, model: ir.Model, path: Path, library: Path | None):
         self._bindings, self._path = bindings, path
+        self._axes, self._volumes = Axes(model), Volumes(all_values(model))
+        self._check_volumes({}, "Use a later TensorRT.")
         trt, logger = bindings.trt, bindings.logger
         bindings.take_errors()
         if bindings.edition is Edition.STANDARD:
@@ -30,7 +39,7 @@ class Network:
         sites = list(nodes.mhc_nodes(model))
         if library:
             registry = self._builder.get_plugin_registry()
-            plugins.load(registry, library, bindings.major, map(nodes.spec_of, sites))
+            plugins.load(registry, library, bindings.version.major, map(nodes.spec_of, sites))
         self._network = self._builder.create_network(
             1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
@@ -42,17 +51,16 @@ class Network:
         self._require_plugin_layers(sites)
 
     def build(
-        self,
-        shapes: Mapping[str, Sequence[Sequence[int]]],
-        archs: Sequence[int] = (),
-        tf32: bool = False,
+        self, spans: Mapping[str, Span], archs: Sequence[int] = (), tf32: bool = False
     ) -> Any:
-        """The serialised engine, as a buffer. `shapes` are each input's least, optimal and most."""
+        """The serialised engine for these sizes of the axes, as a buffer."""
+        largest = {axis: span.max for axis, span in spans.items()}
+        self._check_volumes(largest, "Lower the sizes of --shape, or use a later TensorRT.")
         trt, config = self._bindings.trt, self._builder.create_builder_config()
         (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         if self._bindings.edition is Edition.RTX:
             _set_targets(trt, config, archs)
-        if shapes:
+        if shapes := self._axes.corners(spans):
             profile = self._builder.create_optimization_profile()
             for name, corners in shapes.items():
                 profile.set_shape(name, *corners)
@@ -66,6 +74,15 @@ class Network:
                 "\nIf it ran out of memory or names a size, change --shape. --debug shows its log."
             )
         return engine
+
+    def _check_volumes(self, sizes: Mapping[str, int], remedy: str) -> None:
+        bindings = self._bindings
+        limited = bindings.edition is Edition.STANDARD and bindings.version < _LARGE_TENSORS
+        if limited and (found := self._volumes.too_large(sizes)):
+            raise InputError(
+                f"{self._path}: {found}, which TensorRT takes only from {_LARGE_TENSORS} on, and "
+                f"this is {bindings.version}. {remedy}"
+            )
 
     def _parser_errors(self) -> str:
         errors = map(self._parser.get_error, range(self._parser.num_errors))

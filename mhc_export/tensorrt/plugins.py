@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mhc_export.codegen import build
-from mhc_export.codegen.libraries import ask_library, library_in
-from mhc_export.codegen.plan import Plan, Target, distinct
+from mhc_export.codegen.libraries import ask_library, library_in, plan_of, require_ops
+from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError
 from mhc_export.spec import DOMAIN_VERSION, Spec
+from mhc_export.toolchain.gpu import check_driver_for_nvcc
+from mhc_export.toolchain.nvcc import find_nvcc
 
 _REMEDY = "Build one with `mhc-export kernels MODEL.onnx --target tensorrt`."
 
@@ -19,13 +21,16 @@ def library_for(
     archs: Sequence[str] = (),
     include: Path | None = None,
 ) -> Path | None:
-    """The `given` library, or else a cached one that has every op at these sizes."""
+    """The `given` library, or else a cached one, for these ops on this machine's GPU."""
     if not specs:
         return None
     if given is not None:
-        return library_in(given, Target.TENSORRT)
-    sizes = distinct(spec.size for spec in specs)
-    return build.library(Plan(Target.TENSORRT, sizes, archs=tuple(archs), tensorrt_include=include))
+        library = library_in(given, Target.TENSORRT)
+        require_ops(library, specs)
+        return library
+    check_driver_for_nvcc(find_nvcc().version[0])
+    plan = plan_of(specs, Target.TENSORRT, archs=tuple(archs), tensorrt_include=include)
+    return build.library(plan)
 
 
 def load(registry: Any, library: Path, major: int, specs: Iterable[Spec] = ()) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import ranges
+from mhc_export.onnx.axes import InputAxes
 
 _LARGEST = (1 << 31) - 1
 # A KV cache ties axes together: total = seq + past, and past_groups_of_R = ceil(past / R).
@@ -31,7 +31,7 @@ _OTHER_AXES = Span(1, 128, 1024)
 
 
 def parse(texts: Iterable[str]) -> dict[str, Span]:
-    """`--shape` options. With two numbers, the engine is tuned for the larger."""
+    """Read `--shape` options. With two numbers, the engine is tuned for the larger."""
     spans = {}
     for text in texts:
         match = re.fullmatch(r"(.+)=([0-9]{1,10}(?::[0-9]{1,10}){0,2})", text)
@@ -48,23 +48,11 @@ def parse(texts: Iterable[str]) -> dict[str, Span]:
     return spans
 
 
-class Axes:
-    """The dynamic axes of a model's inputs."""
+class Axes(InputAxes):
+    """The dynamic axes of a model's inputs, and the sizes to build an engine for."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._inputs: dict[str, list[int | str]] = {}
-        for value in model.graph.inputs:
-            if value.is_initializer():
-                continue
-            if value.shape is None or value.shape.has_unknown_dim():
-                raise InputError(f"The input {value.name!r} has an axis with no size and no name.")
-            self._inputs[str(value.name)] = [
-                size if isinstance(size, int) else str(size) for size in value.shape
-            ]
-        self.names = list(
-            dict.fromkeys(a for shape in self._inputs.values() for a in shape if isinstance(a, str))
-        )
-        self._ranges = ranges.read(model)
+        super().__init__(model)
         groups = [axis for axis in self.names if _GROUPS.fullmatch(axis)]
         has_cache = {_SEQ, _TOTAL} <= set(self.names) and bool(groups or _PAST in self.names)
         self._tied = [_TOTAL, *groups] if has_cache else []
@@ -98,38 +86,25 @@ class Axes:
             {a: Span(min(span.min, n), n, max(span.max, n)) for a, (span, n) in spans.items()}
         )
 
-    def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-        """The size of each axis, given the inputs' shapes."""
-        if set(shapes) != set(self._inputs):
-            raise InputError(f"Takes the inputs {list(self._inputs)}, not {list(shapes)}.")
-        sizes: dict[str, int] = {}
-        for name, axes in self._inputs.items():
-            given = shapes[name]
-            wanted = [
-                sizes.setdefault(axis, size) if isinstance(axis, str) else axis
-                for axis, size in zip(axes, given, strict=False)
-            ]
-            if len(axes) != len(given) or wanted != list(given):
-                raise InputError(f"{name} has the shape {list(given)}, which does not fit {axes}.")
-        return sizes
+    def near(self, length: int, given: Mapping[str, int]) -> dict[str, int]:
+        """One allowed size for each axis: as near as it can be to `given`, or else to `length`."""
+        sizes = {axis: self._within(axis, given.get(axis, length)) for axis in self._free}
+        spans = self._with_tied({axis: Span(n, n, n) for axis, n in sizes.items()})
+        return {axis: span.opt for axis, span in spans.items()}
 
-    def shapes(self, spans: Mapping[str, Span]) -> dict[str, list[list[int]]]:
+    def corners(self, spans: Mapping[str, Span]) -> dict[str, list[list[int]]]:
         """The least, optimal and largest shape of each dynamic input."""
-        return {
-            name: [[spans[a][i] if isinstance(a, str) else a for a in axes] for i in range(3)]
-            for name, axes in self._inputs.items()
-            if any(isinstance(axis, str) for axis in axes)
-        }
-
-    def allowed(self, axis: str) -> ranges.Range:
-        return self._ranges.get(axis, ranges.Range(0))
+        at = [self.shapes_at({axis: span[i] for axis, span in spans.items()}) for i in range(3)]
+        return {name: [shapes[name] for shapes in at] for name in self.shapes if self.of(name)}
 
     def _default(self, axis: str) -> Span:
+        return Span(*(self._within(axis, size) for size in _DEFAULTS.get(axis, _OTHER_AXES)))
+
+    def _within(self, axis: str, size: int) -> int:
         lower, upper = self.allowed(axis)
         if self._tied and axis in (_SEQ, _PAST) and (total := self.allowed(_TOTAL).upper):
             upper = min(upper or total, total // 2)
-        span = _DEFAULTS.get(axis, _OTHER_AXES)
-        return Span(*(max(lower, min(size, _LARGEST if upper is None else upper)) for size in span))
+        return max(lower, min(size, _LARGEST if upper is None else upper))
 
     def _with_tied(self, spans: dict[str, Span]) -> dict[str, Span]:
         for axis in self._tied:

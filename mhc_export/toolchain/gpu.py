@@ -1,8 +1,8 @@
-"""Which NVIDIA GPUs this machine has, and the names of their architectures."""
+"""Which NVIDIA GPUs and driver this machine has, and the names of GPU architectures."""
 
 import ctypes
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from mhc_export.errors import InputError, UnavailableError
 
@@ -26,12 +26,9 @@ def parse_archs(texts: Iterable[str]) -> tuple[int, ...]:
 
 def gpu_archs() -> tuple[int, ...]:
     """The architectures of the GPUs that the driver shows; none if there is no driver."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return ()
+    driver = _driver()
     count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
         return ()
     archs = set()
     for ordinal in range(count.value):
@@ -42,7 +39,38 @@ def gpu_archs() -> tuple[int, ...]:
     return tuple(sorted(archs))
 
 
+def is_here(archs: Collection[int]) -> bool:
+    """Whether this machine has a GPU of one of these architectures, or any if none is given."""
+    return any(arch in archs or not archs for arch in gpu_archs())
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, such as (13, 0); None if there is no driver."""
+    driver, version = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def check_driver(cuda_major: int, user: str, alternative: str) -> None:
+    """Refuse a driver that is too old for `user`, which links the CUDA runtime `cuda_major`.
+
+    A driver runs every minor version of its own major one. Having no driver is not refused here.
+    """
+    if (version := driver_version()) and version[0] < cuda_major:
+        raise UnavailableError(
+            f"The NVIDIA driver supports CUDA {version[0]}.{version[1]} at most, and {user} needs "
+            f"CUDA {cuda_major}. Update the driver, or {alternative}."
+        )
+
+
+def check_driver_for_nvcc(major: int) -> None:
+    """Refuse a driver that cannot run the libraries which this version of nvcc builds."""
+    check_driver(major, "a library built by this nvcc", "set CUDACXX to an older nvcc")
+
+
 def usable_gpu_archs() -> list[int]:
+    """The architectures here that the kernels run on. Raises UnavailableError if there is none."""
     found = gpu_archs()
     if usable := [arch for arch in found if arch >= OLDEST_ARCH]:
         return usable
@@ -54,4 +82,13 @@ def usable_gpu_archs() -> list[int]:
 
 
 def arch_names(archs: Iterable[int]) -> str:
+    """Architectures as users write them: "sm_89, sm_90"."""
     return ", ".join(f"sm_{arch}" for arch in archs)
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return None if driver.cuInit(0) else driver

@@ -17,27 +17,37 @@ _OVERRIDE = "ONNXRUNTIME_INCLUDE_DIR"
 
 
 def include_dir() -> Path:
-    """The folder that the user names, or else one that is fetched into the cache, once."""
+    """The headers on this machine, or else a copy that is fetched into the cache, once."""
+    if folder := find():
+        return folder
+    with cache_entry(fetched := _cached()) as scratch:
+        if not fetched.exists():
+            _fetch(scratch / "package")
+            (scratch / "include").mkdir()
+            for header in c_headers(scratch / "package/include/onnxruntime/core/session"):
+                header.replace(scratch / "include" / header.name)
+            (scratch / "include").replace(fetched)
+    return fetched
+
+
+def find() -> Path | None:
+    """The folder that the user names, or the one that was fetched. It uses no network."""
     if chosen := os.environ.get(_OVERRIDE):
         if not Path(chosen, _HEADER).is_file():
             raise UnavailableError(
                 f"{chosen}: holds no {_HEADER}. Correct {_OVERRIDE}, or unset it to fetch them."
             )
         return Path(chosen)
-    fetched = cache_dir() / _PACKAGE / "include"
-    if not fetched.exists():
-        with cache_entry(fetched) as scratch:
-            if not fetched.exists():
-                _fetch(scratch / "package")
-                (scratch / "include").mkdir()
-                for header in c_headers(scratch / "package/include/onnxruntime/core/session"):
-                    header.replace(scratch / "include" / header.name)
-                (scratch / "include").replace(fetched)
-    return fetched
+    return _cached() if _cached().exists() else None
 
 
 def c_headers(folder: Path) -> list[Path]:
+    """The headers of the C interface, which are all that the kernels include."""
     return [path for path in folder.glob("onnxruntime_*.h") if not _is_cpp(path)]
+
+
+def _cached() -> Path:
+    return cache_dir() / _PACKAGE / "include"
 
 
 def _is_cpp(header: Path) -> bool:

@@ -35,6 +35,8 @@ _REMEDY = (
 
 
 class Version(NamedTuple):
+    """A release of TensorRT."""
+
     major: int
     minor: int
 
@@ -91,6 +93,7 @@ def find(given: Path | None = None) -> Path | None:
 
 
 def version_in(folder: Path) -> Version | None:
+    """The version of the headers in `folder`, if it holds them."""
     if (folder / _ROOT).is_file() and (folder / _VERSION).is_file():
         return _version((folder / _VERSION).read_bytes())
     return None
@@ -109,7 +112,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def installed_version() -> Version | None:
-    """That of the TensorRT that pip installed, or else of its lean or dispatch runtime."""
+    """The version of the TensorRT that pip installed, or else of its lean or dispatch runtime."""
     for kind in ("", "-lean", "-dispatch"):
         for suffix in ("", "-cu13-bindings", "-cu12-bindings", "-cu11-bindings"):
             try:

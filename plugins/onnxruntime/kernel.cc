@@ -67,8 +67,23 @@ OrtStatus* Kernel::Configure(const OrtKernelInfo* info, DType dtype) {
     const double value = attribute.is_integer ? static_cast<double>(integer) : real;
     MHC_RETURN_IF_FAILED(Refuse(SetAttribute(attribute, value, &recipe_)));
   }
+  if (provider_ == Provider::kCuda) return ConfigureForCuda(info);
   isa_ = cpu::DefaultIsa();
   threads_ = UsableCores();
+  return nullptr;
+}
+
+OrtStatus* Kernel::ConfigureForCuda([[maybe_unused]] const OrtKernelInfo* info) {
+#ifdef MHC_WITH_CUDA
+  constant_weights_ = true;
+  for (size_t i = 0; i < op_.inputs.size; ++i) {
+    if (op_.inputs[i].has_tokens) continue;
+    int is_constant = 0;
+    const OrtValue* value;
+    MHC_RETURN_IF_FAILED(api_.KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value));
+    constant_weights_ = constant_weights_ && is_constant;
+  }
+#endif
   return nullptr;
 }
 
@@ -76,6 +91,7 @@ OrtStatus* Kernel::Compute(OrtKernelContext* context) const {
   Call call{};
   call.variant = op_.variant;
   call.recipe = recipe_;
+  call.constant_weights = constant_weights_;
   MHC_RETURN_IF_FAILED(BindTensors(context, &call));
   return provider_ == Provider::kCuda ? LaunchOnCuda(context, call) : LaunchOnCpu(context, call);
 }

@@ -16,12 +16,14 @@ class Kernel {
   Kernel(const OrtApi& api, const Op& op, Provider provider)
       : api_(api), op_(op), provider_(provider) {}
 
-  // Reads the node's attributes. `dtype` is that of its streams.
+  // Reads the node's attributes, and refuses a size or a GPU that the library cannot serve.
+  // `dtype` is that of its streams.
   OrtStatus* Configure(const OrtKernelInfo* info, DType dtype);
   OrtStatus* Compute(OrtKernelContext* context) const;
 
  private:
   OrtStatus* Refuse(const Error& error) const;
+  OrtStatus* ConfigureForCuda(const OrtKernelInfo* info);
   OrtStatus* BindTensors(OrtKernelContext* context, Call* call) const;
   OrtStatus* LaunchOnCpu(OrtKernelContext* context, const Call& call) const;
   OrtStatus* LaunchOnCuda(OrtKernelContext* context, const Call& call) const;
@@ -31,6 +33,7 @@ class Kernel {
   const Provider provider_;
   size_t size_index_ = 0;
   Recipe recipe_ = kDefaultRecipe;
+  bool constant_weights_ = false;
   int isa_ = 0;
   int threads_ = 1;
 };

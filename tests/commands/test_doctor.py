@@ -1,11 +1,13 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
 import mhc_export
 from mhc_export.cli.app import run
-from mhc_export.toolchain import gpu, tensorrt_headers
+from mhc_export.toolchain import gpu, ort_headers, tensorrt_headers
+from mhc_export.toolchain.nvcc import Nvcc
 
 
 def state():
@@ -58,4 +60,26 @@ def test_headers_that_would_be_downloaded_are_not(monkeypatch):
     )
     monkeypatch.setattr(tensorrt_headers, "_download", lambda version: pytest.fail("downloaded"))
     monkeypatch.delenv("MHC_TENSORRT_HEADERS_URL", raising=False)
-    assert state()[0]["TensorRT's headers"].detail.startswith("11.2, downloaded")
+    part = state()[0]["TensorRT's headers"]
+    assert not part.found and part.on_demand and "11.2" in part.detail
+
+
+def test_headers_are_ok_only_once_they_are_here(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("MHC_EXPORT_CACHE", str(tmp_path))
+    monkeypatch.delenv("ONNXRUNTIME_INCLUDE_DIR", raising=False)
+    parts, tasks = state()
+    assert not parts["ONNX Runtime's headers"].found and not tasks["kernels --target cpu"].works
+    assert run(["doctor"]) == 0
+    assert "must download ONNX Runtime's headers" in capsys.readouterr().out
+    ort_headers._cached().mkdir(parents=True)
+    assert state()[1]["kernels --target cpu"].works
+
+
+@pytest.mark.parametrize("driver, suits", [((12, 8), False), ((13, 0), True), ((14, 1), True)])
+def test_the_driver_must_run_what_nvcc_builds(driver, suits, monkeypatch):
+    monkeypatch.setattr(gpu, "driver_version", lambda: driver)
+    nvcc = Nvcc(Path("nvcc"), (13, 2, 0), (90,))
+    monkeypatch.setattr("mhc_export.commands.doctor.find_nvcc", lambda: nvcc)
+    parts, tasks = state()
+    assert parts["driver"].found == suits == ("driver" not in tasks["engine"].missing)
+    assert suits or "supports CUDA 12.8 at most" in parts["driver"].detail

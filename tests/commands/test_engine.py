@@ -11,12 +11,15 @@ import pytest
 
 import mhc_export
 from mhc_export.cli.app import run
+from mhc_export.codegen.libraries import specs_in
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import nodes, storage
 from mhc_export.spec import OPS, DType, Size, Spec
-from mhc_export.tensorrt import bindings, build_progress, graph, timings
+from mhc_export.tensorrt import bindings, build_progress, graph, plugins, timings
 from mhc_export.tensorrt.bindings import Edition
 from mhc_export.tensorrt.network import Network
+from mhc_export.tensorrt.profile import parse
+from mhc_export.toolchain.tensorrt_headers import Version
 from testkit.problems import FAMILIES
 from tests import tensorrt_needs as needs
 from tests.tensorrt_models import exported, with_data_file, written
@@ -31,7 +34,7 @@ SCATTERS = """(float[6, 4] data, int64[n, 4] at, int64[n, 1] rows, float[n, 4] n
 @pytest.fixture(autouse=True)
 def rtx(monkeypatch):
     """As on a machine with no GPU."""
-    for module in ("tensorrt.bindings", "commands.engine"):
+    for module in ("tensorrt.bindings", "toolchain.gpu"):
         monkeypatch.setattr(f"mhc_export.{module}.gpu_archs", lambda: ())
     return needs.rtx()
 
@@ -96,6 +99,28 @@ def test_the_builders_own_error_is_shown(tmp_path):
         portable(written(tmp_path / "m.onnx", text), tmp_path / "out.engine", shapes=["n=5:7"])
 
 
+def test_tensors_of_2_to_the_31_are_refused_early_on_the_versions_that_fail(
+    rtx, tmp_path, monkeypatch
+):
+    text = "(float[batch, seq, 129280] x) => (float[batch, seq, 129280] y) { y = Neg (x) }"
+    path = written(tmp_path / "m.onnx", text)
+    network = Network(rtx, graph.load(path), path, None)
+    network._bindings = replace(rtx, edition=Edition.STANDARD)
+    monkeypatch.setattr(bindings.Bindings, "version", Version(10, 9))
+    with pytest.raises(InputError, match=r"\[8, 4096, 129280\] has 2³¹.*from 10\.10.*--shape"):
+        network.build(parse(["batch=1:8", "seq=1:256:4096"]))
+    network._check_volumes({"batch": 8, "seq": 2076}, "")
+    monkeypatch.setattr(bindings.Bindings, "version", Version(10, 10))
+    network._check_volumes({"batch": 8, "seq": 4096}, "")
+
+
+def test_a_driver_too_old_for_nvcc_is_refused_before_the_plugins_are_built(monkeypatch):
+    needs.plugin_tools()
+    monkeypatch.setattr("mhc_export.toolchain.gpu.driver_version", lambda: (11, 8))
+    with pytest.raises(UnavailableError, match=r"supports CUDA 11\.8 at most.*older nvcc"):
+        plugins.library_for(specs_in(exported()), None)
+
+
 def test_function_bodies_that_the_parser_takes_for_plugins_are_an_error(rtx):
     with pytest.raises(InputError, match="3 of 3 mHC nodes did not become plugin layers"):
         Network(rtx, storage.load(exported()), exported(), None)
@@ -127,10 +152,9 @@ def test_refusals(options, status, cause, tmp_path, capsys):
 def test_the_model_is_never_replaced(tmp_path):
     model = with_data_file(tmp_path / "m.onnx")
     for out in (model, *storage.data_files(model)):
-        with pytest.raises(InputError, match="is the model itself"):
+        with pytest.raises(InputError, match="is an input of this command"):
             portable(model, out)
-    with pytest.raises(InputError, match="not a regular file"):
-        portable(model, tmp_path)
+    assert portable(model, tmp_path).path == tmp_path / "m.engine"
 
 
 def test_progress_is_shown_and_an_interrupt_stops_the_build(tmp_path, monkeypatch):
@@ -149,7 +173,7 @@ def test_progress_is_shown_and_an_interrupt_stops_the_build(tmp_path, monkeypatc
 
 
 def test_an_engine_that_a_fresh_process_cannot_load_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("mhc_export.commands.engine.gpu_archs", lambda: (89,))
+    monkeypatch.setattr("mhc_export.toolchain.gpu.gpu_archs", lambda: (89,))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(UnavailableError, match=r"(?s)could not load it.*needs an NVIDIA GPU"):
         portable(written(tmp_path / "m.onnx", SCATTERS), tmp_path / "out.engine")

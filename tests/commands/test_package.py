@@ -8,8 +8,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
+import torch
 from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,11 +22,17 @@ from mhc_export.codegen.libraries import plan_for
 from mhc_export.codegen.parts.tensorrt import static_library
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
+from mhc_export.onnx import batch_record, storage
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.serving.pbtxt import Settings, config_text
-from mhc_export.tensorrt import bindings
+from mhc_export.tensorrt import bindings, engine_file
+from mhc_export.toolchain import gpu, tensorrt_headers
 from tests import tensorrt_needs as needs
-from tests.tensorrt_models import example, exported, with_data_file, written
+from tests.tensorrt_models import example, exported, mixing, with_data_file, written
+
+
+def engine_of(major, minor, mark=b"ftrt"):
+    return mark + bytes(20) + bytes([major, minor]) + b"layers"
 
 
 @cache
@@ -75,8 +83,8 @@ def test_the_repository_holds_all_that_onnx_runtime_needs(tmp_path, capsys):
 
 
 def test_tensorrt_gets_the_engine_and_the_library_that_registers_itself(tmp_path):
-    needs.plugin_tools()
-    (tmp_path / "given.engine").write_bytes(b"an engine")
+    version = tensorrt_headers.version_in(needs.plugin_tools())
+    (tmp_path / "given.engine").write_bytes(engine_of(*version))
     report = mhc_export.package(
         exported(),
         tmp_path / "repository",
@@ -93,7 +101,8 @@ def test_tensorrt_gets_the_engine_and_the_library_that_registers_itself(tmp_path
     (group,) = config.instance_group
     assert (group.kind, list(group.gpus)) == (group.KIND_GPU, [0, 2])
     assert not config.HasField("model_operations")
-    assert (report.folder / "1/model.plan").read_bytes() == b"an engine"
+    assert (report.folder / "1/model.plan").read_bytes() == engine_of(*version)
+    assert report.server == f"with TensorRT {version}" and "not tried" in report.notes[0]
     static = static_library(plan_for(exported(), Target.TENSORRT, [needs.ARCH]))
     assert report.library.read_bytes() == static.read_bytes()
     assert report.command.endswith("--backend-config=tensorrt,plugins=/models/plain/libmhc_trt.so")
@@ -103,7 +112,8 @@ def test_the_engine_is_built_for_the_largest_batch(tmp_path, monkeypatch, caplog
     """TensorRT-RTX builds here in TensorRT's place."""
     rtx = needs.rtx()
     monkeypatch.setattr("mhc_export.commands.engine.for_building", lambda *_: rtx)
-    monkeypatch.setattr("mhc_export.commands.engine.gpu_archs", lambda: ())
+    monkeypatch.setattr(gpu, "gpu_archs", lambda: ())
+    monkeypatch.setattr(engine_file, "standard_version", lambda _: "10.16")
     caplog.set_level("INFO", "mhc_export")
     model = negation(tmp_path, "batch, seq")
     report = mhc_export.package(
@@ -128,7 +138,7 @@ def test_cuda_runs_without_tf32_as_it_was_verified(tmp_path):
 
 def test_a_model_that_the_cpu_cannot_load_is_not_packaged(tmp_path):
     text = "(bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = MatMul (x, x) }"
-    with pytest.raises(UnavailableError, match="MatMul"):
+    with pytest.raises(UnavailableError, match=r"no kernel for MatMul .* --dtype fp32"):
         mhc_export.package(written(tmp_path / "m.onnx", text), tmp_path)
     assert not (tmp_path / "m").exists()
 
@@ -168,7 +178,8 @@ def test_batching(shape, limits, asked, size, dims, tmp_path):
         ("batch", {"name": "../up"}, "cannot name a model"),
         ("batch", {"served_from": "models"}, "not an absolute path"),
         ("batch", {"backend": "tensorrt", "served_from": "/a;b"}, "splits"),
-        ("batch", {"backend": "tensorrt", "engine": "none.engine"}, "does not exist"),
+        ("batch", {"backend": "tensorrt", "engine": "none.engine"}, "cannot be read"),
+        ("batch, 0", {}, "axis of size 0"),
         ("batch", {"backend": "tensorrt", "shapes": ["batch=1:2"], "max_batch_size": 4}, "1 to 2"),
     ],
 )
@@ -176,6 +187,110 @@ def test_refusals(shape, options, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         mhc_export.package(negation(tmp_path, shape, {"batch": (1, 8)}), tmp_path / "o", **options)
     assert not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Softmax <axis = 0> (x)",  # attention over the first axis
+        "a = Constant <value_int = 0> () y = CumSum (x, a)",  # causal: the first row is unchanged
+        "top = ReduceMax (x) y = Div (x, top)",  # one scale for the batch
+        "s = Shape <end = 1> (x) n = Cast <to = 1> (s) y = Div (x, n)",  # its size alone
+        "w = Softmax <axis = 0> (x) k = Constant <value_float = 0.01> () m = Mul (w, k) "
+        "y = Add (x, m)",  # a faint one
+    ],
+)
+def test_a_file_with_no_record_whose_rows_depend_on_each_other_is_not_batched(nodes, tmp_path):
+    text = f"(float[batch, seq, 4] x) => (float[batch, seq, 4] y) {{ {nodes} }}"
+    report = mhc_export.package(written(tmp_path / "m.onnx", text), tmp_path)
+    assert not config_of(report.folder).HasField("dynamic_batching")
+    assert report.max_batch_size == 0 and "depends on the other rows" in report.lines()[0]
+
+
+def test_a_file_with_no_record_is_batched_if_a_trial_shows_that_it_may_be(tmp_path):
+    old = onnx.load(exported())
+    kept = [entry for entry in old.metadata_props if entry.key != batch_record.KEY]
+    del old.metadata_props[:]
+    old.metadata_props.extend(kept)
+    onnx.save(old, tmp_path / "old.onnx")
+    for model in (tmp_path / "old.onnx", mixing(tmp_path / "m.onnx", axis=1)):
+        assert mhc_export.package(model, tmp_path, backend="portable").max_batch_size == 8
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Sub (x, x)",  # every row gives the same
+        "z = Sub (x, x) n = Div (z, z) y = Mul (x, n)",
+        "s = Constant <value_ints = [0, 5, 4]> () y = Reshape (x, s)",  # it takes only seq = 5
+    ],
+)
+def test_a_trial_that_shows_nothing_allows_no_batching(nodes, tmp_path):
+    text = f"(float[batch, seq, 4] x) => (float[batch, seq, 4] y) {{ {nodes} }}"
+    report = mhc_export.package(written(tmp_path / "m.onnx", text), tmp_path)
+    assert report.max_batch_size == 0 and "could not be shown" in report.notes[0]
+
+
+def test_a_record_holds_only_for_the_graph_that_it_was_measured_on(tmp_path):
+    model = mixing(tmp_path / "m.onnx", axis=1)
+    batch_record.append(model, storage.load(model), False)
+    assert mhc_export.package(model, tmp_path / "recorded").max_batch_size == 0
+    forced = mhc_export.package(model, tmp_path / "forced", max_batch_size=4)
+    assert forced.max_batch_size == 4 and "WARNING" in forced.notes[0]
+
+    model = negation(tmp_path, "batch, seq, 4")
+    batch_record.append(model, storage.load(model), True)
+    rewritten = onnx.load(mixing(tmp_path / "other.onnx", axis=0))
+    rewritten.metadata_props.extend(onnx.load(model).metadata_props)
+    onnx.save(rewritten, model)
+    assert mhc_export.package(model, tmp_path / "rewritten").max_batch_size == 0
+
+
+def test_an_exported_sequence_first_model_is_not_batched(tmp_path):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0).eval()
+    path = mhc_export.export(layer, (torch.randn(5, 3, 8),), tmp_path / "m.onnx").path
+    report = mhc_export.package(path, tmp_path)
+    assert report.max_batch_size == 0 and "depends on the other rows" in report.notes[0]
+
+
+def test_engines_that_the_server_cannot_load_are_refused(tmp_path):
+    model, engine = negation(tmp_path, "batch, 4"), tmp_path / "m.engine"
+    needs.rtx()
+    mhc_export.engine(model, engine, portable=True, archs=[needs.ARCH])
+    for content, cause in [
+        (engine.read_bytes(), "built by TensorRT-RTX"),
+        (engine_of(8, 6), "an older TensorRT"),
+        (model.read_bytes(), "is not a TensorRT engine"),
+        (b"ftrt", "is not a TensorRT engine"),
+    ]:
+        engine.write_bytes(content)
+        with pytest.raises(InputError, match=cause):
+            mhc_export.package(model, tmp_path / "out", backend="tensorrt", engine=engine)
+    assert not (tmp_path / "out").exists()
+
+
+def test_plugins_for_another_major_version_than_the_engines_are_refused(tmp_path):
+    major, engine = tensorrt_headers.version_in(needs.include()).major, tmp_path / "m.engine"
+    engine.write_bytes(engine_of(major + 1, 0))
+    with pytest.raises(InputError, match="--tensorrt-include"):
+        mhc_export.package(exported(), tmp_path, backend="tensorrt", engine=engine)
+
+
+def test_tensorrt_takes_no_scalars(tmp_path):
+    model = written(tmp_path / "m.onnx", "(float x) => (float y) { y = Neg (x) }")
+    with pytest.raises(InputError, match="'x' is a scalar"):
+        mhc_export.package(model, tmp_path, backend="tensorrt")
+
+
+def test_the_cuda_providers_limit_of_size_is_stated(tmp_path):
+    text = "(float[batch, seq, seq] x) => (float[batch, seq, seq] y) { y = Softmax (x) }"
+    model = written(tmp_path / "m.onnx", text)
+    notes = mhc_export.package(model, tmp_path, backend="cuda").notes
+    assert "within batch=8 seq=16383." in notes[0]  # 8 · 16384² is 2³¹
+    with pytest.raises(InputError, match=r"'\w' of shape \[8, 268435456\] has 2³¹"):
+        model = negation(tmp_path, "batch, 268435456")
+        mhc_export.package(model, tmp_path / "out", backend="cuda", max_batch_size=8)
 
 
 def test_a_repository_gains_models_and_loses_none(tmp_path):

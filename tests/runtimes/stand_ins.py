@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from mhc_export.runtimes import Backend, open_runner
+from mhc_export.tensorrt.profile import Axes
 
 
 class Driver:
@@ -118,10 +119,11 @@ def network_type(driver, built):
         def __init__(self, bindings, model, path, library):
             values = (*model.graph.inputs, *model.graph.outputs)
             self._dtypes = {value.name: value.dtype.numpy() for value in values}
+            self._axes = Axes(model)
             self._session = open_runner(path, Backend.PORTABLE, threads=1)
 
-        def build(self, shapes):
-            built.append(Engine(driver, self._session, self._dtypes, shapes))
+        def build(self, spans):
+            built.append(Engine(driver, self._session, self._dtypes, self._axes.corners(spans)))
             return built[-1]
 
     return Network

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from mhc_export.codegen.libraries import specs_in
 from mhc_export.errors import InputError
-from mhc_export.onnx import storage
+from mhc_export.onnx import nodes, storage
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.tensorrt import graph
 from mhc_export.tensorrt.scatters import rewrite_scatters
@@ -36,7 +36,10 @@ def test_the_portable_graph_has_only_standard_ops_and_the_same_result(tmp_path):
 def test_the_copy_keeps_each_node_and_has_no_body_to_fall_back_on(tmp_path):
     copy = graph.write_copy(exported(), tmp_path)
     assert copy == tmp_path / "plain.trt.onnx"
-    assert not storage.load(copy).functions and specs_in(copy) == specs_in(exported())
+    written, read_back = storage.load(copy), nodes.mhc_nodes(graph.load(copy))
+    assert not written.functions and set(written.opset_imports) == {"", "trt.plugins"}
+    assert sum(node.domain == "trt.plugins" for node in written.graph) == 3
+    assert list(map(nodes.spec_of, read_back)) == specs_in(exported())
     with pytest.raises(InputError, match="Mhc"):
         outputs(copy)
     with pytest.raises(InputError, match="has no function bodies"):
@@ -49,7 +52,9 @@ def test_the_copy_shares_a_data_file(tmp_path, monkeypatch):
     monkeypatch.chdir("/")
     assert storage.data_files(copy) == storage.data_files(model) != []
     assert len(list(model.parent.iterdir())) == 3
-    np.testing.assert_array_equal(outputs(copy, Backend.CPU), outputs(exported(), Backend.CPU))
+    with storage.variant(graph.load(copy), copy) as runnable:
+        found = outputs(runnable, Backend.CPU)
+    np.testing.assert_array_equal(found, outputs(exported(), Backend.CPU))
 
 
 def test_the_copy_replaces_only_an_earlier_copy(tmp_path):

@@ -42,7 +42,7 @@ def test_defaults_lie_within_the_recorded_range(lower, width, axis):
 
 def test_each_input_gets_the_shapes_of_its_axes():
     model = axes(x=["batch", "seq", 4], y=["batch"], fixed=[3])
-    assert model.shapes(model.choose(parse(["seq=2:5:7"]))) == {
+    assert model.corners(model.choose(parse(["seq=2:5:7"]))) == {
         "x": [[1, 2, 4], [1, 5, 4], [8, 7, 4]],
         "y": [[1], [1], [8]],
     }
@@ -68,7 +68,7 @@ def test_the_axes_of_a_cache_follow_from_seq_and_past():
 def test_a_profile_around_inputs_is_tuned_for_them(batch, seq, past):
     model = cached()
     shapes = {"ids": (batch, seq), "mask": (batch, seq + past), "kv": (-(-past // 4), 8)}
-    for name, (least, tuned, most) in model.shapes(model.around(shapes)).items():
+    for name, (least, tuned, most) in model.corners(model.around(shapes)).items():
         assert tuple(tuned) == shapes[name]
         assert all(a <= b <= c for a, b, c in zip(least, tuned, most, strict=True))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mhc_export.codegen.libraries import specs_in
+from mhc_export.onnx import storage
 from mhc_export.tensorrt import bindings, graph, network, plugins
 
 
@@ -68,7 +69,8 @@ def parser_fields(library, model):
 
     forwarding = Forwarding()
     trt.get_plugin_registry().register_creator(forwarding, spec.size.namespace)
-    network.Network(rtx, graph.load(Path(model)), Path(model), None)
+    copy = graph.write_copy(Path(model), Path(model).parent)
+    network.Network(rtx, storage.load(copy), copy, None)
 
 
 if __name__ == "__main__":

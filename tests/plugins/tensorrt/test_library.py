@@ -20,7 +20,7 @@ from mhc_export.errors import InputError
 from mhc_export.onnx import nodes, storage
 from mhc_export.parity.cases import DISTINCT_RECIPE
 from mhc_export.spec import OPS, DType, Size, Spec
-from mhc_export.tensorrt import plugins
+from mhc_export.tensorrt import graph, plugins
 from mhc_export.toolchain import tensorrt_headers
 from tests import tensorrt_needs as needs
 from tests.tensorrt_models import exported
@@ -88,7 +88,8 @@ def test_the_registry_makes_a_plugin_for_each_node_of_two_models(
 
 def test_kernels_also_writes_the_graph_with_no_functions(library):
     copy = library.with_name("plain.trt.onnx")
-    assert not storage.load(copy).functions and specs_in(copy) == specs_in(exported())
+    assert not storage.load(copy).functions
+    assert len(list(nodes.mhc_nodes(graph.load(copy)))) == 3
 
 
 def test_a_library_for_another_size_has_no_plugin_for_the_model(lean, other_library):

@@ -1,0 +1,93 @@
+"""Checks that the server will load what is packaged, as far as this machine can tell.
+
+Each check raises if it finds a fault, and returns notes on what it could not try.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from mhc_export.codegen.plan import Plan
+from mhc_export.errors import InputError, UnavailableError
+from mhc_export.runtimes import Backend, MissingKernel, ort_session, providers
+from mhc_export.serving.batching import first_axis
+from mhc_export.serving.pbtxt import Settings, interface
+from mhc_export.tensorrt import bindings, engine_file, loading
+from mhc_export.tensorrt.profile import BATCH, Axes
+from mhc_export.toolchain import tensorrt_headers
+from mhc_export.toolchain.gpu import is_here, parse_archs
+
+# The first has ONNX Runtime 1.18 and the `cuda` block. The second takes bf16 inputs and outputs.
+_OLDEST_SERVER, _BF16_SERVER = "24.06", "26.03"
+_LONGEST = 1 << 20  # a limit beyond this is not worth a note
+
+
+def check_onnx(
+    model: ir.Model, path: Path, library: Path | None, settings: Settings, archs: Sequence[str]
+) -> list[str]:
+    """Load `model`, which was read from `path`, on the provider that will serve it."""
+    on_cuda = settings.backend is Backend.CUDA
+    notes = _limit_of_size(model, path, settings.max_batch_size) if on_cuda else []
+    if on_cuda and not is_here(parse_archs(archs)):
+        return [*notes, "Loading was not tried: this machine has no such GPU."]
+    try:
+        providers.check_loading(model, path, settings.backend, library)
+    except MissingKernel as error:
+        remedy = "." if on_cuda else ", or package it with --backend cuda."
+        raise MissingKernel(f"{error} Export it with --dtype fp32{remedy}") from error
+    except UnavailableError as error:
+        notes.append(f"Loading was not tried: {error}")
+    return notes
+
+
+def check_versions(engine: Path, plan: Plan | None) -> None:
+    """Refuse a user's engine that the server's TensorRT, or the plugins of `plan`, do not suit."""
+    version = engine_file.standard_version(engine)
+    if plan:
+        headers = tensorrt_headers.version_in(tensorrt_headers.include_dir(plan.tensorrt_include))
+        if headers and headers.major != version.major:
+            raise InputError(
+                f"{engine}: was built by TensorRT {version}, and its plugins would be built for "
+                f"{headers}. Set --tensorrt-include to the headers of the engine's version."
+            )
+
+
+def check_engine(engine: Path, library: Path | None, archs: Sequence[str]) -> list[str]:
+    """Load a user's engine with the plugins that will serve it."""
+    try:
+        here = bindings.on_gpu().version
+    except UnavailableError:
+        here = None
+    if here != engine_file.standard_version(engine) or not is_here(parse_archs(archs)):
+        return ["Loading was not tried: this machine lacks the engine's GPU or its TensorRT."]
+    if problem := loading.fresh_process_problem(engine, library, bindings.Edition.STANDARD):
+        raise InputError(f"{engine}: was not packaged, as {problem}")
+    return []
+
+
+def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
+    """The releases of Triton that can serve `model`, or for TensorRT its `engine`."""
+    if backend is Backend.TENSORRT:
+        return f"with TensorRT {engine_file.standard_version(engine)}"
+    dtypes = {value.dtype for values in interface(model).values() for value in values}
+    return f"{_BF16_SERVER if ir.DataType.BFLOAT16 in dtypes else _OLDEST_SERVER} or later"
+
+
+def _limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]:
+    """The CUDA provider counts elements in 32 bits, and a server's config cannot bound an axis."""
+    volumes, axes = ort_session.indexed_in_32_bits(model), Axes(model)
+    rows = {(first_axis(model) if max_batch_size else None) or BATCH: max(max_batch_size, 1)}
+    if found := volumes.too_large(axes.near(1, rows)):
+        raise InputError(
+            f"{path}: {found}, on which ONNX Runtime's CUDA kernels crash or give wrong results. "
+            "Lower --max-batch-size, or use --backend tensorrt."
+        )
+    longest = volumes.longest(lambda length: axes.near(length, rows), _LONGEST)
+    if longest == _LONGEST:
+        return []
+    sizes = " ".join(f"{axis}={size}" for axis, size in axes.near(longest, rows).items())
+    return [
+        f"Keep requests within {sizes}. Beyond that a tensor has 2³¹ elements, and ONNX Runtime's "
+        "CUDA kernels crash or give wrong results."
+    ]
