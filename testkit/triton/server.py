@@ -79,7 +79,7 @@ def serving(repository, scratch):
     environment = os.environ | {
         "PYTHONHOME": sys.base_prefix,
         "PYTHONPATH": sysconfig.get_path("purelib"),
-        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{_WHEEL / 'nvidia_pytriton.libs'}",
+        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{_WHEEL}/nvidia_pytriton.libs",
     }
     log = scratch / "server.log"
     with log.open("wb") as file:
