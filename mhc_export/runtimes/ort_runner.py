@@ -1,6 +1,7 @@
 """Runs an ONNX file in ONNX Runtime: stock, or with our CPU or CUDA kernels."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -41,20 +42,20 @@ class OrtRunner:
             raise InputError(f"{library}: the portable backend takes no kernel library.")
         if backend is Backend.CUDA:
             ort_session.require_cuda()
-        self._options = ort_session.new_options(threads)
-        self._graphs: int | None = None  # CUDA graphs so far; None until the session takes them
-        self._graphs_refused = False
-        with reported(model, "cannot be loaded"):
-            if lean or backend is not Backend.PORTABLE:
-                self._fit_to(storage.load(model), library, lean)
-            self.session = ort_session.start(model, self._options, backend)
+        options = ort_session.new_options(threads)
+        self._graph_ids = itertools.count(1)
+        self._graph_refusal: str | None = None  # why the provider allows no CUDA graph
+        if lean or backend is not Backend.PORTABLE:
+            with reported(model, "cannot be loaded"):
+                self._fit(options, storage.load(model), library, lean)
+        self.session = self._start(options)
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         """All outputs by name."""
         self._check_sizes(feeds)
         values = {name: _to_value(array) for name, array in feeds.items()}
-        options = None if self._graphs is None else _run_options(_NO_GRAPH)
+        options = _run_options(_NO_GRAPH)
         with reported(self._model, "failed to run"):
             results = self.session.run_with_ort_values(self._outputs, values, options)
         return {name: _to_array(value) for name, value in zip(self._outputs, results, strict=True)}
@@ -66,7 +67,12 @@ class OrtRunner:
         """
         self._check_sizes(feeds)
         device = "cuda" if self._backend is Backend.CUDA else "cpu"
-        graph = self._next_graph() if device == "cuda" else 0
+        if self._graph_refusal:
+            log.warning(
+                "%s: times include launches, as it is no CUDA graph: %s",
+                self._model,
+                self._graph_refusal,
+            )
         session, binding, held = self.session, self.session.io_binding(), []
         with reported(self._model, "failed to run"):
             held += [_bind(binding, name, array, device) for name, array in feeds.items()]
@@ -74,6 +80,7 @@ class OrtRunner:
                 binding.bind_output(name, device)
             if device == "cuda":  # a graph holds addresses, so the outputs must exist before it
                 session.run_with_iobinding(binding, _run_options(_NO_GRAPH))
+        graph = next(self._graph_ids)
         last, earlier = _run_options(graph), _run_options(graph)
         earlier.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
@@ -85,9 +92,11 @@ class OrtRunner:
 
         return repeat
 
-    def _fit_to(self, model: ir.Model, library: Path | None, lean: bool) -> None:
+    def _fit(
+        self, options: ort.SessionOptions, model: ir.Model, library: Path | None, lean: bool
+    ) -> None:
         if lean:
-            _make_lean(self._options, model)
+            _make_lean(options, model)
         if self._backend is Backend.CUDA:
             self._volumes = ort_session.indexed_in_32_bits(model)
             self._shapes = {value.name: value.shape or () for value in model.graph.inputs}
@@ -96,7 +105,7 @@ class OrtRunner:
         if library is None and specs and self._backend is not Backend.PORTABLE:
             library = build.library(plan_of(specs, Target(self._backend.value)))
         if library:
-            ort_session.add_library(self._options, library, self._backend, model)
+            ort_session.add_library(options, library, self._backend, model)
 
     def _check_sizes(self, feeds: Feeds) -> None:
         if self._backend is not Backend.CUDA:
@@ -112,26 +121,15 @@ class OrtRunner:
                 f"results. Use {'smaller inputs' if feeds else 'a later version'}, or TensorRT."
             )
 
-    def _next_graph(self) -> int:
-        """The id of a new CUDA graph. The first one needs the session to be started again."""
-        if self._graphs is None and not self._graphs_refused:
-            del self.session  # or the GPU would hold the weights twice
+    def _start(self, options: ort.SessionOptions) -> ort.InferenceSession:
+        if self._backend is Backend.CUDA:
             try:
-                self.session, self._graphs = self._restarted(cuda_graph=True), 0
+                with reported(self._model, "cannot be loaded"):
+                    return ort_session.start(self._model, options, self._backend, cuda_graph=True)
             except InputError as error:
-                cause = str(error).rpartition("as requested by the user as ")[2]
-                log.warning(
-                    "%s: times include launches, with no CUDA graph: %s", self._model, cause
-                )
-                self.session, self._graphs_refused = self._restarted(cuda_graph=False), True
-        if self._graphs is None:
-            return _NO_GRAPH
-        self._graphs += 1
-        return self._graphs
-
-    def _restarted(self, cuda_graph: bool) -> ort.InferenceSession:
+                self._graph_refusal = str(error).rpartition("as requested by the user as ")[2]
         with reported(self._model, "cannot be loaded"):
-            return ort_session.start(self._model, self._options, self._backend, cuda_graph)
+            return ort_session.start(self._model, options, self._backend)
 
 
 def _make_lean(options: ort.SessionOptions, model: ir.Model) -> None:

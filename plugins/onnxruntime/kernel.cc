@@ -75,6 +75,9 @@ OrtStatus* Kernel::Configure(const OrtKernelInfo* info, DType dtype) {
 
 OrtStatus* Kernel::ConfigureForCuda([[maybe_unused]] const OrtKernelInfo* info) {
 #ifdef MHC_WITH_CUDA
+  if (const char* problem = cuda::kKernels[size_index_].problem()) {
+    return Refuse(Error("This kernel library cannot run here: ").append(problem).append("."));
+  }
   constant_weights_ = true;
   for (size_t i = 0; i < op_.inputs.size; ++i) {
     if (op_.inputs[i].has_tokens) continue;

@@ -26,9 +26,12 @@ class Creator final : public nvinfer1::IPluginCreatorV3One {
   const nvinfer1::PluginFieldCollection* getFieldNames() noexcept override { return &names_; }
 
   nvinfer1::IPluginV3* createPlugin(const char*, const nvinfer1::PluginFieldCollection* given,
-                                    nvinfer1::TensorRTPhase) noexcept override {
+                                    nvinfer1::TensorRTPhase phase) noexcept override {
     Plugin* plugin = nullptr;
     Attempt([&] {
+      if (phase == nvinfer1::TensorRTPhase::kRUNTIME) {  // an engine is being loaded
+        if (Error error = identity_.CheckDevice(); !error.empty()) return error;
+      }
       Span<nvinfer1::PluginField> fields;
       if (given && given->nbFields > 0) fields = {given->fields, size_t(given->nbFields)};
       Recipe recipe = kDefaultRecipe;

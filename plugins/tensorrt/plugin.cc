@@ -57,6 +57,11 @@ Error Identity::Explain(const Error& error) const {
   return error.empty() ? error : Error(op.name) + " for " + plugin_namespace + ": " + error;
 }
 
+Error Identity::CheckDevice() const {
+  const char* problem = kernel.problem();
+  return problem ? Explain(problem) : Error();
+}
+
 Plugin::Plugin(const Identity& identity, const Recipe& recipe)
     : identity_(identity), recipe_(recipe), fields_(StoredFields(op_, recipe_)) {
   stored_.nbFields = static_cast<int32_t>(fields_.size());
@@ -98,12 +103,7 @@ nvinfer1::IPluginV3* Plugin::clone() noexcept {
 }
 
 nvinfer1::IPluginV3* Plugin::attachToContext(nvinfer1::IPluginResourceContext*) noexcept {
-  // The first question about a device allocates, which `enqueue` must not do.
-  const int32_t failed = Attempt([&] {
-    kernel_.supports(op_.variant, cuda::kAutoSchedule);
-    return Error();
-  });
-  return failed ? nullptr : clone();
+  return Attempt([&] { return identity_.CheckDevice(); }) ? nullptr : clone();
 }
 
 Error Plugin::CheckCounts(int32_t inputs, int32_t outputs) const {
@@ -195,6 +195,7 @@ int32_t Plugin::configurePlugin(const DynamicDesc* inputs, int32_t input_count,
   return Attempt([&]() -> Error {
     MHC_RETURN_IF_ERROR(CheckCounts(input_count, output_count));
     MHC_RETURN_IF_ERROR(CheckTensors(inputs, outputs));
+    MHC_RETURN_IF_ERROR(identity_.CheckDevice());
     tactics_ = {kAutoTactic};
     for (int schedule = 0; schedule < kernel_.schedule_count; ++schedule) {
       if (kernel_.supports(op_.variant, schedule)) {

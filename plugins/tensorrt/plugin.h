@@ -19,6 +19,9 @@ struct Identity {
 
   // `error`, after the op's name and size.
   Error Explain(const Error& error) const;
+  // Refuses a GPU that the library was not built for, or a driver older than its CUDA runtime.
+  // The first call for a device allocates, which `enqueue` must not do.
+  Error CheckDevice() const;
 };
 
 class Plugin final : public nvinfer1::IPluginV3,

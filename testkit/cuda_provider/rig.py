@@ -5,6 +5,7 @@ It shows whether a file loads, where each node is placed, and how our adapter is
 not run, so any other graph's results are meaningless, and nothing here says anything about speed.
 """
 
+import ctypes
 import importlib.util
 import mmap
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import UnavailableError
-from mhc_export.spec import DOMAIN
+from mhc_export.spec import DOMAIN, OPS
 from mhc_export.toolchain import cxx
 from testkit.compiling import compiled
 from testkit.cuda import project
@@ -26,6 +27,7 @@ from testkit.cuda.emulator import build as emulator
 ROOT = Path(__file__).parents[2]
 VERSIONS = ("installed", "oldest")
 _SOURCE = Path(__file__).with_name("stand_in.cc")
+_COUNTS = ("kernels", "bytes_to_device", "bytes_to_host", "captures", "replays")
 _DRIVER, _CUDNN = "libcuda.so.1", "libcudnn.so.9"
 
 
@@ -43,22 +45,38 @@ def environment(version="installed"):
     provider = site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
     if not provider.is_file():
         raise UnavailableError(f"{site}: holds no onnxruntime-gpu. Run tools/setup.")
+    if _torch_has_cuda():
+        raise UnavailableError("This torch is a CUDA build, which needs NVIDIA's real libraries.")
     folders = [str(library.parent) for library in _stand_ins(provider)]
     paths = [str(ROOT), *[str(site)] * (version == "oldest")]
     return os.environ | {"LD_LIBRARY_PATH": ":".join(folders), "PYTHONPATH": ":".join(paths)}
 
 
-def emulated_library(sizes):
+def emulated_library(sizes, generated=()):
     """Our real adapter for ONNX Runtime, with the emulated CUDA kernels and no CPU kernels."""
-    plan = Plan(Target.CUDA, tuple(sizes))
-    files = project.sources(plan.sizes) | render(plan, parts_of(plan))
+    plan = Plan(Target.CUDA, tuple(sizes), (*OPS.values(), *generated))
+    files = project.sources(plan.sizes, generated) | render(plan, parts_of(plan))
     adapter = [name for name in files if re.match(r"plugins/(onnxruntime|common)/.*\.cc", name)]
     sources = [*adapter, "generated/op_table.cc", "no_cpu.cc"]
     files["all.cc"] = "".join(f'#include "{name}"\n' for name in sources).encode()
     flags = [*project.FLAGS, "-Ithird_party/onnxruntime", f'-DMHC_DOMAIN="{DOMAIN}"']
-    objects = map(str, emulator.kernel_objects(plan.sizes, sanitize=False))
+    objects = map(str, emulator.kernel_objects(plan.sizes, sanitize=False, generated=generated))
     command = [*cxx.compiler(), *flags, "-shared", "-fPIC", "-Wl,-Bsymbolic", "all.cc", *objects]
     return compiled(plan.library_file, command, files)
+
+
+def counts():
+    """Inside such a process: what the provider has asked of the device so far."""
+    import onnxruntime as ort
+
+    runtime = ctypes.CDLL(f"libcudart.so.{ort.cuda_version.partition('.')[0]}")
+    runtime.StandInCounts.restype = ctypes.POINTER(ctypes.c_int64 * len(_COUNTS))
+    return dict(zip(_COUNTS, runtime.StandInCounts().contents, strict=True))
+
+
+def _torch_has_cuda():
+    package = Path(importlib.util.find_spec("torch").origin).parent
+    return (package / "lib/libtorch_cuda.so").exists()
 
 
 def _site(version):

@@ -14,7 +14,7 @@ constexpr int kHostToDevice = 1, kDeviceToHost = 2;
 constexpr size_t kMemory = size_t{80} << 30;
 constexpr int kProcessors = 132, kMajor = 9;
 
-// `Counts` in placement.py has the same fields.
+// `counts` in rig.py reads these, in this order.
 struct Counts {
   int64_t kernels, bytes_to_device, bytes_to_host, captures, replays;
 } counts;

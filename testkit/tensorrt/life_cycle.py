@@ -14,19 +14,23 @@ SIZE = SMALL[0]
 
 
 def job(op, tokens=(2, 1), size=SIZE, recipe=DISTINCT_RECIPE, **options):
-    spec = Spec(OPS[op], size, recipe)
+    """A job for an op, or for its name."""
+    spec = Spec(OPS.get(op, op), size, recipe)
     return Job(spec, make_inputs(spec, tokens), len(tokens), **options)
 
 
 def every_op(size=SIZE):
+    """A job for each named op."""
     return [job(op, size=size) for op in OPS]
 
 
 def every_tactic(size=SIZE, tokens=(3,)):
+    """A job for each family of ops, which runs each tactic that it is offered."""
     return [job(op, tokens, size, tactic=EVERY_TACTIC) for op in FAMILIES]
 
 
 def known_faults(size=SIZE):
+    """Jobs whose inputs show the faults that other implementations have shipped."""
     return [Job(*problem.make(size, 3)) for problem in FAULTS.values()]
 
 

@@ -20,6 +20,7 @@ from mhc_export.tensorrt.bindings import Edition
 from mhc_export.tensorrt.network import Network
 from mhc_export.tensorrt.profile import parse
 from mhc_export.toolchain.tensorrt_headers import Version
+from testkit import programs
 from testkit.problems import FAMILIES
 from tests import tensorrt_needs as needs
 from tests.tensorrt_models import exported, with_data_file, written
@@ -73,6 +74,13 @@ def test_tiny_deepseek_v4_builds(tmp_path, caplog):
 def test_each_family_of_bodies_builds(name, tmp_path):
     dtype = list(DType)[FAMILIES.index(name) % len(DType)]
     storage.save(nodes.site_model(Spec(OPS[name], Size(3, 10, dtype))), tmp_path / "site.onnx")
+    assert portable(tmp_path / "site.onnx", tmp_path / "site.engine").path.stat().st_size
+
+
+@pytest.mark.parametrize("name", ["each_stream", "functions"])
+def test_generated_bodies_build(name, tmp_path):
+    op = programs.ops_of(programs.sample(name, 3, 10))[0]
+    storage.save(nodes.site_model(Spec(op, Size(3, 10, DType.BF16))), tmp_path / "site.onnx")
     assert portable(tmp_path / "site.onnx", tmp_path / "site.engine").path.stat().st_size
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
-from mhc_export.spec import DOMAIN_VERSION
+from mhc_export.spec import DOMAIN_VERSION, OPS
 from mhc_export.toolchain import cxx, tensorrt_headers
 from mhc_export.toolchain.nvcc import find_nvcc
 from testkit.compiling import compiled
@@ -15,9 +15,11 @@ _FLAGS = ["-std=c++17", "-isystem", "third_party/tensorrt", "-Wall", "-Wextra"]
 _EMULATED = [*_FLAGS, "-Ino_cuda", *emulator.SANITIZERS]
 
 
-def emulated_library(sizes, include):
-    """Every op at these sizes, from the sources that `kernels` writes, with the sanitizers."""
-    plan = Plan(Target.TENSORRT, tuple(sizes), tensorrt_include=include)
+def emulated_library(sizes, include, generated=()):
+    """The named and the `generated` ops, from the sources that `kernels` writes, sanitised."""
+    plan = Plan(
+        Target.TENSORRT, tuple(sizes), (*OPS.values(), *generated), tensorrt_include=include
+    )
     files = _own(include) | render(plan, parts_of(plan))
     files["machine.h"] = (emulator.HERE / "machine.h").read_bytes()
     adapter = [name for name in files if name.startswith(("plugins/tensorrt/", "plugins/common/"))]
@@ -27,7 +29,7 @@ def emulated_library(sizes, include):
         f'#include "{name}"\n' for name in (*sources, "generated/op_table.cc", "emulated_gpu.cc")
     ).encode()
     flags = [*_EMULATED, "-Werror", "-Iplugins", f'-DMHC_PLUGIN_VERSION="{DOMAIN_VERSION}"']
-    objects = map(str, emulator.kernel_objects(tuple(sizes)))
+    objects = map(str, emulator.kernel_objects(tuple(sizes), generated=generated))
     command = [*cxx.compiler(), *flags, "-shared", "-fPIC", "all.cc", *objects]
     return compiled("libmhc_trt.so", command, files)
 

@@ -14,6 +14,7 @@ from mhc_export.onnx import nodes, storage
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import OPS, DType, Size, Slot
 from mhc_export.tensors import to_numpy, to_torch
+from testkit import programs
 from testkit.problems import BOUNDARY, FAULTS, Problem, failures
 
 SIZE = Size(4, 520, DType.FP32)
@@ -63,6 +64,17 @@ def test_another_size_is_refused(library, tmp_path, other):
     spec, _ = Problem().make(replace(SIZE, **other), 1)
     with pytest.raises(InputError, match=f"built for {SIZE.namespace}.*{spec.size.namespace}"):
         open_runner(_saved(spec, tmp_path, bodies=True), Backend.CPU, library)
+
+
+def test_a_library_that_lacks_an_op_is_refused(library, tmp_path):
+    op = programs.ops_of(programs.sample("eps_outside", SIZE.m, SIZE.h))[0]
+    with pytest.raises(InputError, match=f"has no kernel for {op.name}"):
+        open_runner(_saved(Problem(op).make(SIZE, 1)[0], tmp_path, True), Backend.CPU, library)
+
+
+def test_a_file_without_its_bodies_is_explained(tmp_path):
+    with pytest.raises(InputError, match=f"lost the body of {BOUNDARY}"):
+        open_runner(_saved(Problem().make(SIZE, 1)[0], tmp_path), Backend.PORTABLE)
 
 
 def test_inputs_that_disagree_are_refused(library, tmp_path):

@@ -7,12 +7,13 @@ import ctypes
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from mhc_export.codegen.libraries import specs_in
-from mhc_export.onnx import storage
+from mhc_export.onnx import nodes, storage
 from mhc_export.tensorrt import bindings, graph, network, plugins
 
 
@@ -22,7 +23,7 @@ def _description(trt, plugin):
     )
 
 
-def _created(trt, spec):
+def _created(trt, spec, phase="BUILD"):
     creator = trt.get_plugin_registry().get_creator(spec.op.name, "1", spec.size.namespace)
     if creator is None:
         return None
@@ -32,7 +33,8 @@ def _created(trt, spec):
         arrays.append(np.array([spec.attributes[field.name]], dtype))
         fields.append(trt.PluginField(field.name, arrays[-1], field.type))
     collection = trt.PluginFieldCollection(fields)
-    return _description(trt, creator.create_plugin("layer", collection, trt.TensorRTPhase.BUILD))
+    plugin = creator.create_plugin("layer", collection, getattr(trt.TensorRTPhase, phase))
+    return _description(trt, plugin)
 
 
 def lean(route, *pairs):
@@ -47,10 +49,23 @@ def lean(route, *pairs):
     return [_created(trt, spec) for model in pairs[1::2] for spec in specs_in(Path(model))]
 
 
+def loaded(library, model):
+    """Makes a plugin as an engine does while it is loaded. Also gives the logger's errors."""
+    import tensorrt_lean_bindings as trt
+
+    with tempfile.TemporaryFile("w+") as errors:
+        os.dup2(errors.fileno(), 2)
+        trt.get_plugin_registry().load_library(library)
+        plugin = _created(trt, specs_in(Path(model))[0], "RUNTIME")
+        errors.seek(0)
+        return plugin, errors.read()
+
+
 def parser_fields(library, model):
-    """Describes the first plugin, made by our creator from the fields that the parser passes."""
+    """Describes the first plugin, made by our creator from what the parser finds in a copy."""
     rtx = bindings.installed(bindings.Edition.RTX)
-    trt, spec, seen = rtx.trt, specs_in(Path(model))[0], []
+    copy, trt, seen = Path(model), rtx.trt, []
+    spec = nodes.spec_of(next(nodes.mhc_nodes(graph.load(copy))))
     owner = trt.Builder(rtx.logger)
     owner.get_plugin_registry().load_library(library)
     ours = owner.get_plugin_registry().get_creator(spec.op.name, "1", spec.size.namespace)
@@ -69,7 +84,6 @@ def parser_fields(library, model):
 
     forwarding = Forwarding()
     trt.get_plugin_registry().register_creator(forwarding, spec.size.namespace)
-    copy = graph.write_copy(Path(model), Path(model).parent)
     network.Network(rtx, storage.load(copy), copy, None)
 
 

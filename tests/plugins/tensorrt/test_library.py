@@ -19,13 +19,16 @@ from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError
 from mhc_export.onnx import nodes, storage
 from mhc_export.parity.cases import DISTINCT_RECIPE
-from mhc_export.spec import OPS, DType, Size, Spec
+from mhc_export.spec import DType, Size, Spec
 from mhc_export.tensorrt import graph, plugins
 from mhc_export.toolchain import tensorrt_headers
+from mhc_export.toolchain.gpu import gpu_archs
+from testkit import programs
 from tests import tensorrt_needs as needs
 from tests.tensorrt_models import exported
 
-OTHER = Spec(OPS["MhcPostPreNorm"], Size(2, 6, DType.FP16), DISTINCT_RECIPE)
+GENERATED = programs.ops_of(programs.sample("eps_outside", 2, 6))[0]
+OTHER = Spec(GENERATED, Size(2, 6, DType.FP16), DISTINCT_RECIPE)
 
 
 def kernels(model, out, **options):
@@ -121,9 +124,26 @@ def test_static_libraries_with_the_same_plugins_share_a_process(lean, tmp_path):
     assert found == expected(exported(), exported())
 
 
-def test_the_parser_passes_every_attribute_to_the_creator(other_library, other_model):
+def test_the_parser_passes_every_attribute_to_the_creator(library, other_library, other_model):
     needs.rtx()
-    assert client("parser_fields", other_library, other_model) == expected(other_model)
+    assert (
+        client("parser_fields", library, library.with_name("plain.trt.onnx"))
+        == expected(exported())[:1]
+    )
+    copy = graph.write_copy(other_model, other_model.parent)
+    assert client("parser_fields", other_library, copy) == expected(other_model)
+
+
+def test_with_no_driver_an_engines_plugin_is_refused_as_it_is_loaded(lean, library):
+    if gpu_archs():
+        pytest.skip("this machine has a driver")
+    plugin, messages = client("loaded", library, exported())
+    assert plugin is None and "driver" in messages
+
+
+def test_a_library_that_lacks_an_op_is_refused_before_it_is_loaded(library):
+    with pytest.raises(InputError, match=f"has no kernel for {GENERATED.name}"):
+        plugins.library_for([OTHER], library)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot
+from testkit import programs
 from testkit.cuda.project import SCHEDULES
 from testkit.problems import BOUNDARY, same_bits
 from testkit.tensorrt import life_cycle
@@ -18,10 +19,12 @@ from testkit.tensorrt.host.client import AUTO_TACTIC, EVERY_TACTIC, fields_of
 from testkit.tensorrt.life_cycle import SIZE, faults, job
 from tests import tensorrt_needs as needs
 
+GENERATED = programs.ops_of(programs.sample("each_stream", SIZE.m, SIZE.h))
+
 
 def emulated(include):
     return partial(
-        client.run, build.emulated_host(include), build.emulated_library([SIZE], include)
+        client.run, build.emulated_host(include), build.emulated_library([SIZE], include, GENERATED)
     )
 
 
@@ -44,6 +47,16 @@ def test_every_offered_tactic_matches_the_reference(run):
         assert list(result.outputs) == result.offered
         assert 0 not in result.offered and len(set(result.offered)) == len(result.offered)
     assert len(results[0].offered) == 1 + len(SCHEDULES)
+
+
+def test_generated_ops_match_the_reference_on_every_tactic(run):
+    jobs = [job(op, tactic=EVERY_TACTIC) for op in GENERATED]
+    assert faults(jobs, run(jobs)) == []
+
+
+def test_a_gpu_that_cannot_run_the_library_is_refused_before_any_inference(run):
+    (result,) = run([job(BOUNDARY)], EMULATED_ARCHITECTURE="75")
+    assert result.refused.startswith("configurePlugin ") and "--arch" in result.refused
 
 
 def test_inputs_that_show_known_faults(run):
