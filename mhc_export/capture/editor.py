@@ -24,21 +24,12 @@ _ATEN = torch.ops.aten
 MODULE = "mhc_module"  # the key, in an op's `meta`, of the module that it came from
 
 
-class Editor:
-    def __init__(self, program: ExportedProgram, graph: Graph) -> None:
-        self.program, self.graph = program, graph
+class GraphEditor:
+    """Edits a graph in place. `stored` has the path and value of each input that is a weight."""
+
+    def __init__(self, graph: Graph, stored: dict[Node, tuple[str, torch.Tensor]]) -> None:
+        self.graph, self.stored = graph, stored
         self.fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
-        signature, values = program.graph_signature, {**program.state_dict, **program.constants}
-        changed = {spec.target for spec in signature.output_specs if spec.target}
-        inputs = graph.find_nodes(op="placeholder")
-        self._specs = dict(zip(inputs, signature.input_specs, strict=True))
-        # The path and value of each parameter, buffer and constant that the model never changes.
-        self.stored: dict[Node, tuple[str, torch.Tensor]] = {
-            node: (spec.target, tensor)
-            for node, spec in self._specs.items()
-            if spec.target in values and spec.target not in changed
-            if isinstance(tensor := values[spec.target], torch.Tensor)
-        }
         self._origins: set[Node] = set()
         self._copies: dict[Node, Node] = {}  # new parameters that only differ in dtype or shape
 
@@ -180,6 +171,24 @@ class Editor:
         node.meta = {key: self._at.meta[key] for key in kept if key in self._at.meta}
         node.meta["val"] = value
         return node
+
+
+class Editor(GraphEditor):
+    """Edits a copy of a program's graph, and makes a program of it again."""
+
+    def __init__(self, program: ExportedProgram, graph: Graph) -> None:
+        signature, values = program.graph_signature, {**program.state_dict, **program.constants}
+        changed = {spec.target for spec in signature.output_specs if spec.target}
+        inputs = graph.find_nodes(op="placeholder")
+        self.program, self._specs = program, dict(zip(inputs, signature.input_specs, strict=True))
+        # Each parameter, buffer and constant that the model never changes.
+        stored = {
+            node: (spec.target, tensor)
+            for node, spec in self._specs.items()
+            if spec.target in values and spec.target not in changed
+            if isinstance(tensor := values[spec.target], torch.Tensor)
+        }
+        super().__init__(graph, stored)
 
     def finish(self) -> ExportedProgram:
         program, graph = self.program, self.graph

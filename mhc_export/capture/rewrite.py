@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from mhc_export.capture import aten
-from mhc_export.capture.editor import MODULE, Editor
+from mhc_export.capture.editor import MODULE, Editor, GraphEditor
 from mhc_export.capture.fuse import fuse, spec_of
 from mhc_export.capture.match import module_of
 from mhc_export.capture.result import Captured, NearMiss, Site
@@ -45,11 +45,19 @@ def _no_collection() -> Iterator[None]:
 
 
 def _capture(program: ExportedProgram) -> Captured | None:
-    """None if the result could depend on an autocast block or on a write in place."""
-    graph = tidied_graph(program)
+    editor = Editor(program, tidied_graph(program))
+    found = replace_sites(editor)
+    return found and Captured(editor.finish(), *found)
+
+
+def replace_sites(editor: GraphEditor) -> tuple[tuple[Site, ...], tuple[NearMiss, ...]] | None:
+    """Capture within the editor's tidied graph. Call it with gradients off.
+
+    Gives None, and spoils the graph, if the result could depend on autocast or a write in place.
+    """
+    graph = editor.graph
     if any(aten.name(node) == "wrap_with_autocast" for node in graph.nodes):
         return None
-    editor = Editor(program, graph)
     facts = editor.facts()
     matches, misses = search(facts)
     if facts.touched & _written(graph):
@@ -70,7 +78,7 @@ def _capture(program: ExportedProgram) -> Captured | None:
     for index, node in enumerate(node for node in graph.nodes if node.target in OP_OF_TARGET):
         rename_node(node, f"mhc_{index}")
         sites.append(Site(node.name, node.meta[MODULE], spec_of(node)))
-    return Captured(editor.finish(), tuple(sites), near_misses)
+    return tuple(sites), near_misses
 
 
 def _written(graph: Graph) -> set[Node]:

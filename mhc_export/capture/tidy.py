@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from mhc_export.capture import aten
 from mhc_export.graphs import copy_of
 
 
-def tidied_graph(program: ExportedProgram) -> Graph:
+def tidied_graph(program: ExportedProgram | GraphModule) -> Graph:
     """A copy of the program's graph, with the same behaviour for inference."""
-    graph = copy_of(program.graph)
+    module = program if isinstance(program, GraphModule) else program.graph_module
+    graph = copy_of(module.graph)
     pending, magnitudes = list(graph.nodes), []
     for node in pending:
         word = aten.name(node)
         if word == "wrap_with_set_grad_enabled":
-            pending += _inline(program, graph, node, body=1)
+            pending += _inline(module, graph, node, body=1)
         elif word == "wrap_with_autocast" and not node.args[2]:
-            pending += _inline(program, graph, node, body=4)
+            pending += _inline(module, graph, node, body=4)
         elif word == "_assert_tensor_metadata":
             graph.erase_node(node)
         elif word == "type_as":
@@ -62,9 +63,9 @@ def _skip_whole_slices(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-def _inline(program: ExportedProgram, graph: Graph, call: Node, body: int) -> list[Node]:
+def _inline(module: GraphModule, graph: Graph, call: Node, body: int) -> list[Node]:
     holder: Any = call.args[body]
-    inner = program.graph_module.get_submodule(holder.target).graph
+    inner = module.get_submodule(holder.target).graph
     copies: dict[Node, Any] = dict(
         zip(inner.find_nodes(op="placeholder"), call.args[body + 1 :], strict=True)
     )

@@ -33,7 +33,7 @@ class InspectReport:
 
 def inspect(model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS) -> InspectReport:
     """Trace and capture `model` as `export` would, and write nothing."""
-    captured = capture(trace(model, inputs, options).program)
+    captured = capture(trace(model, inputs, options, for_export=False).program)
     return InspectReport(tuple(map(_summary, captured.sites)), captured.near_misses)
 
 

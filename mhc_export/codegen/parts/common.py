@@ -22,7 +22,7 @@ def part(plan: Plan) -> Part:
             for slot in op.inputs + op.outputs
         },
         "tensor_names": lambda op, slots: [_tensor_name(op, slot) for slot in slots],
-        "variant": partial(_variant, plan),
+        "variant": partial(variant_of, plan),
         "functors": [functor(program) for program in plan.programs],
         "attribute_types": ATTRIBUTE_TYPES,
         "default_recipe": astuple(Recipe()),
@@ -31,7 +31,7 @@ def part(plan: Plan) -> Part:
     return Part("common", ("common", "kernels", "kernels/gates"), variables, toolchain=toolchain)
 
 
-def _variant(plan: Plan, op: Op) -> tuple[object, ...]:
+def variant_of(plan: Plan, op: Op) -> tuple[object, ...]:
     """The fields of `mhc::Variant`."""
     form = op.sinkhorn or Sinkhorn("softmax", rows_first=False)
     return (
