@@ -71,7 +71,16 @@ struct CollapseKernel : PlainKernel {
     }
     // Wait for every warp's share. Then a thread finishes each row.
     hw::SyncBlock();
-    if constexpr (D::kGenerated) return RunProgram(call, shared);
+    if constexpr (D::kGenerated) {
+      RunProgram(call, shared);
+    } else {
+      FinishRows(call, token, rows, gate, shared);
+    }
+  }
+
+  // `gate` has been loaded for this thread's first row.
+  static MHC_DEVICE void FinishRows(const Call& call, Token token, int rows, GateRow<kM> gate,
+                                    Shared& shared) {
     for (int row = threadIdx.x; row < rows; row += kThreads) {
       if (row >= kThreads) gate.Load(call, row);
       float product = 0, squares = 0;

@@ -220,13 +220,18 @@ class Projector {
   }
 
   MHC_DEVICE void Project(const Tile& streams, const float (&pivots)[D::kM], WarpSums* sums) const {
-    SquareSums<D, kCentred> squares[D::kGroups];
+    SquareSums<D, kCentred> squares;
 #pragma unroll
     for (int i = 0; i < D::kM; ++i) {
       if constexpr (kCentred) {
-        squares[i % D::kGroups].Add(streams.at[i], pivots[i]);
+        squares.Add(streams.at[i], pivots[i]);
       } else {
-        squares[i % D::kGroups].Add(streams.at[i]);
+        squares.Add(streams.at[i]);
+      }
+      // Each stream's own sum is stored at once, which frees its registers.
+      if (i + 1 < D::kGroups) {
+        squares.Store(sums[kSquares + i]);
+        squares = {};
       }
     }
     // A head has one tile of rows, and jumps over the others.
@@ -235,8 +240,7 @@ class Projector {
     } else {
       Multiply<1>(streams, pivots, sums);
     }
-#pragma unroll
-    for (int i = 0; i < D::kGroups; ++i) squares[i].Store(sums[kSquares + i]);
+    squares.Store(sums[kSquares + D::kGroups - 1]);
   }
 
   template <int kTiles>
