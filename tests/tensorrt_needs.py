@@ -22,7 +22,7 @@ def skipping():
 
 
 def include():
-    """Tests download nothing."""
+    """TensorRT's headers, wherever the product finds them. Tests download nothing."""
     return tensorrt_headers.find() or pytest.skip(
         "TensorRT's headers are missing: set TENSORRT_INCLUDE_DIR"
     )

@@ -10,15 +10,16 @@ import onnx_ir as ir
 
 from mhc_export.codegen.plan import Plan
 from mhc_export.errors import InputError, UnavailableError
+from mhc_export.onnx.volumes import all_values
 from mhc_export.runtimes import Backend, MissingKernel, ort_session, providers
 from mhc_export.serving.batching import first_axis
-from mhc_export.serving.pbtxt import Settings, interface
+from mhc_export.serving.pbtxt import Settings
 from mhc_export.tensorrt import bindings, engine_file, loading
 from mhc_export.tensorrt.profile import BATCH, Axes
 from mhc_export.toolchain import tensorrt_headers
 from mhc_export.toolchain.gpu import is_here, parse_archs
 
-# The first has ONNX Runtime 1.18 and the `cuda` block. The second takes bf16 inputs and outputs.
+# The first has ONNX Runtime 1.18 and the `cuda` block. The second takes bf16.
 _OLDEST_SERVER, _BF16_SERVER = "24.06", "26.03"
 _LONGEST = 1 << 20  # a limit beyond this is not worth a note
 
@@ -70,7 +71,7 @@ def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
     """The releases of Triton that can serve `model`, or for TensorRT its `engine`."""
     if backend is Backend.TENSORRT:
         return f"with TensorRT {engine_file.standard_version(engine)}"
-    dtypes = {value.dtype for values in interface(model).values() for value in values}
+    dtypes = {value.dtype for value in all_values(model)}
     return f"{_BF16_SERVER if ir.DataType.BFLOAT16 in dtypes else _OLDEST_SERVER} or later"
 
 

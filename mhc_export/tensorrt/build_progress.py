@@ -11,6 +11,7 @@ from mhc_export.progress import step
 
 @contextmanager
 def monitored(trt: Any, config: Any) -> Iterator[None]:
+    """Show the progress of a build with `config`. Raises KeyboardInterrupt after a Ctrl-C."""
     phases: dict[str, tuple[ExitStack, Callable[[float], None]]] = {}
     interrupted = threading.Event()
 

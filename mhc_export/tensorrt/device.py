@@ -13,6 +13,7 @@ from mhc_export.tensorrt.bindings import INSTALL, Edition
 
 @cache
 def driver() -> Any:
+    """The driver's Python bindings. Raises UnavailableError if they are not installed."""
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -38,6 +39,7 @@ class Buffer:
         weakref.finalize(self, driver().cuMemFree, self.address)
 
     def write(self, array: np.ndarray, stream: "Stream") -> None:
+        """Copy `array` to the device, and wait for that."""
         if array.size:
             packed = np.ascontiguousarray(array)
             _call(
@@ -46,6 +48,7 @@ class Buffer:
             stream.wait()
 
     def read(self, stream: "Stream") -> np.ndarray:
+        """A copy on the host, made after the stream's earlier work."""
         array = np.empty(self._shape, self._dtype)
         if array.size:
             _call("cuMemcpyDtoHAsync", array.ctypes.data, self.address, array.nbytes, stream.handle)
@@ -65,6 +68,7 @@ class Stream:
         weakref.finalize(self, driver().cuStreamDestroy, self.handle)
 
     def wait(self) -> None:
+        """Block until all enqueued work has ended."""
         _call("cuStreamSynchronize", self.handle)
 
     def captured(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:

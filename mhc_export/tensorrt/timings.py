@@ -13,7 +13,10 @@ from mhc_export.toolchain.gpu import gpu_archs
 
 @contextmanager
 def timing_cache(bindings: Bindings, config: Any) -> Iterator[None]:
-    """Of builds that overlap, the last one's timings are kept. TensorRT-RTX times nothing."""
+    """Give a build the timings of earlier ones, and keep its own.
+
+    Of builds that overlap, the last one's timings are kept. TensorRT-RTX times nothing.
+    """
     if bindings.edition is Edition.RTX:
         yield
         return

@@ -16,7 +16,7 @@ _EXPORTS = ("getCreators", "setLoggerFinder", "MhcTensorRtMajor")
 
 
 def part(plan: Plan) -> Part:
-    """Without TensorRT's headers the sources can still be written, to be built elsewhere."""
+    """The plugins' sources. Without TensorRT's headers they can be written, but not built here."""
     variables = {"headers": _HEADERS, "plugin_version": DOMAIN_VERSION, "static": False}
     sources = Part("tensorrt", ("tensorrt",), variables, exports=_EXPORTS)
     try:
