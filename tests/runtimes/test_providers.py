@@ -1,6 +1,5 @@
 """Which providers load a file, on a machine with no GPU."""
 
-import onnx_ir as ir
 import pytest
 
 from mhc_export.onnx import storage
