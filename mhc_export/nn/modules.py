@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export import ops
-from mhc_export.spec import Kind, Op, Recipe, Slot
+from mhc_export.spec import OPS, Op, Recipe, Slot
 
 INITIAL_SCALE = 0.01
-_POST = Op(Kind.POST)
+_POST = OPS["MhcPost"]
 
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
@@ -62,7 +62,7 @@ class HyperConnection(_Gated):
     residual = connection.mix(sublayer(norm(x)), residual, post, comb)
     """
 
-    op = Op(Kind.PRE)
+    op = OPS["MhcPre"]
 
     def forward(self, residual: Tensor) -> tuple[Tensor, ...]:
         """PRE: [..., M, H] → post [..., M, 1], comb [..., M, M] and layer_input [..., H]."""
@@ -77,7 +77,7 @@ class HyperConnection(_Gated):
 class HyperHead(_Gated):
     """The last collapse of the streams."""
 
-    op = Op(Kind.HEAD)
+    op = OPS["MhcHead"]
 
     def forward(self, residual: Tensor) -> Tensor:
         """[..., M, H] → [..., H]."""

@@ -1,0 +1,169 @@
+"""`torch.compile(backend="mhc")`. For speed, most tests run the graph without Inductor."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from mhc_export.compiling import backend, reports
+from testkit import spellings, tiny_hf
+from testkit.spellings import Spelling
+
+M, H = 2, 8
+WHOLE = ["MhcPreNorm", "MhcPostPreNorm", "MhcPostHead"]
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    reports.clear()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    monkeypatch.setattr(backend, "inductor", lambda module, *_: module.forward)
+
+
+def _model(spelling=Spelling(), block=spellings.Block):  # noqa: B008
+    return spellings.build(M, H, [spelling] * 2, spelling, block)
+
+
+def _captured():
+    return [site.spec.op.name for report in reports for site in report.sites]
+
+
+def _assert_equal(compiled, model, tokens=(3, 5)):
+    streams = torch.randn(*tokens, M, H, dtype=model[0].scale.dtype)
+    tolerance = 1e-4 if streams.dtype is torch.float32 else 0.1
+    torch.testing.assert_close(compiled(streams), model(streams), rtol=0, atol=tolerance)
+
+
+def _change_weights(model):
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data.mul_(0.5 + torch.rand(tensor.shape))  # through .data, which nothing can notice
+
+
+def test_inductor_calls_the_kernels(caplog):
+    model = _model()
+    compiled = torch.compile(model, backend="mhc", dynamic=True, options={"size_asserts": True})
+    with caplog.at_level(logging.INFO, "mhc_export"):
+        _assert_equal(compiled, model)
+    assert _captured() == WHOLE
+    assert "3 mHC ops run on the kernels: MhcPreNorm, MhcPostPreNorm" in caplog.text
+    _change_weights(model)
+    with torch.profiler.profile() as profile, torch.compiler.set_stance("fail_on_recompile"):
+        _assert_equal(compiled, model, (4, 7))
+    assert "mhc_kernels::post_pre_norm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_token_and_then_others(no_inductor, dtype):
+    model = _model().to(dtype)
+    for block in model:  # as in released models, the projections stay in fp32
+        block.weights.float()
+    compiled = torch.compile(model, backend="mhc")
+    for tokens in [(1, 1), (3, 5), (4, 7)]:
+        _assert_equal(compiled, model, tokens)
+    assert _captured() == WHOLE * len(reports)
+
+
+@settings(max_examples=8)
+@given(spellings.spellings, st.booleans())
+def test_any_spelling_stays_right_when_its_weights_change(spelling, dynamic):
+    torch.compiler.reset()
+    model = spellings.build(M, H, [spelling])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "inductor", lambda module, *_: module.forward)
+        compiled = torch.compile(model, backend="mhc", dynamic=dynamic)
+        for _ in range(2):
+            _assert_equal(compiled, model)
+            _change_weights(model)
+
+
+class Broken(spellings.Block):
+    def forward(self, streams):
+        result = super().forward(streams)
+        torch._dynamo.graph_break()
+        return result
+
+
+def test_layers_that_share_a_graph_keep_their_own_weights(no_inductor):
+    model = _model(block=Broken)
+    _assert_equal(torch.compile(model, backend="mhc"), model)
+    assert _captured() == ["MhcPreNorm", "MhcPost", "MhcHead"]  # one graph serves both blocks
+
+
+class StoredEps(spellings.Block):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.register_buffer("eps", torch.tensor(0.1))
+
+    def collapse(self, logits, streams):
+        return ((logits.sigmoid() + self.eps).unsqueeze(-1) * streams).sum(-2)
+
+
+@pytest.mark.parametrize(
+    "model", [lambda: _model(block=StoredEps), lambda: _model(Spelling(norm_weight=True))]
+)
+def test_what_cannot_be_read_live_is_reported_and_not_frozen(no_inductor, caplog, model):
+    model = model()
+    compiled = torch.compile(model, backend="mhc")
+    for _ in range(2):
+        _assert_equal(compiled, model)
+        _change_weights(model)
+    assert "computed from the model's weights on every call" in caplog.text
+
+
+class OnePlusNorm(spellings.Block):
+    def sublayer(self, x):
+        return self.linear(nn.functional.rms_norm(x, [H], eps=1e-5) * (1 + self.norm.weight))
+
+
+def test_a_computed_norm_weight_does_not_cost_the_site(no_inductor):
+    model = _model(block=OnePlusNorm)
+    compiled = torch.compile(model, backend="mhc")
+    for _ in range(2):
+        _assert_equal(compiled, model)
+        _change_weights(model)
+    assert _captured() == WHOLE and not reports[0].near_misses
+
+
+class EpsAttribute(spellings.Block):
+    eps = 0.1
+    collapse = StoredEps.collapse
+
+
+def test_an_eps_that_dynamo_made_an_input_is_guarded(no_inductor):
+    model = _model(block=EpsAttribute)
+    compiled = torch.compile(model, backend="mhc", dynamic=True)
+    for eps in (0.2, 0.3):
+        model[0].eps = eps
+        _assert_equal(compiled, model)
+    assert _captured() == WHOLE * 2
+
+
+def test_training_gets_the_graph_of_plain_torch_compile(monkeypatch):
+    seen = []
+    monkeypatch.setattr(backend, "inductor", lambda module, *_: seen.append(module.code) or module)
+    model, streams = _model(), torch.randn(3, M, H)
+    with torch.enable_grad():
+        for chosen in ("mhc", backend.inductor):
+            torch.compile(model, backend=chosen)(streams).sum().backward()
+    assert seen[0] == seen[1]
+    assert "needs gradients" in reports[0].skipped
+
+
+def test_a_transformers_model_generates(no_inductor):
+    model = tiny_hf.deepseek_v4(depth=1, m=M, h=H * 4)
+    ids, mask = tiny_hf.tokens(2, 5)
+    options = {"attention_mask": mask, "max_new_tokens": 2, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **options)
+    model.compile(backend="mhc")
+    torch.testing.assert_close(model.generate(ids, **options).logits, expected.logits)
+    assert _captured() == ["MhcPreEqualNorm", "MhcPostPreEqualNorm", "MhcPostHeadNorm"] * 2
