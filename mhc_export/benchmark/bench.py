@@ -5,7 +5,6 @@ import math
 import os
 import platform
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,17 +12,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
-from mhc_export.benchmark import BOUNDARY, OURS, QUICK_PEERS, Peer, whole_file
+from mhc_export.benchmark import BOUNDARY, OURS, QUICK_PEERS, Peer, Through, whole_file
 from mhc_export.benchmark.bench_report import BenchReport, Cell
 from mhc_export.benchmark.timing import interleaved
 from mhc_export.codegen.libraries import library_in, plan_for
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
+from mhc_export.files import scratch_dir, user_path
 from mhc_export.progress import step
 from mhc_export.runtimes import Backend, open_runner
-from mhc_export.spec import DType, Size
+from mhc_export.spec import DType, Op, Size
 
-_Item = TypeVar("_Item", bound=int | str)
+_Item = TypeVar("_Item", bound=int | str | Op)
 _TOKENS = (1, 16, 256)
 _MAX_THREADS = 1024
 # Stock runtimes hold several fp32 copies of the streams at once.
@@ -36,10 +36,11 @@ def bench(
     m: Sequence[int] | int = (),
     h: Sequence[int] | int = (),
     dtype: Sequence[DType | str] | DType | str = (),
-    op: Sequence[str] | str = (),
+    op: Sequence[str | Op] | str | Op = (),
     tokens: Sequence[int] | int = (),
     peers: Sequence[Peer | str] = (),
     torch_compile: bool = False,
+    through: Through | str = Through.RUNTIME,
     axes: Mapping[str, int] | None = None,
     stock: Path | str | None = None,
     backend: Backend | str = Backend.CPU,
@@ -50,8 +51,31 @@ def bench(
     """Time every combination of `m`, `h`, `dtype`, `op` and `tokens`, or else an ONNX `model`.
 
     A model is timed whole: with the kernels, without them, and beside a `stock` export if given.
+
+    Args:
+        model: An exported file. It excludes `m`, `h`, `dtype`, `op`, `peers` and `through`.
+        m: The numbers of streams; 4 by default.
+        h: The widths of a stream; 4096 by default.
+        dtype: The streams' dtypes; fp32 by default.
+        op: "boundary" (the default), "chain", the name of an op, or an `Op`.
+        tokens: The numbers of tokens; 1, 16 and 256 by default.
+        peers: What to time beside ours; stock, eager and copy by default.
+        torch_compile: Add the peer "compile".
+        through: How our kernels are called: "runtime", "torch-ops" or "mhc-backend".
+        axes: Sizes for the file's other dynamic axes.
+        stock: A stock export of the same model.
+        backend: "cpu", "cuda" or "tensorrt".
+        library: A kernel library or its folder; by default one is built or taken from the cache.
+        threads: The CPU threads; by default every usable core.
+        seconds: The time for each contender in each cell.
+
+    Raises:
+        InputError: An argument is out of range, or the library lacks one of the file's ops.
+        UnavailableError: Our kernels cannot run here. A peer that cannot is listed in `skipped`.
     """
-    backend = Backend(backend)
+    backend, through = Backend(backend), Through(through)
+    if through is not Through.RUNTIME and (model is not None or library is not None):
+        raise InputError(f"--through {through} times ops in PyTorch, with no file or --library.")
     if backend is Backend.PORTABLE:
         raise InputError("bench times our kernels: choose the backend cpu, cuda or tensorrt.")
     threads = len(os.sched_getaffinity(0)) if threads is None else threads
@@ -59,15 +83,16 @@ def bench(
         raise InputError(f"--threads {threads} is outside 1 to {_MAX_THREADS}.")
     if not 0 < seconds < math.inf or any(count < 1 for count in _listed(tokens)):
         raise InputError("--seconds and -T must be above 0.")
-    found = None if library is None else library_in(Path(library), Target(backend.value))
-    run = _Run(backend, found, threads, seconds)
+    found = None if library is None else library_in(user_path(library), Target(backend.value))
+    run = _Run(backend, through, found, threads, seconds)
     if model is not None:
         if any(map(_listed, (m, h, dtype, op, peers))) or torch_compile:
             raise InputError(
                 f"{model}: is timed whole. -M, -H, --dtype, --op, --peer and --compile "
                 "are for timing ops, with no file."
             )
-        run.model(Path(model), _listed(tokens), axes or {}, Path(stock) if stock else None)
+        other = user_path(stock) if stock else None
+        run.model(user_path(model), _listed(tokens), axes or {}, other)
     elif axes or stock:
         raise InputError("--axis and --stock need an ONNX file.")
     else:
@@ -80,12 +105,14 @@ def bench(
             _listed(tokens) or _TOKENS,
             list(dict.fromkeys(chosen)),
         )
-    return BenchReport(backend, _processor(), threads, _versions(), tuple(run.cells), run.skipped)
+    cells = tuple(run.cells)
+    return BenchReport(backend, through, _processor(), threads, _versions(), cells, run.skipped)
 
 
 @dataclass
 class _Run:
     backend: Backend
+    through: Through
     library: Path | None
     threads: int
     seconds: float
@@ -120,7 +147,11 @@ class _Run:
                 advance(1)
 
     def ops(
-        self, names: Sequence[str], sizes: Sequence[Size], tokens: Sequence[int], peers: list[Peer]
+        self,
+        names: Sequence[str | Op],
+        sizes: Sequence[Size],
+        tokens: Sequence[int],
+        peers: list[Peer],
     ) -> None:
         for size in sizes:
             _check_memory(size, max(tokens))
@@ -129,15 +160,21 @@ class _Run:
 
         for name in names:
             ops_of(name)
-        for name, size in itertools.product(names, sizes):
+        for chosen, size in itertools.product(names, sizes):
+            name = chosen if isinstance(chosen, str) else chosen.name
             with (
                 step(f"Timing {name}, {size}", len(tokens)) as advance,
-                tempfile.TemporaryDirectory() as scratch,
+                scratch_dir() as scratch,
                 torch_threads(self.threads),
             ):
-                workload = Workload(name, size)
-                contenders = Contenders(workload, self.backend, self.threads, Path(scratch))
-                ours, opened = contenders.ours(self.library), {}
+                workload = Workload(chosen, size)
+                contenders = Contenders(workload, self.backend, self.threads, scratch)
+                in_torch, opened = self.through is not Through.RUNTIME, {}
+                ours = (
+                    contenders.peer(Peer(self.through))
+                    if in_torch
+                    else contenders.ours(self.library)
+                )
                 for peer in peers:
                     with self._unless_unavailable(peer):
                         opened[peer] = contenders.peer(peer)
@@ -160,7 +197,7 @@ class _Run:
 
 
 def _listed(value: Sequence[_Item] | _Item) -> list[_Item]:
-    return [value] if isinstance(value, int | str) else list(value)  # type: ignore[list-item]
+    return [value] if isinstance(value, int | str | Op) else list(value)  # type: ignore[list-item]
 
 
 def _check_memory(size: Size, tokens: int) -> None:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mhc_export.benchmark import OURS
+from mhc_export.benchmark import OURS, Through
 from mhc_export.benchmark.timing import Timing
 from mhc_export.runtimes import Backend
 
@@ -38,7 +38,10 @@ class Summary:
 
 @dataclass(frozen=True)
 class BenchReport:
+    """Every cell that was timed, and on what."""
+
     backend: Backend
+    through: Through
     processor: str
     threads: int
     versions: Mapping[str, str]

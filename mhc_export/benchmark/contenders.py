@@ -2,29 +2,31 @@
 
 import copy
 import ctypes
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 
 import torch
 from torch import Tensor
 
 from mhc_export import ops
-from mhc_export.benchmark import Peer
+from mhc_export.benchmark import Peer, vllm_peer
 from mhc_export.benchmark.timing import Repeat
 from mhc_export.benchmark.whole_file import open_portable
 from mhc_export.benchmark.workload import Workload
+from mhc_export.compiling import reports
 from mhc_export.errors import UnavailableError
 from mhc_export.failures import first_line, quiet
 from mhc_export.files import PLUGINS
 from mhc_export.onnx import storage
 from mhc_export.onnx.builder import OPSET
 from mhc_export.runtimes import Backend, Runner, open_runner, torch_kernels
+from mhc_export.spec import Spec
 from mhc_export.tensors import to_numpy
-from mhc_export.toolchain.cxx import compiler
+from mhc_export.toolchain.cxx import shared_object
 from mhc_export.torch_internals.modules import compile_error
 
 Prepare = Callable[[Mapping[str, Tensor]], Repeat]
@@ -32,6 +34,7 @@ Prepare = Callable[[Mapping[str, Tensor]], Repeat]
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
+    """Give torch this many threads for a block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -42,16 +45,19 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Contenders:
+    """Opens our kernels and their peers for one workload. Files go into `scratch`."""
+
     workload: Workload
     backend: Backend
     threads: int
     scratch: Path
 
     def ours(self, library: Path | None) -> Prepare:
+        """Our kernels in the backend's runtime."""
         return _prepared(open_runner(self._saved(), self.backend, library, self.threads))
 
     def peer(self, peer: Peer) -> Prepare:
-        """Raises UnavailableError if it cannot run here."""
+        """One peer. Raises UnavailableError if it cannot run here."""
         match peer:
             case Peer.STOCK:
                 return self._stock()
@@ -60,9 +66,16 @@ class Contenders:
             case Peer.EAGER:
                 return partial(self._looped, self._module())
             case Peer.COMPILE:
-                return partial(self._compiled, self._module())
+                return partial(self._compiled, "inductor", self._module())
+            case Peer.MHC_BACKEND:
+                return partial(self._compiled, "mhc", self._module())
+            case Peer.VLLM:
+                if self.backend is not Backend.CPU:
+                    raise UnavailableError("only its CPU kernels are timed")
+                function = self.workload.chained(vllm_peer.bind)
+                return lambda inputs: self._looped(function, vllm_peer.adapt(inputs))
             case Peer.TORCH_OPS:
-                return partial(self._torch_ops, self._module())
+                return partial(self._torch_ops, self._module().chained(_bind_torch_op))
             case Peer.COPY:
                 return partial(self._copy, self._device())
             case Peer.FMA:
@@ -110,19 +123,23 @@ class Contenders:
 
         return repeat
 
-    def _compiled(self, module: Workload, inputs: Mapping[str, Tensor]) -> Repeat:
+    def _compiled(self, backend: str, module: Workload, inputs: Mapping[str, Tensor]) -> Repeat:
         """One graph for these very shapes, which is the compiler's best case."""
-        torch.compiler.reset()
-        repeat = self._looped(torch.compile(module, dynamic=False, fullgraph=True), inputs)
+        # Dynamo keeps graphs by code object. A new one leaves those of other contenders alone.
+        function = FunctionType(_call.__code__.replace(), {})
+        compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+        repeat = self._looped(partial(compiled, module), inputs)
         try:
             with quiet():
                 repeat(1)
         except compile_error() as error:
             raise UnavailableError(f"torch.compile failed: {first_line(error)}") from error
+        if backend == "mhc" and not reports[-1].sites:
+            raise UnavailableError("the backend captured nothing, as with a POST by itself")
         return repeat
 
-    def _torch_ops(self, module: Workload, inputs: Mapping[str, Tensor]) -> Repeat:
-        return torch_kernels.kernels_in_use()(self._looped(partial(module.run, ops.call), inputs))
+    def _torch_ops(self, function: Callable[..., object], inputs: Mapping[str, Tensor]) -> Repeat:
+        return torch_kernels.kernels_in_use()(self._looped(function, inputs))
 
     def _copy(self, device: str, inputs: Mapping[str, Tensor]) -> Repeat:
         """A copy for each op, to and fro, as the ops of a chain can reuse their buffers too."""
@@ -139,11 +156,9 @@ class Contenders:
     def _fma(self) -> Prepare:
         if self.backend is not Backend.CPU:
             raise UnavailableError("it is measured on the CPU only")
-        library = self.scratch / "fma.so"
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-        command = [*compiler(), *flags, str(PLUGINS / "benchmark/fma.cc"), "-o", str(library)]
-        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise UnavailableError(f"it did not compile: {result.stderr.strip()}")
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        processor = torch.backends.cpu.get_cpu_capability()  # machines may share the cache
+        library = shared_object(PLUGINS / "benchmark/fma.cc", flags, "the peer fma", processor)
         function = ctypes.CDLL(str(library)).multiply_add
         function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_int, ctypes.c_float], None
 
@@ -152,6 +167,15 @@ class Contenders:
             return lambda count: function(count * each, self.threads, 0.5)
 
         return prepare
+
+
+def _call(module: Workload, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return module(*tensors)
+
+
+def _bind_torch_op(spec: Spec, parameters: list[Tensor]) -> Callable[..., object]:
+    target, keywords = ops.overload(spec.op), ops.keywords(spec.op, spec.recipe)
+    return lambda *tensors: target(*tensors, *parameters, **keywords)
 
 
 def _tokens(inputs: Mapping[str, Tensor]) -> int:

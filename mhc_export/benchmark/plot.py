@@ -8,13 +8,15 @@ from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from mhc_export.benchmark.bench_report import BenchReport
 from mhc_export.errors import InputError
-from mhc_export.files import atomic_file
+from mhc_export.files import atomic_file, output_file
 
 
-def check_target(path: Path) -> None:
-    """Refuse a name that cannot be drawn to, before the timing."""
+def plot_file(asked: str, model: Path | None) -> Path:
+    """The image file that the user means. One that cannot be drawn to is refused before timing."""
+    path = output_file(asked, model, ".png")
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"{path}: is not the name of an image. End it in .png, .svg or .pdf.")
+    return path
 
 
 def draw(report: BenchReport, path: Path) -> None:

@@ -1,8 +1,9 @@
 """What is timed: a run of ops with seeded weights, as a PyTorch module and as an ONNX model."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 from torch import Tensor, nn
@@ -13,16 +14,20 @@ from mhc_export.errors import InputError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.parity.cases import make_inputs
-from mhc_export.spec import NEXT_INPUT, OPS, Kind, Op, Recipe, Size, Slot, Spec
+from mhc_export.spec import NEXT_INPUT, OPS, Kind, Op, Size, Slot, Spec
 from mhc_export.tensors import to_numpy
 
 _Value = TypeVar("_Value")
-_Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
+# Given an op and its parameters, the function from its other inputs to its outputs.
+Bind = Callable[[Spec, list[Tensor]], Callable[..., Any]]
 _BOUNDARY = Op(Kind.POST_PRE, norm=True)
 _NAMED = {BOUNDARY: (_BOUNDARY,), CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),)}
 
 
-def ops_of(name: str) -> tuple[Op, ...]:
+def ops_of(name: str | Op) -> tuple[Op, ...]:
+    """The ops of the workload of this name. An `Op`, such as a generated one, stands for itself."""
+    if isinstance(name, Op):
+        return (name,)
     if name in OPS:
         return (OPS[name],)
     if name not in _NAMED:
@@ -31,7 +36,9 @@ def ops_of(name: str) -> tuple[Op, ...]:
 
 
 class Workload(nn.Module):
-    def __init__(self, name: str, size: Size) -> None:
+    """Ops of one size, each fed by the one before."""
+
+    def __init__(self, name: str | Op, size: Size) -> None:
         super().__init__()
         self.specs = [Spec(op, size) for op in ops_of(name)]
         self.slots = [slot for slot in self.specs[0].op.inputs if not slot.is_parameter]
@@ -41,21 +48,39 @@ class Workload(nn.Module):
                     self.register_buffer(f"{slot.value}_{index}", tensor)
 
     def inputs(self, tokens: int) -> dict[str, Tensor]:
+        """Seeded inputs, by name and in order."""
         made = make_inputs(self.specs[0], (tokens,))
         return {slot.value: made[slot] for slot in self.slots}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self.run(reference.run, *tensors)
-
-    def run(self, implementation: _Implementation, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The last op's outputs, by the reference maths."""
         outputs = self._walk(
             dict(zip(self.slots, tensors, strict=True)),
             lambda name: getattr(self, name),
-            lambda spec, given: implementation(spec.op, spec.recipe, given),
+            lambda spec, given: reference.run(spec.op, spec.recipe, given),
         )
         return tuple(outputs.values())
 
+    def chained(self, bind: Bind) -> Callable[..., Any]:
+        """Like `forward`, but by other functions, and with little Python between them."""
+        steps = []
+        for index, spec in enumerate(self.specs):
+            slots = [slot for slot in spec.op.inputs if slot.is_parameter]
+            steps.append(bind(spec, [self.get_buffer(f"{s.value}_{index}") for s in slots]))
+        if len(steps) == 1:
+            return steps[0]
+        given = [NEXT_INPUT[slot] for slot in self.specs[0].op.outputs]
+        reorder = operator.itemgetter(*map(given.index, self.slots))
+
+        def run(*tensors: Tensor) -> Any:
+            for step in steps[:-1]:
+                tensors = reorder(step(*tensors))
+            return steps[-1](*tensors)
+
+        return run
+
     def onnx(self) -> ir.Model:
+        """The same ops as an ONNX model, with a free number of tokens."""
         first, made, weights = self.specs[0], [], []
 
         def weight(name: str) -> ir.Value:

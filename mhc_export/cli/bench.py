@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mhc_export.benchmark import OURS, Peer
+from mhc_export.benchmark import OURS, Peer, Through
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.errors import InputError
 from mhc_export.runtimes import Backend
@@ -44,6 +44,9 @@ def command(
     compile_too: Annotated[
         bool, typer.Option("--compile", help="Add torch.compile, which is slow to start.")
     ] = False,
+    through: Annotated[
+        Through, typer.Option(help="How our kernels are called; ratios divide by that time.")
+    ] = Through.RUNTIME,
     axis: Annotated[
         list[str] | None, typer.Option(help="Fix an axis of the file, as in batch=4.")
     ] = None,
@@ -56,7 +59,7 @@ def command(
     ] = None,
     threads: Annotated[int | None, typer.Option(help="[default: every usable core]")] = None,
     seconds: Annotated[float, typer.Option(help="Time for each contender in each row.")] = 0.2,
-    plot: Annotated[Path | None, typer.Option(help="Draw the result to this image file.")] = None,
+    plot: Annotated[str | None, typer.Option(help="Draw the result to this image file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the kernels beside stock ONNX Runtime and PyTorch, in turns.
@@ -66,9 +69,9 @@ def command(
     from mhc_export.benchmark.bench import bench
 
     if plot:
-        from mhc_export.benchmark.plot import check_target
+        from mhc_export.benchmark.plot import draw, plot_file
 
-        check_target(plot)
+        image = plot_file(plot, model)
     with reserved_stdout():
         report = bench(
             model,
@@ -79,6 +82,7 @@ def command(
             tokens=tokens or (),
             peers=peer or (),
             torch_compile=compile_too,
+            through=through,
             axes=dict(map(_axis, axis or ())),
             stock=stock,
             backend=backend,
@@ -88,9 +92,7 @@ def command(
         )
     (print_json if as_json else _print)(report)
     if plot:
-        from mhc_export.benchmark.plot import draw
-
-        draw(report, plot)
+        draw(report, image)
 
 
 def _axis(text: str) -> tuple[str, int]:
@@ -102,7 +104,10 @@ def _axis(text: str) -> tuple[str, int]:
 
 def _print(report: "BenchReport") -> None:
     names = list(dict.fromkeys(name for cell in report.cells for name in cell.microseconds))
-    print(f"Backend {report.backend}; {report.threads} threads of {report.processor}.")
+    print(
+        f"Backend {report.backend}, through {report.through}; "
+        f"{report.threads} threads of {report.processor}."
+    )
     print("Median microseconds, and as a multiple of ours.")
     print_table(
         ["workload", "size", "T", *names],
