@@ -1,13 +1,30 @@
 """What loading and capture both need of torch.fx."""
 
 import copy
+from contextlib import nullcontext
 
+from torch.export import ExportedProgram
 from torch.fx import Graph
+
+from mhc_export.torch_internals.symbolic import detect_fake_mode
 
 
 def copy_of(graph: Graph) -> Graph:
-    """A plain copy would rename a node such as `input`, which a program's signature refers to."""
+    """A copy with the same node names.
+
+    A plain copy would rename a node such as `input`, which a program's signature refers to.
+    """
     copied = copy.deepcopy(graph)
     for node, original in zip(copied.nodes, graph.nodes, strict=True):
         node.name = original.name
     return copied
+
+
+def made_functional(program: ExportedProgram) -> ExportedProgram:
+    """`program` with no writes in place and no autocast blocks, and valid at the same sizes.
+
+    This traces it again, which asks only about strides: the first trace recorded the rest.
+    """
+    mode = detect_fake_mode([n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")])
+    with mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext():
+        return program.run_decompositions({})

@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-OPSET = 20
+# On ONNX Runtime 1.24 the CUDA provider has no Equal, Pad or ReduceMax at later opsets.
+OPSET = 18
 IR_VERSION = 10
 
 

@@ -14,11 +14,12 @@ import sympy
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.conditions import symbol
 from mhc_export.onnx.limits import Limits
+from mhc_export.onnx.proofs import DIVISIONS
 from mhc_export.onnx.ranges import MARK
 from mhc_export.options import Range
 from mhc_export.progress import log
 
-_INT, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+_INT, _REAL = ir.DataType.INT64, ir.DataType.DOUBLE
 _FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
     "Equality": "Equal",
     "LessThan": "LessOrEqual",
@@ -28,7 +29,13 @@ _FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
     "IntTrueDiv": "Div",
     "FloatTrueDiv": "Div",
 }
-_ROUNDINGS = {"CeilToInt": "Ceil", "FloorToInt": "Floor", "ceiling": "Ceil", "floor": "Floor"}
+_ROUNDINGS = {
+    "CeilToInt": "Ceil",
+    "FloorToInt": "Floor",
+    "RoundToInt": "Round",
+    "ceiling": "Ceil",
+    "floor": "Floor",
+}
 
 
 def add_guards(model: ir.Model, limits: Limits) -> list[str]:
@@ -42,7 +49,7 @@ def add_guards(model: ir.Model, limits: Limits) -> list[str]:
     relations = {}
     for relation in conditions.relations:
         try:
-            relations[describe(relation)] = sizes.evaluate(relation)
+            relations[describe(relation)] = sizes.holds(relation)
         except NotImplementedError:
             log.warning("%s cannot be checked in ONNX, so its axes are fixed.", describe(relation))
             for axis in relation.free_symbols:
@@ -85,7 +92,10 @@ def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str,
         guarded = b.Reshape(guarded, b.Add(shape, b.Concat(*growth, axis=0)), allowzero=1)
         guarded.type, guarded.shape = source.type, source.shape
         b.nodes[-1].name = f"{MARK} {text}"
-    graph.insert_before(graph[0], b.nodes)
+    if len(graph):
+        graph.insert_before(graph[0], b.nodes)
+    else:
+        graph.extend(b.nodes)
     for node, index in uses:
         node.replace_input_with(index, guarded)
 
@@ -111,17 +121,27 @@ class _Sizes:
                 text = f"axis {index} of {value.name} to equal {axis} of {first.name}"
                 yield text, self.b.Equal(self.evaluate(symbol(axis)), self.size(value, index))
 
+    def holds(self, relation: Any) -> ir.Value:
+        """A relation that would divide by zero does not hold."""
+        divisions = (term for term in sympy.preorder_traversal(relation) if _may_fail(term))
+        needs = [relation, *(sympy.Ne(term.args[1], 0, evaluate=False) for term in divisions)]
+        return functools.reduce(self.b.And, map(self.evaluate, needs))
+
     def _evaluate(self, term: Any) -> ir.Value:
         b, kind = self.b, type(term).__name__
         if term.is_Symbol:
             return self.size(*self.places[term.name][0])
+        if term.is_Integer:
+            return b.ints(int(term))
         if term.is_Number:
-            return b.ints(int(term)) if term.is_Integer else b.Constant(value_floats=[float(term)])
+            return b.Constant(value=ir.tensor([float(term)], dtype=_REAL))
         if kind in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
             return functools.reduce(b.Mul, [self.evaluate(term.args[0])] * int(term.args[1]))
         operands = [self.evaluate(argument) for argument in term.args]
         if _is_real(term) or any(map(_is_real, term.args)):
-            operands = [b.Cast(operand, to=_FLOAT) for operand in operands]
+            operands = [b.Cast(operand, to=_REAL) for operand in operands]
+        if _may_fail(term):
+            operands[1] = b.Where(b.Equal(operands[1], b.ints(0)), b.ints(1), operands[1])
         if kind in _FOLDS:
             return functools.reduce(getattr(b, _FOLDS[kind]), operands)
         if kind in _ROUNDINGS:
@@ -140,6 +160,10 @@ class _Sizes:
             case "ToFloat":
                 return operands[0]
         raise NotImplementedError(kind)
+
+
+def _may_fail(term: Any) -> bool:
+    return type(term).__name__ in DIVISIONS and not term.args[1].is_Number
 
 
 def _is_real(term: Any) -> bool:

@@ -10,11 +10,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy
-
 from mhc_export.onnx.conditions import Conditions, symbol
+from mhc_export.onnx.proofs import always, never
 from mhc_export.options import Range
-from mhc_export.torch_internals.symbolic import ValueRanges, bound_sympy, int_oo
 from mhc_export.trace.shapes import excluded_size
 
 Point = tuple[str, int]  # an axis at one size
@@ -25,6 +23,8 @@ _FAR = 1 << 31
 
 @dataclass(frozen=True)
 class Limits:
+    """The range of each axis, and the further conditions that the sizes must meet."""
+
     ranges: Mapping[str, Range]
     conditions: Conditions
 
@@ -68,7 +68,7 @@ def _tightened(axis: str, limit: Range, conditions: Conditions) -> Range:
     traced = conditions.traced_sizes[axis]
 
     def none_in(sizes: Range) -> bool:
-        return any(_truth(relation, {axis: sizes}).upper is sympy.false for relation in own)
+        return any(never(relation, {axis: sizes}) for relation in own)
 
     lower, upper = limit
     while lower < traced and conditions.broken_by({axis: lower}):
@@ -81,7 +81,7 @@ def _tightened(axis: str, limit: Range, conditions: Conditions) -> Range:
 
 
 def _implied(relation: Any, ranges: Mapping[str, Range], conditions: Conditions) -> bool:
-    if _always(_settled(relation, ranges), ranges):
+    if always(relation, ranges):
         return True
     axis, *others = (free.name for free in relation.free_symbols)
     lower, upper = ranges[axis]
@@ -89,26 +89,3 @@ def _implied(relation: Any, ranges: Mapping[str, Range], conditions: Conditions)
         return False
     alone = replace(conditions, relations=(relation,))
     return not any(alone.broken_by({axis: size}) for size in range(lower, upper + 1))
-
-
-def _settled(relation: Any, ranges: Mapping[str, Range]) -> Any:
-    """`relation`, with each maximum that `ranges` decide replaced by the greater side."""
-
-    def greatest(term: Any) -> Any:
-        sides = (a for a in term.args if all(_always(a >= b, ranges) for b in term.args))
-        return next(sides, term)
-
-    return relation.replace(lambda term: type(term).__name__ == "Max", greatest)
-
-
-def _always(relation: Any, ranges: Mapping[str, Range]) -> bool:
-    return _truth(relation, ranges).lower is sympy.true
-
-
-def _truth(relation: Any, ranges: Mapping[str, Range]) -> Any:
-    """The interval of truth values that `relation` may take."""
-    bounds = {
-        symbol(axis): ValueRanges(lower, int_oo if upper is None else upper)
-        for axis, (lower, upper) in ranges.items()
-    }
-    return bound_sympy(relation, bounds)

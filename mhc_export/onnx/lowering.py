@@ -4,7 +4,8 @@
 promote types. Here only the nodes that need it are touched, using the shapes already recorded.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +14,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from mhc_export.graphs import copy_of
+from mhc_export.errors import InputError
+from mhc_export.failures import first_line
+from mhc_export.graphs import copy_of, made_functional
 from mhc_export.onnx.mutation import mutates, remove_mutation
+from mhc_export.onnx.operators import REWRITES
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import HigherOrderOperator, OpOverload, can_decompose
 from mhc_export.torch_internals.exporter import ONNXRegistry, decompositions_for, promote_types
@@ -25,6 +29,7 @@ from mhc_export.torch_internals.symbolic import (
     make_fx,
     size_oblivious,
 )
+from mhc_export.trace.general_sizes import general_sizes
 
 aten = torch.ops.aten
 
@@ -42,44 +47,75 @@ def lowered(
     program: ExportedProgram, registry: ONNXRegistry
 ) -> tuple[ExportedProgram, GraphModule]:
     """A functional, type-promoted graph, and the program whose signature and weights it has."""
-    with size_oblivious():
+    with size_oblivious(), general_sizes():
         lowering = _Lowering(registry)
         module = GraphModule(program.graph_module, copy_of(program.graph))
-        if obstacle := lowering.rewrite(module):
+        obstacle = lowering.rewrite(module)
+        if obstacle and (mutates(obstacle) or isinstance(obstacle.target, HigherOrderOperator)):
+            log.debug("Tracing again, which is slower, to make %s functional.", obstacle.target)
+            with _refusing(obstacle):
+                program = made_functional(program)
+            module = GraphModule(program.graph_module, copy_of(program.graph))
+            obstacle = next(filter(None, map(lowering.decompose, _parts(module))), None)
+        if obstacle:
             log.debug("Tracing again, which is slower, to take %s apart.", obstacle.target)
-            program = program.run_decompositions(lowering.decompositions)
+            with _refusing(obstacle):
+                program = program.run_decompositions(lowering.decompositions)
             module = program.graph_module
-        for part in module.modules():
-            if isinstance(part, GraphModule):
-                _remove_assertions(part)
-                _promote_types(part)
+        for part in _parts(module):
+            _remove_assertions(part)
+            lowering.apply_rewrites(part)
+            _promote_types(part)
     return program, module
+
+
+def _parts(module: GraphModule) -> list[GraphModule]:
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
 class _Lowering:
     def __init__(self, registry: ONNXRegistry) -> None:
         self.registry = registry
-        self.expansions: dict[Hashable, GraphModule] = {}  # layers repeat the same calls
+        self.expansions: dict[Hashable, GraphModule | None] = {}  # layers repeat the same calls
 
     @cached_property
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
+        """torch's rules for the operators that have neither a translation nor a rewrite."""
+        return {op: rule for op, rule in self.stock_rules.items() if op not in REWRITES}
+
+    @cached_property
+    def stock_rules(self) -> dict[Any, Callable[..., Any]]:
         return decompositions_for(self.registry)
+
+    def apply_rewrites(self, module: GraphModule) -> None:
+        """Replace each operator that has a rewrite, also among those that rewrites bring."""
+        seen: set[Node] = set()
+        while due := [n for n in module.graph.nodes if n.target in REWRITES and n not in seen]:
+            seen.update(due)
+            for node in due:
+                with _refusing(node):
+                    if not self.expand(node, module):
+                        raise NotImplementedError("the shape of its result depends on values")
 
     def rewrite(self, module: GraphModule) -> Node | None:
         """Rewrite in place, or return a node that cannot be rewritten by itself."""
         _remove_assertions(module)
-        if obstacle := remove_mutation(module.graph):
-            return obstacle
+        blocks = (n for n in module.graph.nodes if isinstance(n.target, HigherOrderOperator))
+        return remove_mutation(module.graph) or next(blocks, None) or self.decompose(module)
+
+    def decompose(self, module: GraphModule) -> Node | None:
+        """The same for a functional graph."""
+        _remove_assertions(module)
         for node in list(module.graph.nodes):
-            if isinstance(node.target, HigherOrderOperator):
-                return node
             if not isinstance(node.target, OpOverload):
                 continue
             if node.target.overloadpacket in _CASTS:
                 node.target = torch.ops.prims.convert_element_type.default
                 node.args, node.kwargs = (node.args[0], node.meta["val"].dtype), {}
-            elif self.needs_expanding(node.target) and not self.expand(node, module):
-                return node
+            elif node.target not in REWRITES and self.needs_expanding(node.target):
+                with _refusing(node):
+                    if not self.expand(node, module):
+                        return node
         return None
 
     def needs_expanding(self, op: OpOverload) -> bool:
@@ -91,8 +127,8 @@ class _Lowering:
         return composite and view and op not in (aten.reshape.default, aten.contiguous.default)
 
     def expand(self, node: Node, module: GraphModule) -> bool:
-        """Replace `node` with its decomposition."""
-        if node.meta.get("unbacked_bindings"):
+        """Replace `node` with its rewrite or its decomposition. False if that takes a new trace."""
+        if node.meta.get("unbacked_bindings") and node.target not in REWRITES:
             return False
         sources = node.all_input_nodes
         key = (
@@ -102,13 +138,18 @@ class _Lowering:
         )
         if key not in self.expansions:
             self.expansions[key] = self.trace(node, module)
-        expansion = self.expansions[key].graph
+        if (traced := self.expansions[key]) is None:
+            return True
+        expansion = traced.graph
         if any(mutates(inner) or inner.op == "get_attr" for inner in expansion.nodes):
             return False
         graph = module.graph
         with graph.inserting_before(node):
             given = dict(zip(expansion.find_nodes(op="placeholder"), sources, strict=True))
             result: Any = graph.graph_copy(expansion, given)
+        for inner, made in given.items():
+            if inner.op != "placeholder":
+                made.meta["stack_trace"] = node.meta.get("stack_trace", "")
         if isinstance(result, Node):
             node.replace_all_uses_with(result)
         else:
@@ -118,18 +159,49 @@ class _Lowering:
         graph.erase_node(node)
         return True
 
-    def trace(self, node: Node, module: GraphModule) -> GraphModule:
-        sources = node.all_input_nodes
+    def trace(self, node: Node, module: GraphModule) -> GraphModule | None:
+        """What `node` is made of. None if it can be translated as it is."""
+        sources, op, kept = node.all_input_nodes, node.target, False
+        assert isinstance(op, OpOverload)
 
         def call(*values: Any) -> Any:
+            nonlocal kept
             args, kwargs = map_arg((node.args, node.kwargs), lambda s: values[sources.index(s)])
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+            result = REWRITES[op](*args, **kwargs) if op in REWRITES else NotImplemented
+            if result is not NotImplemented:
+                return result
+            kept = not self.needs_expanding(op)
+            rule = self.stock_rules.get(op, op) if op in REWRITES else op
+            return None if kept else rule(*args, **kwargs)
 
         with _fake_mode(module), enable_python_dispatcher(), torch.no_grad():
             # Two nodes may record one tensor object, which the tracer would take for one input.
             values = [source.meta["val"] for source in sources]
             values = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
-            return make_fx(call, decomposition_table=self.decompositions)(*values)
+            traced = make_fx(call, decomposition_table=self.decompositions)(*values)
+        return None if kept else traced
+
+
+@contextmanager
+def _refusing(node: Node) -> Iterator[None]:
+    """Report a failure to take `node` apart under the name of its operator."""
+    try:
+        yield
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise untranslatable(node, error) from error
+
+
+def untranslatable(node: Node, cause: BaseException) -> InputError:
+    """The refusal of one step of a model."""
+    name = (
+        node.target
+        if isinstance(node.target, OpOverload)
+        else getattr(node.target, "__name__", node)
+    )
+    return InputError(
+        f"uses {name} in a way that cannot be written in ONNX: {first_line(cause)}. "
+        "Rewrite that step with other ops."
+    )
 
 
 def _geometry(value: Any) -> str:

@@ -69,6 +69,16 @@ def _rounds(values: Any, dtype: ir.DataType) -> bool:
 
 def widen_undefined(model: ir.Model) -> None:
     """Compute in fp32 where ONNX does not define an op for a 16-bit type, such as Sin for bf16."""
+    for node in list(model.graph.all_nodes()):
+        if node.op_type == "DFT":  # in fp32, ONNX Runtime's loses three digits at odd lengths
+            like = ir.node("CastLike", [None, node.inputs[0]])
+            _cast_input(node, 0, ir.DataType.DOUBLE)
+            result = node.outputs[0]
+            node.append(like)
+            like.outputs[0].type, like.outputs[0].shape = result.type, result.shape
+            result.replace_all_uses_with(like.outputs[0], replace_graph_outputs=True)
+            like.replace_input_with(0, result)
+            result.type = ir.TensorType(ir.DataType.DOUBLE)
     if not narrow_types(model):
         return
     # Values from inside onnxscript's functions have no type yet.

@@ -12,11 +12,12 @@ from torch.fx import GraphModule, Node
 
 from mhc_export.capture.result import Captured, Site
 from mhc_export.errors import InputError
-from mhc_export.failures import first_line, quiet
-from mhc_export.onnx.attention import attention
+from mhc_export.failures import quiet
+from mhc_export.onnx import operators
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.onnx.lowering import lowered
+from mhc_export.onnx.lowering import lowered, untranslatable
 from mhc_export.onnx.nodes import make_node
+from mhc_export.onnx.operators.recording import record
 from mhc_export.onnx.precision import exact_scalars
 from mhc_export.onnx.weights import Weight
 from mhc_export.ops import OP_OF_TARGET, overload
@@ -24,33 +25,27 @@ from mhc_export.torch_internals.exporter import (
     ConversionError,
     ONNXRegistry,
     add_opset_imports,
+    registry_of,
     translate_graph,
 )
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
-_OWN: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
 def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]) -> ir.Model:
     """`translations` gives onnxscript functions for further ops, as torch.onnx.export takes."""
     with quiet():
-        registry = ONNXRegistry.from_torchlib(OPSET)
         mhc: dict[Any, Any] = {overload(site.spec.op): _site_node for site in captured.sites}
-        for target, function in {**_OWN, **translations, **mhc}.items():
-            registry.register_op(target, function)
+        own = {**operators.TRANSLATIONS, **translations, **mhc}
+        registry = registry_of(OPSET, own, without=operators.DECOMPOSED)
         program, module = lowered(captured.program, registry)
     _refuse_unknown_ops(module, registry)
     for node, site in zip(_site_calls(module), captured.sites, strict=True):
         node.kwargs = {"site": lambda site=site: site}  # type: ignore[dict-item]
 
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
-    try:
-        with quiet(), exact_scalars(model):
-            _translate_module(module, model.graph, model, registry)
-    except ConversionError as error:
-        raise InputError(
-            f"cannot be written in ONNX: {first_line(error)}. Rewrite that step with other ops."
-        ) from error
+    with quiet(), exact_scalars(model):
+        _translate_module(module, model.graph, model, registry)
     add_opset_imports(model)
     _bind(model.graph, program)
     return model
@@ -62,9 +57,8 @@ def _site_calls(module: GraphModule) -> list[Node]:
 
 def _site_node(*inputs: ir.Value, site: Callable[[], Site]) -> Any:
     node = make_node(site().spec, inputs, site().node)
-    onnxscript.evaluator.default().nodes.append(node)
     # The translator renames whichever node gives the result, so that is an Identity.
-    results = [onnxscript.opset18.Identity(value) for value in node.outputs]
+    results = [onnxscript.opset18.Identity(value) for value in record(node)]
     return results if len(results) > 1 else results[0]
 
 
@@ -92,7 +86,14 @@ def _translate_module(
         function = ir.Function(_SUBGRAPH_DOMAIN, f"{graph.name}_{name}", graph=body, attributes=[])
         owned[name] = model.functions[function.identifier()] = function
         _translate_module(child, function, model, registry)  # type: ignore[arg-type]
-    translate_graph(module.graph, graph, model, owned, registry)
+    try:
+        translate_graph(module.graph, graph, model, owned, registry)
+    except ConversionError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        failed = (node for node in module.graph.nodes if f" {node.format_node()}." in str(error))
+        raise untranslatable(next(failed, module.graph.output_node()), cause) from error
 
 
 def _bind(graph: ir.Graph, program: ExportedProgram) -> None:

@@ -1,6 +1,8 @@
 """The stages of `torch.onnx.export`, which we run one by one to skip its second trace."""
 
-from collections.abc import Callable, Mapping
+import copy
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +14,22 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.onnx._internal.fx.passes import type_promotion
 
 __all__ = ["ConversionError", "ONNXRegistry", "add_opset_imports"]
+
+
+def registry_of(
+    opset: int, translations: Mapping[Any, Callable[..., Any]], without: Collection[Any]
+) -> ONNXRegistry:
+    """onnxscript's translations, less those of the operators in `without`, and `translations`."""
+    registry, dropped = copy.copy(_stock_registry(opset)), {op.name() for op in without}
+    registry.functions = {k: list(v) for k, v in registry.functions.items() if k not in dropped}
+    for target, function in translations.items():
+        registry.register_op(target, function)
+    return registry
+
+
+@functools.cache
+def _stock_registry(opset: int) -> ONNXRegistry:
+    return ONNXRegistry.from_torchlib(opset)
 
 
 def decompositions_for(registry: ONNXRegistry) -> dict[Any, Callable[..., Any]]:

@@ -1,20 +1,26 @@
 """Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from traceback import StackSummary
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import _config
+from torch.fx.experimental import _config, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    statically_known_true,
+)
 from torch.fx.proxy import TracerBase
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.functions import FloorDiv
@@ -37,7 +43,16 @@ __all__ = [
     "int_oo",
     "make_fx",
     "size_functions",
+    "statically_known_true",
 ]
+
+_DERIVED = (
+    size_functions.Min,
+    size_functions.Max,
+    size_functions.Mod,
+    size_functions.PythonMod,
+    FloorDiv,
+)
 
 
 def assume(condition: Any) -> None:
@@ -48,6 +63,73 @@ def assume(condition: Any) -> None:
 def size_oblivious() -> AbstractContextManager[Any]:
     """Keep the tracer from assuming that no dynamic size is 0 or 1."""
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def is_never_negative(size: Any) -> bool:
+    """Whether `size` is an integer that is 0 or more even where a dynamic axis is empty."""
+    if not isinstance(size, torch.SymInt):
+        return isinstance(size, int) and size >= 0
+    known = size.node.shape_env.var_to_range
+    ranges = {
+        symbol: ValueRanges(min(0, known[symbol].lower), int_oo)
+        for symbol in size.node.expr.free_symbols
+    }
+    return bool(bound_sympy(size.node.expr, ranges).lower >= 0)
+
+
+def is_derived(value: Any) -> bool:
+    """Whether a size, or a claim about sizes, holds a rounded division, a minimum or a maximum."""
+    return isinstance(value, torch.SymInt | torch.SymBool) and value.node.expr.has(*_DERIVED)
+
+
+def no_shortcuts_on_derived_sizes() -> AbstractContextManager[Any]:
+    """Make torch take its general path on sizes such as n // 8 or min(n, 8), and add no guard.
+
+    This answers only the questions that torch asks in order to take a shortcut, such as whether a
+    tensor happens to be contiguous.
+    """
+    stock = symbolic_shapes._guard_or
+
+    def answer(a: Any, default: bool) -> bool:
+        if not isinstance(a, torch.SymBool) or not is_derived(a):
+            return stock(a, default)
+        if isinstance(a.node.expr, sympy.Eq) and 1 in a.node.expr.args and a.node.hint:
+            return stock(a, default)  # the example may rely on broadcasting this axis
+        with size_oblivious():
+            return stock(a, default)
+
+    return replaced(symbolic_shapes, "_guard_or", answer)
+
+
+def fake_rule(op: Any, rule: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Let `rule` give the fake result of `op`. Its first argument is torch's own rule."""
+    stock = fake_impls.op_implementations_dict.get(op, lambda *_, **__: NotImplemented)
+
+    def either(mode: FakeTensorMode, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return rule(lambda: stock(mode, func, *args, **kwargs), *args, **kwargs)
+
+    return mock.patch.dict(fake_impls.op_implementations_dict, {op: either})
+
+
+@contextmanager
+def composite_rule(op: Any, rule: Callable[..., Any]) -> Iterator[None]:
+    """Let `rule` define `op` for fake tensors, unless it returns NotImplemented.
+
+    This is for operators that torch defines by others, which have no fake rule of their own.
+    """
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    stock = op.py_kernels.get(key, lambda *args, **kwargs: op._op_dk(key, *args, **kwargs))
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        result = rule(*args, **kwargs) if detect_fake_mode(args) else NotImplemented
+        return stock(*args, **kwargs) if result is NotImplemented else result
+
+    op._dispatch_cache.clear()
+    try:
+        with mock.patch.dict(op.py_kernels, {key: either}):
+            yield
+    finally:
+        op._dispatch_cache.clear()
 
 
 def no_fake_tensor_cache() -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """torch.export of a loaded model, with every axis dynamic that the model allows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +15,7 @@ from mhc_export.progress import log, step
 from mhc_export.torch_internals.modules import with_forward
 from mhc_export.torch_internals.symbolic import ShapeEnv, no_fake_tensor_cache
 from mhc_export.trace import shapes
+from mhc_export.trace.general_sizes import general_sizes
 from mhc_export.trace.loaded import Loaded, inference, shape_at
 from mhc_export.trace.source_lines import innermost_lines
 from mhc_export.trees import Path, output_names, tensors_in
@@ -84,6 +86,16 @@ def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
 
 
 def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, list[Path]]:
+    try:
+        return _export_with(general_sizes, loaded, sizes)
+    except InputError as error:
+        log.debug("Tracing again with torch's own rules for sizes, as the model %s", error)
+        return _export_with(nullcontext, loaded, sizes)
+
+
+def _export_with(
+    rules: Callable[[], AbstractContextManager[Any]], loaded: Loaded, sizes: Mapping[str, int]
+) -> tuple[ExportedProgram, list[Path]]:
     tensors = loaded.example if sizes == loaded.sizes else loaded.sample(sizes)
     # Copies, because torch takes one tensor given twice for one input, and guards on strides.
     tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
@@ -105,6 +117,7 @@ def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, 
             innermost_lines(),
             quiet(),
             no_fake_tensor_cache(),
+            rules(),
         ):
             program = torch.export.export(
                 with_forward(loaded.module, forward),

@@ -8,12 +8,13 @@ import math
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from onnxscript import opset18
 
 op: Any = opset18
 
 
-def attention(
+def _attention(
     query: Any,
     key: Any,
     value: Any,
@@ -58,3 +59,6 @@ def _with_heads(tensor: Any, heads: int) -> Any:
     if sharing == 1:
         return tensor
     return op.Gather(tensor, [head // sharing for head in range(heads)], axis=-3)
+
+
+TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: _attention}

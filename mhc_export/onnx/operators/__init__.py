@@ -1,0 +1,28 @@
+"""Our own ONNX forms of the PyTorch operators that onnxscript gets wrong, or ties to one size.
+
+`python -m tools.check_operators` finds such operators. There are three ways to mend one:
+
+- TRANSLATIONS: a function that writes ONNX nodes.
+- REWRITES: the same operator in terms of other PyTorch ones. It returns NotImplemented to leave
+  a call as it is, and raises NotImplementedError, with the reason, to refuse it.
+- DECOMPOSED: PyTorch's own definition in simpler operators takes the translation's place.
+"""
+
+from mhc_export.onnx.operators import (
+    arithmetic,
+    attention,
+    layers,
+    layout,
+    recurrent,
+    resizing,
+    scans,
+    sizes,
+)
+
+TRANSLATIONS = {
+    target: translation
+    for module in (arithmetic, attention, layout, recurrent, scans, sizes)
+    for target, translation in module.TRANSLATIONS.items()
+}
+REWRITES = arithmetic.REWRITES | layers.REWRITES | layout.REWRITES | resizing.REWRITES
+DECOMPOSED = layers.DECOMPOSED

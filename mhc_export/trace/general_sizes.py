@@ -1,0 +1,133 @@
+"""Keeps a trace valid at every size where only torch's bookkeeping would narrow it.
+
+To work out a result's shape and strides, torch unrolls a recurrent layer, asks whether a slice
+fits, and asks whether a padded length is 1. Each answer becomes a limit on the inputs, though the
+ONNX op takes any size. The model's own branches on sizes are still recorded.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mhc_export.torch_internals.symbolic import (
+    assume,
+    composite_rule,
+    fake_rule,
+    is_derived,
+    no_shortcuts_on_derived_sizes,
+    size_oblivious,
+    statically_known_true,
+)
+
+aten = torch.ops.aten
+
+_RESHAPES = {"contiguous", "flatten", "reshape"}
+_PRODUCTS = {"linear": (-1, -1), "matmul": (-1, -2)}  # the axes that each sums over
+
+
+@contextmanager
+def general_sizes() -> Iterator[None]:
+    """A context for tracing, and for tracing the result again."""
+    with ExitStack() as stack:
+        stack.enter_context(no_shortcuts_on_derived_sizes())
+        stack.enter_context(_AnyStrides())
+        stack.enter_context(fake_rule(aten.slice.Tensor, _first_or_last))
+        for view in (aten.view, aten._unsafe_view):
+            stack.enter_context(fake_rule(view.default, _view))
+        stack.enter_context(composite_rule(aten.max_pool1d.default, _max_pool1d))
+        for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+            stack.enter_context(composite_rule(layer.input, _recurrent))
+        yield
+
+
+class _AnyStrides(TorchFunctionMode):
+    """Some calls insist on knowing whether a slice is all of its tensor, and so contiguous.
+
+    Their results are the same either way. They run with no guards, but for what they do require.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        chosen = name in _RESHAPES or (name in _PRODUCTS and len(args) > 1)
+        tensors = [x for x in args[:2] if isinstance(x, Tensor)] if chosen else []
+        derived = [size for tensor in tensors for size in tensor.shape if is_derived(size)]
+        if not derived:
+            return func(*args, **kwargs or {})
+        with derived[0].node.shape_env.suppress_guards():
+            result = func(*args, **kwargs or {})
+        if name in _RESHAPES:
+            assume(result.numel() == args[0].numel())
+        else:
+            (left, right), (x, y) = _PRODUCTS[name], args[:2]
+            assume(x.shape[left] == y.shape[max(right, -y.ndim)])
+        return result
+
+
+def _first_or_last(
+    stock: Callable[[], Any],
+    self: Tensor,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
+) -> Any:
+    """`x[:n]` and `x[-n:]` have min(n, length) elements."""
+    sizes = list(self.shape)
+    if not sizes or isinstance(length := sizes[dim], int):
+        return stock()
+    match start or 0, sys.maxsize if end is None else end, step:
+        case int(start), sys.maxsize, int(1) if start < 0:
+            count = -start
+        case int(0), int(count), int(1) if 0 < count < sys.maxsize:
+            pass
+        case _:
+            return stock()
+    if statically_known_true(length >= count) or statically_known_true(length <= count):
+        return stock()
+    sizes[dim] = torch.sym_min(length, count)
+    skipped = (length - sizes[dim]) * self.stride(dim) if start else 0
+    return self.as_strided(sizes, self.stride(), self.storage_offset() + skipped)
+
+
+def _view(stock: Callable[[], Any], x: Tensor, shape: Sequence[Any]) -> Any:
+    """torch's usual rule splits and joins one axis at a time, and needs to know each length."""
+    with size_oblivious() if any(map(is_derived, (*x.shape, *shape))) else nullcontext():
+        return stock()
+
+
+def _max_pool1d(
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The operator for two axes has a rule for symbolic sizes, and this one has none."""
+    settings = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
+
+
+def _recurrent(
+    rows: Tensor,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Any:
+    """Only the shapes of the results. ONNX's LSTM has no projections, so those stay unrolled."""
+    states = [hx] if isinstance(hx, Tensor) else hx
+    if states[0].shape[2] != states[-1].shape[2]:
+        return NotImplemented
+    by_step = rows.transpose(0, 1) if batch_first else rows
+    result = rows.new_empty(*by_step.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    return result.transpose(0, 1) if batch_first else result, *map(torch.empty_like, states)
