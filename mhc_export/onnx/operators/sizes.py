@@ -66,7 +66,9 @@ def _comparison(compare: Any) -> Callable[..., Any]:
 
 
 def _rounding(to_whole: Any) -> Callable[..., Any]:
-    def translation(number: Any) -> Any:
+    def translation(number: Any, digits: int | None = None) -> Any:
+        if digits is not None:
+            raise NotImplementedError("rounding to a number of digits")
         return op.Cast(to_whole(_as(_DOUBLE, number)) if _is_real(number) else number, to=_INT)
 
     return translation
