@@ -16,18 +16,20 @@ from unittest import mock
 
 import torch
 
+from mhc_export.checkpoint.neighbours import Neighbours, is_users
 from mhc_export.errors import InputError
-from mhc_export.failures import describe, is_model_code
+from mhc_export.failures import describe
 from mhc_export.files import note_input, user_path
 from mhc_export.progress import log
 
 # What the latest import added. The next removes it, since its files may have the same names.
 _added_modules: list[str] = []
-_added_paths: list[str] = []
 
 
 @dataclass(frozen=True)
 class UserCode:
+    """The imported files of the user, whose classes and functions a pickle may name."""
+
     named: tuple[ModuleType, ...] = ()  # one for each file given
     siblings: tuple[ModuleType, ...] = ()  # the user's other files, which those import
 
@@ -70,21 +72,22 @@ def lookup(root: Any, dotted: str) -> Any:
 
 
 def import_code(files: Sequence[Path]) -> UserCode:
+    """Import each file as Python would run a script, but with its `__main__` part left out."""
     if not files:
         return UserCode()
     files = [user_path(file) for file in files]
     for name in _added_modules:
         sys.modules.pop(name, None)
-    sys.path[:] = [entry for entry in sys.path if entry not in _added_paths]
     _added_modules.clear()
-    _added_paths.clear()
     importlib.invalidate_caches()
 
     before = set(sys.modules)
     roots = [_import_root(file) for file in files]
+    neighbours = Neighbours([*roots, *(file.absolute().parent for file in files)])
+    neighbours.install()
     try:
         with noting_opened_files():
-            named = tuple(map(_import, files, roots))
+            named = tuple(_import(*pair, neighbours) for pair in zip(files, roots, strict=True))
     finally:
         new = [name for name in set(sys.modules) - before if _under(sys.modules[name], roots)]
         _added_modules.extend(sorted(new))
@@ -127,14 +130,8 @@ def _source(module: Any) -> Path:
 
 
 def _under(module: Any, roots: Sequence[Path]) -> bool:
-    if not getattr(module, "__dict__", {}).get("__spec__"):
-        return False
-    source = _source(module)
-    return is_model_code(str(source)) and any(
-        # An environment may lie inside the user's folder.
-        source.is_relative_to(root) and "-packages" not in str(source.relative_to(root))
-        for root in roots
-    )
+    imported = getattr(module, "__dict__", {}).get("__spec__")
+    return bool(imported) and is_users(_source(module), roots)
 
 
 def _import_root(file: Path) -> Path:
@@ -146,16 +143,17 @@ def _import_root(file: Path) -> Path:
     return folder
 
 
-def _import(file: Path, root: Path) -> ModuleType:
+def _import(file: Path, root: Path, neighbours: Neighbours) -> ModuleType:
     path = file.absolute()
     parts = path.relative_to(root).with_suffix("").parts
     name = ".".join(parts).removesuffix(".__init__")
     if name in sys.modules and _source(sys.modules[name]) == path:
         return sys.modules[name]
     try:
-        with _as_script(path, root):
+        with _as_script(path):
             if len(parts) > 1:
-                return importlib.import_module(name)
+                with neighbours.granting(parts[0]):
+                    return importlib.import_module(name)
             if name in sys.modules or name in sys.stdlib_module_names or "." in name:
                 name = f"_mhc_code_{len(sys.modules)}"
             loader = importlib.machinery.SourceFileLoader(name, str(path))
@@ -173,20 +171,14 @@ def _import(file: Path, root: Path) -> ModuleType:
 
 
 @contextmanager
-def _as_script(path: Path, root: Path) -> Iterator[None]:
-    """Siblings come first, as for a script, and afterwards never shadow an installed package."""
+def _as_script(path: Path) -> Iterator[None]:
+    """A script sees no arguments of ours, leaves no bytecode, and cannot save over the model."""
 
     def skip_save(*_: Any, **__: Any) -> None:
         log.warning("%s calls torch.save when imported. Skipped, to keep your weights.", path)
 
-    folders = [f for f in dict.fromkeys((str(root), str(path.parent))) if f not in sys.path]
-    sys.path[:0] = folders
-    try:
-        with (
-            mock.patch.multiple(sys, argv=[str(path)], dont_write_bytecode=True),
-            mock.patch.object(torch, "save", skip_save),
-        ):
-            yield
-    finally:
-        sys.path[:] = [entry for entry in sys.path if entry not in folders] + folders
-        _added_paths.extend(folders)
+    with (
+        mock.patch.multiple(sys, argv=[str(path)], dont_write_bytecode=True),
+        mock.patch.object(torch, "save", skip_save),
+    ):
+        yield
