@@ -38,11 +38,19 @@ def about(source: Path | str) -> Iterator[None]:
 
 
 def is_model_code(filename: str) -> bool:
+    """Whether a source file is the model's, as opposed to Python's, torch's or ours."""
     standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not standard and not filename.startswith(_NOT_MODEL_CODE)
 
 
+def listed(names: list[str], most: int = 4) -> str:
+    """The first few names for a message, and a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(name if name.isprintable() else repr(name) for name in names[:most]) + rest
+
+
 def first_line(error: BaseException) -> str:
+    """The start of an exception's message, fit to stand inside a sentence of ours."""
     text = str(error).strip().partition("\n")[0][:_MAX_LENGTH]
     return "".join(c if c.isprintable() else "?" for c in text).rstrip(".") or type(error).__name__
 

@@ -14,12 +14,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from mhc_export.checkpoint import sources, weights
+from mhc_export.checkpoint.distributed import is_distributed
 from mhc_export.checkpoint.formats import Format, format_of
-from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.checkpoint.wrappers import unwrapped
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.failures import about
+from mhc_export.failures import about, listed
 from mhc_export.files import note_input, user_path
 from mhc_export.options import LoadOptions
 from mhc_export.progress import log, step
@@ -161,7 +161,11 @@ def _left_to_transformers(path: Path, options: LoadOptions) -> bool:
     """Whether the path can only be weights, so that reading it here would tell nothing."""
     if options.factory:
         return False
-    bare = path.is_dir() or format_of(path) in (Format.SAFETENSORS, Format.JSON)
+    bare = (
+        path.is_dir()
+        or is_distributed(path)
+        or format_of(path) in (Format.SAFETENSORS, Format.JSON)
+    )
     return bare and (_has_config(path) or options.only_mhc)
 
 

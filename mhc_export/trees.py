@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,18 +11,27 @@ from torch import Tensor
 from mhc_export.errors import InputError
 
 MAX_DEPTH = 32
+MAX_ITEMS = 100_000
 
 Path = tuple[str | int, ...]
 
 
-def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any, path: Path = ()) -> Any:
+def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with each tensor replaced. Other leaves stay."""
+    return _mapped(function, tree, (), itertools.count())
 
+
+def _mapped(
+    function: Callable[[Path, Tensor], Any], tree: Any, path: Path, visited: Iterator[int]
+) -> Any:
     def mapped(key: Any, child: Any) -> Any:
-        return map_tensors(function, child, (*path, key))
+        return _mapped(function, child, (*path, key), visited)
 
-    if len(path) > MAX_DEPTH:
-        raise InputError(f"Inputs and outputs may be nested at most {MAX_DEPTH} deep.")
+    if len(path) > MAX_DEPTH or next(visited) > MAX_ITEMS:
+        raise InputError(
+            f"Inputs and outputs may be nested at most {MAX_DEPTH} deep, "
+            f"and hold at most {MAX_ITEMS:,} items."
+        )
     if isinstance(tree, Tensor):
         return function(path, tree)
     if isinstance(tree, Mapping):
@@ -40,12 +50,14 @@ def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any, path: Path =
 
 
 def tensors_in(tree: Any) -> dict[Path, Tensor]:
+    """Each tensor in `tree`, by the keys that lead to it."""
     found: dict[Path, Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
 
 
 def flat_name(path: Path) -> str:
+    """The keys joined by dots, as in `batch.ids`."""
     return ".".join(map(str, path))
 
 

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mhc_export.checkpoint.unknown import Unknown, is_unknown, unknown_class
 from mhc_export.checkpoint.user_code import UserCode, lookup
 from mhc_export.checkpoint.wrappers import SavedWrapper
 from mhc_export.errors import InputError
@@ -50,8 +51,9 @@ _WRAPPERS = {
     "torch.nn.parallel.data_parallel.DataParallel",
     "torch.nn.parallel.distributed.DistributedDataParallel",
     "torch._dynamo.eval_frame.OptimizedModule",
+    "torch.optim.swa_utils.AveragedModel",
 }
-_DATA_TYPES = (
+DATA_TYPES = (
     *(set, frozenset, list, dict, tuple, int, float, bool, str, complex, slice, range, bytes),
     *(collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque),
     *(argparse.Namespace, types.SimpleNamespace, pathlib.PurePosixPath, pathlib.PureWindowsPath),
@@ -61,6 +63,8 @@ _DATA_TYPES = (
 
 
 class RefusedError(InputError):
+    """A file asks for something that only --trust-pickle allows."""
+
     def __init__(self, request: str) -> None:
         super().__init__(
             f"asks to run code ({request}), which is refused. "
@@ -110,10 +114,13 @@ def checked_state(cls: type, state: Any, code: UserCode = UserCode()) -> Any:  #
 
 
 class Rule:
+    """What one pickle may name and call, given the user's code."""
+
     def __init__(self, code: UserCode) -> None:
         self.code = code
+        self.unknown: dict[str, type[Unknown]] = {}  # the stand-ins that were given out
         self._builders: dict[str, Callable[..., Any]] = {
-            **{f"{cls.__module__}.{cls.__name__}": cls for cls in _DATA_TYPES},
+            **{f"{cls.__module__}.{cls.__name__}": cls for cls in DATA_TYPES},
             **TENSOR_BUILDERS,
             "torch._utils._rebuild_parameter_with_state": _parameter_with_state,
             "torch._tensor._rebuild_from_type_v2": _tensor_with_state,
@@ -121,6 +128,7 @@ class Rule:
             "pathlib.WindowsPath": pathlib.PureWindowsPath,
             "_codecs.encode": lambda text, _: codecs.encode(text, "latin1"),
             "builtins.getattr": self._attribute,
+            "_operator.getitem": _generic_type,
             "functools.partial": _partial,
             "numpy.dtype": _numpy_dtype,
             **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
@@ -129,6 +137,7 @@ class Rule:
         }
 
     def find(self, module: str, name: str) -> Any:
+        """What a name in the pickle stands for."""
         path = f"{module}.{name}".replace("pathlib._local.", "pathlib.")
         found = substitute(path) or self._builders.get(path) or _torch_value(module, name)
         if found is None and _LAYER_HOMES.fullmatch(module):
@@ -142,13 +151,13 @@ class Rule:
         if found is None:
             found = self.code.find(module, name)
         if found is None:
-            raise _unknown(module, name, self.code)
+            found = self.unknown.setdefault(path, _stand_in(module, name, self.code))
         return found
 
     def may_call(self, function: Any) -> bool:
         """Whether a pickle may call this while it is being read."""
         if isinstance(function, type):
-            if issubclass(function, enum.Enum) or function in (SavedWrapper, Ignored):
+            if issubclass(function, enum.Enum | Unknown) or function in (SavedWrapper, Ignored):
                 return True
             if self.code.defines(function):
                 return issubclass(function, dict | set) or self.code.defines(function.__reduce__)
@@ -158,6 +167,8 @@ class Rule:
         """The user's functions may do anything, so a file chooses no path or command for them."""
         if function is collections.defaultdict and any(map(self.code.defines, arguments)):
             raise RefusedError("to call a function for missing keys")
+        if function in (str, bytes) and not all(type(a) is function for a in arguments):
+            raise RefusedError(f"to call {function.__name__}")  # whose result can be of any size
         if not (self.code.defines(function) or isinstance(function, functools.partial)):
             return
         for value in arguments:
@@ -176,6 +187,8 @@ class Rule:
             raise RefusedError(f"{owner.cls.__name__}.{name}")
         if owner is Ignored or isinstance(owner, Ignored):
             return Ignored
+        if is_unknown(owner):
+            return owner if isinstance(owner, type) else type(owner)
         if any(owner is table for table in OPERATOR_TABLES):
             return _operator(owner, name)
         cls = owner if isinstance(owner, type) else type(owner)
@@ -191,6 +204,13 @@ class Rule:
 def _partial(function: Any) -> Any:
     """Arguments come with the state, where the unpickler checks them."""
     return functools.partial(function)
+
+
+def _generic_type(origin: Any, _: Any) -> Any:
+    """How pickle spells a type such as `typing.List[int]`, which structured settings hold."""
+    if not is_unknown(origin):
+        raise RefusedError("operator.getitem")
+    return origin
 
 
 def _operator(table: Any, name: str) -> Any:
@@ -265,13 +285,18 @@ def _array(*_: Any) -> np.ndarray:
     return np.empty(0)
 
 
-def _unknown(module: str, name: str, code: UserCode) -> InputError:
+def _stand_in(module: str, name: str, code: UserCode) -> type[Unknown]:
+    """Settings come in the classes of other libraries. Python's and torch's mean running code."""
     top = module.partition(".")[0]
-    library = top in sys.stdlib_module_names or top in ("torch", "numpy", "transformers")
-    if library and top != "__main__":
-        return RefusedError(f"{module}.{name}"[:200].encode("unicode_escape").decode())
+    refusal = RefusedError(f"{module}.{name}"[:200].encode("unicode_escape").decode())
+    if top in ("typing", "transformers"):
+        return unknown_class(refusal)
+    if (top in sys.stdlib_module_names and top != "__main__") or top in ("torch", "numpy"):
+        raise refusal
     place = "the --code files do not define" if code.named else "is not part of PyTorch"
-    return InputError(
-        f"needs {f'{module}.{name}'[:200]!r}, which {place}. "
-        "Add --code FILE.py with the file that defines it."
+    return unknown_class(
+        InputError(
+            f"needs {f'{module}.{name}'[:200]!r}, which {place}. "
+            "Add --code FILE.py with the file that defines it."
+        )
     )

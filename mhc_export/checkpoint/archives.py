@@ -17,7 +17,9 @@ from torch.export import ExportedProgram
 import mhc_export.ops  # noqa: F401  (a saved graph may call our ops)
 from mhc_export.checkpoint.allowed import RefusedError
 from mhc_export.checkpoint.formats import MAX_JSON_BYTES, escapes, zip_records
+from mhc_export.checkpoint.limits import Budget
 from mhc_export.checkpoint.pickles import read_pickle
+from mhc_export.checkpoint.unknown import refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.checkpoint.vetting import make_portable, vet
 from mhc_export.errors import InputError, MhcError
@@ -28,6 +30,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and t
 
 
 def read_program(path: Path, code: UserCode, trusted: bool) -> ExportedProgram:
+    """The saved program, on the CPU and with its weights memory-mapped."""
     try:
         with quiet():
             return _Archive(path, code, trusted).program()
@@ -43,7 +46,7 @@ def read_program(path: Path, code: UserCode, trusted: bool) -> ExportedProgram:
 class _Archive:
     def __init__(self, path: Path, code: UserCode, trusted: bool) -> None:
         self._path, self._code, self._trusted = path, code, trusted
-        self._records = zip_records(path)
+        self._records, self._budget = zip_records(path), Budget(path.stat().st_size)
         self._mapping = torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
 
     def program(self) -> ExportedProgram:
@@ -78,6 +81,7 @@ class _Archive:
 
     def _unpickled(self, name: str, expected: type) -> Any:
         value = read_pickle(self._bytes(name), self._code, self._trusted)
+        refuse_unknown(value)
         # torch would unpickle bytes a second time, by its own rules.
         if not isinstance(value, expected):
             raise InputError(f"its {name} is damaged. Export it again.")
@@ -118,4 +122,4 @@ class _Archive:
         start += sum(_LOCAL_HEADER.unpack(header))
         data = self._mapping[start : start + info.file_size]
         offset = meta["storage_offset"]["as_int"]
-        return torch.empty(0, dtype=dtype).set_(data, offset, sizes, strides)
+        return self._budget.admit(torch.empty(0, dtype=dtype).set_(data, offset, sizes, strides))

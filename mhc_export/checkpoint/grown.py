@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.errors import InputError
+from mhc_export.failures import listed
 from mhc_export.nn.grow import GrownBlock
 from mhc_export.nn.modules import HyperConnection, HyperHead
 from mhc_export.spec import MAX_STREAMS

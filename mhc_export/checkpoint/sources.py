@@ -1,6 +1,7 @@
 """From a path and the user's code to a model, and to any example inputs that came with it."""
 
 import inspect
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,18 +11,20 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from mhc_export.checkpoint import weights
-from mhc_export.checkpoint.formats import Format, format_of
+from mhc_export.checkpoint.distributed import is_distributed
+from mhc_export.checkpoint.formats import Format, format_of, zip_records
+from mhc_export.checkpoint.limits import MAX_REPEATED_BYTES
 from mhc_export.checkpoint.state_dicts import (
     EXAMPLE_NAMES,
     StateDict,
     find_model,
-    listed,
     read_saved,
 )
+from mhc_export.checkpoint.unknown import refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode, import_code, lookup, noting_opened_files
 from mhc_export.checkpoint.wrappers import unwrapped
 from mhc_export.errors import InputError, MhcError
-from mhc_export.failures import about, describe, first_line
+from mhc_export.failures import about, describe, first_line, listed
 from mhc_export.options import LoadOptions
 from mhc_export.progress import log
 from mhc_export.tensors import to_torch
@@ -29,6 +32,8 @@ from mhc_export.trees import tensors_in
 
 
 class Opened(NamedTuple):
+    """The model in a file."""
+
     model: nn.Module | ExportedProgram | StateDict
     saved: Any = None  # all that the file held
 
@@ -44,7 +49,8 @@ def user_code(options: LoadOptions) -> UserCode:
 
 
 def open_file(path: Path, code: UserCode, options: LoadOptions) -> Opened:
-    if not path.is_dir() and format_of(path) is Format.PROGRAM:
+    """Read the model at `path`, building it with `--model` if that is given."""
+    if not (path.is_dir() or is_distributed(path)) and format_of(path) is Format.PROGRAM:
         from mhc_export.checkpoint.archives import read_program
 
         if options.factory:
@@ -117,6 +123,7 @@ def offered_example(module: nn.Module, saved: Any, code: UserCode) -> Any:
         for offer in offers:
             example = _called(name, offer) if inspect.isroutine(offer) else offer
             if tensors_in(example):
+                refuse_unknown(example)
                 return example
     return None
 
@@ -142,12 +149,19 @@ def read_sample_inputs(path: Path, code: UserCode, trusted: bool) -> Any:
             inputs = read_saved(path, code, trusted)
         else:
             inputs = _read_numpy(path)
+        refuse_unknown(inputs)
         if not tensors_in(inputs):
             raise InputError("holds no tensor. Save a tensor, or a tuple or dict of them.")
         return inputs
 
 
 def _read_numpy(path: Path) -> Any:
+    records = zip_records(path).values() if zipfile.is_zipfile(path) else ()
+    if sum(info.file_size for info in records) > path.stat().st_size + MAX_REPEATED_BYTES:
+        raise InputError(
+            f"unpacks to over {MAX_REPEATED_BYTES >> 20} MiB more than its size. "
+            "Save a smaller example, or save it with numpy.savez."
+        )
     try:
         arrays = np.load(path, allow_pickle=False)
         if isinstance(arrays, np.ndarray):

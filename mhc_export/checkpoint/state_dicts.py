@@ -1,23 +1,26 @@
 """State dicts: one file or many, bare or inside a training checkpoint. Nothing is copied."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from mhc_export.checkpoint.distributed import is_distributed, read_distributed
 from mhc_export.checkpoint.formats import Format, escapes, format_of, read_json
+from mhc_export.checkpoint.grown import without_tripwires
+from mhc_export.checkpoint.limits import check_layers
 from mhc_export.checkpoint.pickles import read_pickle
+from mhc_export.checkpoint.unknown import Unknown, refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.checkpoint.wrappers import plain_names, unwrap_layers
-from mhc_export.errors import InputError
-from mhc_export.failures import about, first_line
+from mhc_export.errors import InputError, MhcError
+from mhc_export.failures import about, describe, first_line, listed
 from mhc_export.options import LoadOptions
 from mhc_export.progress import log
-
-__all__ = ["find_model", "read_json", "read_saved", "read_state_dict"]
+from mhc_export.torch_internals.modules import buffer_table, parameter_table
 
 StateDict = dict[str, Tensor]
 Keep = Callable[[str], bool]
@@ -27,6 +30,7 @@ MAX_NESTING = 4
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
 _NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|callbacks|loops", re.IGNORECASE)
+_BOOKKEEPING = re.compile(r"(\w+_)?(steps?|epochs?|iter|iterations?|updates|loss|lr)|n_averaged")
 _FOLDER_PATTERNS = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -34,6 +38,8 @@ _FOLDER_PATTERNS = (
     "pytorch_model.bin",
     "*.index.json",
     "*.safetensors",
+    "zero_pp_rank_0_mp_rank_00_model_states.pt",  # DeepSpeed's, beside those of its optimiser
+    "*_model_states.pt",
     "*.pt",
     "*.pth",
     "*.ckpt",
@@ -55,7 +61,11 @@ def read_state_dict(
     with about(path):
         found = find_model(read_saved(path, UserCode(), options.trust_pickle, keep))
     state = found.state_dict() if isinstance(found, nn.Module) else found
-    return {name: tensor for name, tensor in state.items() if keep(name)}
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if keep(name) and not is_bookkeeping(name, tensor)
+    }
 
 
 def read_saved(path: Path, code: UserCode, trusted: bool, keep: Keep = _everything) -> Any:
@@ -70,6 +80,8 @@ def read_saved(path: Path, code: UserCode, trusted: bool, keep: Keep = _everythi
                     return read_pickle(file, code, trusted)
             raise InputError("holds no weights. Give a .pt or .safetensors file, or an index.")
 
+    if is_distributed(path):
+        return read_distributed(path, _may_be_a_weight)
     path = _weights_in(path) if path.is_dir() else path
     if format_of(path) is Format.JSON:
         return _merged(path, indexed_shards(path, keep), read)
@@ -78,6 +90,10 @@ def read_saved(path: Path, code: UserCode, trusted: bool, keep: Keep = _everythi
         names = (f"{stem}-{i + 1:0{len(first)}}-of-{count}{suffix}" for i in range(int(count)))
         return _merged(path, {name: [] for name in names}, read)
     return read(path)
+
+
+def _may_be_a_weight(keys: Sequence[Any]) -> bool:
+    return all(key in EXAMPLE_NAMES or _may_lead_to_weights(key) for key in keys[:-1])
 
 
 def _weights_in(folder: Path) -> Path:
@@ -146,8 +162,14 @@ def _merged(path: Path, shards: dict[str, list[str]], read: Callable[[Path], Any
 
 def find_model(saved: Any) -> nn.Module | StateDict:
     """The module or state dict in what was saved."""
-    found = dict(_candidates(saved, ()))
+    tables = dict(_tables(saved))
+    distinct = {id(value): value for value in tables.values()}
+    models = {key for key, value in distinct.items() if _is_model(value)}
+    # Failing that, weights under names without a dot may stand among other things.
+    models = models or {key for key, value in distinct.items() if _tensor_names(value)}
+    found = {path: value for path, value in tables.items() if id(value) in models}
     if not found:
+        refuse_unknown(saved)
         raise InputError(
             f"holds a {type(saved).__name__} with no model or state dict in it. "
             "Save the model with torch.save(model, path)."
@@ -155,37 +177,108 @@ def find_model(saved: Any) -> nn.Module | StateDict:
     usual = [path for path in found if set(path) <= set(_USUAL_KEYS)]
     modules = [path for path in usual if isinstance(found[path], nn.Module)]
     chosen = modules or usual or list(found)
-    names = [".".join(path) for path in found]
+    names = [".".join(path) or "weights at the top" for path in found]
     if len(chosen) > 1:
         raise InputError(f"holds several models: {listed(names)}. Save one of them alone.")
     if len(found) > 1:
-        log.info("The checkpoint holds %s. Using %s.", listed(names), ".".join(chosen[0]))
-    model = found[chosen[0]]
-    if isinstance(model, nn.Module):
-        return unwrap_layers(model)
-    return {plain: model[name] for name, plain in plain_names(model).items()}
-
-
-def _candidates(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, nn.Module) or _is_state_dict(value):
-        yield path, value
-    elif isinstance(value, Mapping | tuple | list) and len(path) < MAX_NESTING:
-        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if key not in EXAMPLE_NAMES and not _NOT_WEIGHTS.search(str(key)):
-                yield from _candidates(child, (*path, str(key)))
-
-
-def _is_state_dict(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and len(value) > 0
-        and all(
-            isinstance(name, str) and (isinstance(item, Tensor) or name.endswith("_extra_state"))
-            for name, item in value.items()
+        log.info(
+            "The checkpoint holds %s. Using %s.", listed(names), ".".join(chosen[0]) or "those"
         )
+    model = found[chosen[0]]
+    if isinstance(model, Mapping):
+        return _weights_of(model)
+    refuse_unknown(model)
+    return _whole(model)
+
+
+def _tables(saved: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each module and mapping that may be the model, with the keys that lead to it."""
+    level, seen = [((), saved)], set()
+    for _ in range(MAX_NESTING + 1):
+        below: list[Any] = []
+        for path, value in level:
+            yield path, value
+            if isinstance(value, Mapping | tuple | list) and id(value) not in seen:
+                seen.add(id(value))
+                items = value.items() if isinstance(value, Mapping) else enumerate(value)
+                below += [
+                    ((*path, str(key)), child)
+                    for key, child in items
+                    if isinstance(child, nn.Module | Unknown | Mapping | tuple | list)
+                    and _may_lead_to_weights(key)
+                ]
+        level = below
+
+
+def _may_lead_to_weights(key: Any) -> bool:
+    if not isinstance(key, str):
+        return isinstance(key, int)
+    return key not in EXAMPLE_NAMES and not _NOT_WEIGHTS.search(key)
+
+
+def _is_model(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return isinstance(value, nn.Module) or (isinstance(value, Unknown) and value.is_layer)
+    names = _tensor_names(value)
+    return len(names) == len(value) > 0 or any(
+        "." in name and getattr(value[name], "ndim", 0) for name in names
     )
 
 
-def listed(names: list[str], most: int = 4) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(name if name.isprintable() else repr(name) for name in names[:most]) + rest
+def _tensor_names(value: Any) -> list[str]:
+    return [
+        name
+        for name, item in (value.items() if isinstance(value, Mapping) else ())
+        if isinstance(name, str) and (isinstance(item, Tensor) or name.endswith("_extra_state"))
+    ]
+
+
+def is_bookkeeping(name: str, value: Any) -> bool:
+    """Whether this is a trainer's number, such as the step, saved as a tensor among the weights."""
+    return isinstance(value, Tensor) and value.numel() == 1 and bool(_BOOKKEEPING.fullmatch(name))
+
+
+def _weights_of(table: Mapping[Any, Any]) -> StateDict:
+    """Entries that are not tensors, such as a step or settings, are left out."""
+    names = _tensor_names(table)
+    refuse_unknown(
+        [
+            item
+            for name, item in table.items()
+            if isinstance(name, str) and "." in name and not isinstance(item, Tensor)
+        ]
+    )
+    state = {name: table[name] for name in names if is_bookkeeping(name, table[name])}
+    weights = plain_names(name for name in names if name not in state)
+    state |= {plain: table[name] for name, plain in weights.items()}
+    if placeholders := [
+        name
+        for name, value in without_tripwires(state).items()
+        if name.endswith("weight") and isinstance(value, Tensor) and value.shape == (0,)
+    ]:
+        raise InputError(
+            f"holds empty placeholders for {listed(placeholders)}, as DeepSpeed ZeRO-3 leaves "
+            "them while the weights are spread over its ranks. Run the zero_to_fp32.py in the "
+            "checkpoint's folder, or save with stage3_gather_16bit_weights_on_model_save."
+        )
+    return state
+
+
+def _whole(module: nn.Module) -> nn.Module:
+    """A pickle gives a module whatever attributes it likes, so we first use it once with care."""
+    try:
+        check_layers(module)
+        module = unwrap_layers(module)
+        for part in module.modules():
+            tensors = (*parameter_table(part).items(), *buffer_table(part).items())
+            if not all(type(k) is str and isinstance(v, Tensor | None) for k, v in tensors):
+                raise TypeError("a weight is not a tensor")
+        module.state_dict()
+    except MhcError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"holds a broken module: {describe(error)}\n"
+            "It is damaged, or was saved with other versions of its classes. Save it again."
+        ) from error
+    return module

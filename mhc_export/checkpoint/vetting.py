@@ -62,6 +62,7 @@ def make_portable(saved: dict[str, Any]) -> None:
             item["metadata"] = {k: v for k, v in item["metadata"].items() if k in _KEPT_METADATA}
     module["metadata"] = {}
     del module["module_call_graph"][1:]
+    module["module_call_graph"][0]["fqn"] = ""
     call = module["module_call_graph"][0]["signature"]
     fields = {k: v["field_names"] for k, v in module.get("treespec_namedtuple_fields", {}).items()}
     for key in ("in_spec", "out_spec"):

@@ -1,9 +1,8 @@
 """Giving a module its weights, and other dtypes, without filling private memory."""
 
 import copy
-import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.checkpoint.grown import without_tripwires
-from mhc_export.checkpoint.state_dicts import listed
+from mhc_export.checkpoint.mapped import mapped_empty
+from mhc_export.checkpoint.state_dicts import is_bookkeeping
 from mhc_export.checkpoint.wrappers import plain_names
 from mhc_export.errors import InputError
-from mhc_export.files import cache_dir, scratch_file
+from mhc_export.failures import listed
 from mhc_export.torch_internals.modules import buffer_table, parameter_table, unsaved_buffers
 
-_SMALL_BYTES = 1 << 18  # below this a mapping of its own costs more than it saves
 _SAME_SIZES = "Build the model as it was when the weights were saved."
 
 
@@ -40,7 +39,9 @@ def assign(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Make these very tensors the module's weights. Each must have a place, and none be missing."""
     own, state = without_tripwires(module.state_dict(keep_vars=True)), without_tripwires(state)
     plain = plain_names(own)
-    state = _without_extra_prefix(state, set(plain.values()))
+    places = set(plain.values())
+    state = {k: v for k, v in state.items() if k in places or not is_bookkeeping(k, v)}
+    state = _without_extra_prefix(state, places)
     given = {name: state[plain[name]] for name in own if plain[name] in state}
     ties: dict[int, list[str]] = {}
     for name, value in own.items():
@@ -125,27 +126,6 @@ def hollow_tensors(module: nn.Module) -> list[str]:
         for name, value in (vars(part) | parameter_table(part) | buffer_table(part)).items()
         if name not in ("_parameters", "_buffers") and hollow(value)
     ]
-
-
-def mapped_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An uninitialised tensor in an unnamed file, whose pages the system can write out."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _SMALL_BYTES:
-        return torch.empty(shape, dtype=dtype)
-    folder = cache_dir()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with scratch_file(folder, ".bin") as path, path.open("xb") as file:
-            os.fchmod(file.fileno(), 0o600)
-            # Otherwise a full disk would show as a bus error on first touch.
-            os.posix_fallocate(file.fileno(), 0, size)
-            data = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot hold the converted weights: {error.strerror}. "
-            "Free space there, or set MHC_EXPORT_CACHE to another folder."
-        ) from error
-    return data.view(dtype).view(*shape)
 
 
 def converted_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

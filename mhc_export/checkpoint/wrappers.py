@@ -1,13 +1,14 @@
-"""DataParallel, DistributedDataParallel and torch.compile, which hold the real model."""
+"""The wrappers that hold the real model: those of data parallelism, averaging and compiling."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from mhc_export.torch_internals.modules import child_table, compiled_wrappers
 
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_HOLDERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 
 
 class SavedWrapper(nn.Module):
@@ -23,7 +24,8 @@ class SavedWrapper(nn.Module):
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    wrappers = (SavedWrapper, *_PARALLEL, *compiled_wrappers())
+    """The module inside any number of wrappers."""
+    wrappers = (SavedWrapper, *_HOLDERS, *compiled_wrappers())
     while isinstance(module, wrappers):
         (module,) = module.children()
     return module

@@ -6,9 +6,9 @@ from typing import Any
 from transformers import GenerationConfig
 
 from mhc_export.checkpoint.grown import regrow, split_grown
-from mhc_export.checkpoint.state_dicts import listed, read_state_dict
+from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
-from mhc_export.failures import about
+from mhc_export.failures import about, listed
 from mhc_export.files import user_path
 from mhc_export.hf.config import architectures, read_config
 

@@ -18,9 +18,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
-from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.errors import InputError, MhcError
-from mhc_export.failures import describe
+from mhc_export.failures import describe, listed
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of
 from mhc_export.trace.loaded import Loaded
 from mhc_export.trace.snapshot import Snapshot, named_arguments, written_arguments

@@ -11,10 +11,10 @@ from torch import nn
 
 from examples.small_model import plain_model
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.loading import load, trace
 from mhc_export.options import LoadOptions
 from mhc_export.trace.input_specs import InputSpec, parse_specs
-from tests.checkpoint.saved_models import Function, block
+from tests.checkpoint.saved_models import Function, assert_graph_matches, block
 
 
 def with_specs(model, *specs, inputs=None):
@@ -143,6 +143,17 @@ def test_specs_follow_the_models_order_and_may_nest():
     assert loaded.run(*loaded.example)[0].dtype == torch.float16
 
 
+def test_each_none_is_an_axis_of_its_own():
+    class Pair(nn.Module):
+        def forward(self, ids, mask, other):
+            return (ids * mask).sum(1) + other.sum()
+
+    names = ("ids", "mask", "other")
+    traced = trace(Pair(), None, LoadOptions(input_specs=[f"{n}:float32[None,?]" for n in names]))
+    assert traced.axes == (("batch", "seq"), ("batch", "seq"), ("other_0", "other_1"))
+    assert_graph_matches(traced, batch=3, seq=8, other_0=5, other_1=4)
+
+
 def test_a_lone_spec_takes_the_models_name():
     assert with_specs(nn.Linear(3, 3), "x:float32[2,3]").input_names == ("input",)
 
@@ -154,6 +165,11 @@ def test_a_lone_spec_takes_the_models_name():
         (["x:float32[batch,-1]"], "not understood"),
         (["x:float99[3]"], "dtype must be one of"),
         (["x:float32[99999,99999]"], "at most"),
+        (["x:int64[4096,32768]"], "at most"),
+        (["x:float32[n=4096,32768]"], "at most"),
+        (["x:float32[n=0,9999999999]"], "at most"),
+        (["x:float32[None=3]"], "not understood"),
+        (["x:float32[3]", "x.a:float32[3]"], "twice"),
         (["x:float32[3]", "x:float32[3]"], "twice"),
         (["a:float32[3]", "b:float32[3]"], r"do not fit forward\(input\)"),
     ],
