@@ -1,4 +1,5 @@
-from pathlib import Path
+"""The options of `mhc-export export`."""
+
 from typing import Annotated
 
 import typer
@@ -12,9 +13,17 @@ from mhc_export.options import LoadOptions
 def command(
     model: ModelArgument,
     options: LoadOptions,
-    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="Where to write the model.")],
+    out: Annotated[str, typer.Option(metavar="FILE.onnx", help="Where to write the model.")],
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if anything that resembles mHC is not captured.")
+    ] = False,
+    inline: Annotated[
+        bool,
+        typer.Option("--inline", help="Write standard ops only, for runtimes with no functions."),
+    ] = False,
+    no_check: Annotated[
+        bool,
+        typer.Option("--no-check", help="Write the file without comparing it. It records that."),
     ] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -22,7 +31,7 @@ def command(
     from mhc_export import export
 
     with reserved_stdout():
-        report = export(model, None, out, options, strict)
+        report = export(model, None, out, options, strict, check=not no_check, inline=inline)
     if json:
         print_json(report)
     else:

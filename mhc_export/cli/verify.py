@@ -1,3 +1,5 @@
+"""The options of `mhc-export verify`, and its table."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,13 +40,21 @@ def command(
             help="A kernel library, or the folder that `kernels` wrote. Default: a cached build.",
         ),
     ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="The error to allow, for a file that was quantised or converted afterwards. "
+            "Default: what rounding explains.",
+        ),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Check each mHC site against fp64, then the whole model against PyTorch."""
+    """Check each mHC site against fp64, then the weights and the whole model against PyTorch."""
     from mhc_export import verify
 
     with reserved_stdout():
-        report = verify(model, onnx, None, options, backend or (), library)
+        report = verify(model, onnx, None, options, backend or (), library, tolerance)
     (print_json if json else _print)(report)
     if report.failure:
         raise MismatchError(f"{onnx}: {report.failure}")
@@ -52,7 +62,7 @@ def command(
 
 def _print(report: "VerifyReport") -> None:
     ran = [check for check in report.backends if not check.skipped]
-    if report.pytorch:
+    if report.pytorch and ran:
         print("Each site alone against fp64: the worst error, and the share of its bound.")
         print(f"Inputs: hard cases, and activations from the {report.example_origin} example.")
         columns = [report.pytorch, *(check.sites for check in ran)]
@@ -64,11 +74,21 @@ def _print(report: "VerifyReport") -> None:
             ],
         )
     else:
-        print("No mHC was found, so there are no sites to check.")
+        print("The file has no mHC nodes, so there are no sites to check.")
+    print(*report.weights.lines(), sep="\n")
     for check in report.backends:
         lines = check.whole.lines() if check.whole else [f"skipped: {check.skipped}"]
         print(f"{_TITLES[check.backend]}:", *lines, sep="\n  ")
-    print(*report.notes, "Passed." if report.passed else "FAILED.", sep="\n")
+    print(*report.notes, _verdict(report), sep="\n")
+
+
+def _verdict(report: "VerifyReport") -> str:
+    """A pass names whatever limits it."""
+    if not report.passed:
+        return "FAILED."
+    limit = "" if report.tolerance is None else f" at a tolerance of {report.tolerance:g}"
+    skipped = [f" Not checked: {_TITLES[c.backend]}." for c in report.backends if c.skipped]
+    return f"Passed{limit}.{''.join(skipped)}"
 
 
 def _cell(check: "SiteCheck") -> str:

@@ -9,24 +9,36 @@ from mhc_export.capture.result import NearMiss, Site, near_miss_lines
 from mhc_export.options import Range
 from mhc_export.parity.site_checks import SiteCheck
 from mhc_export.parity.whole import WholeCheck
+from mhc_export.runtimes.providers import Loading
+
+_ROWS = {
+    True: "Rows of a batch are independent, so a server may join requests.",
+    False: "Rows along the first axis affect each other, so a server must not join requests.",
+}
 
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What `export` wrote, and how its checks went."""
+
     path: Path
     data_files: tuple[Path, ...]  # external data, which must travel with the file
-    sites: tuple[Site, ...]  # one mHC node each
+    sites: tuple[Site, ...]  # one mHC node each, unless `inlined`
+    inlined: bool
     near_misses: tuple[NearMiss, ...]
     standard_nodes: int
     ranges: Mapping[str, Range]
     conditions: tuple[str, ...]  # what else the sizes must meet
     whole: WholeCheck
-    site_checks: tuple[SiteCheck, ...]  # empty if `whole` covered the sites in fp32
+    site_checks: tuple[SiteCheck, ...]  # one for each site, unless the check was turned off
+    providers: tuple[Loading, ...]  # which of ONNX Runtime's can load the file
 
     def lines(self) -> Iterator[str]:
+        """The report as the command prints it."""
         yield f"Wrote {' and '.join(map(str, (self.path, *self.data_files)))}"
         if self.sites:
-            yield f"{len(self.sites)} mHC nodes and {self.standard_nodes} standard nodes:"
+            kind = "sites, inlined into" if self.inlined else "nodes and"
+            yield f"{len(self.sites)} mHC {kind} {self.standard_nodes} standard nodes:"
             counts = Counter((site.spec.op.name, site.spec.size) for site in self.sites)
             yield from (f"  {count} × {name}, {size}" for (name, size), count in counts.items())
         else:
@@ -37,3 +49,6 @@ class ExportReport:
         yield from self.whole.lines()
         if self.site_checks:
             yield "Each mHC node alone, in its own dtype, against fp64: passed"
+        if self.whole.independent_rows is not None:
+            yield _ROWS[self.whole.independent_rows]
+        yield from map(str, self.providers)

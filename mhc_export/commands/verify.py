@@ -1,40 +1,46 @@
-"""`verify`: each mHC site alone against fp64, then the whole model against PyTorch."""
+"""`verify`: each mHC site alone against fp64, every stored weight, and then the whole model."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
 from mhc_export.codegen.libraries import library_in
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
+from mhc_export.files import user_path
 from mhc_export.loading import Model, trace
-from mhc_export.onnx import provenance, storage
+from mhc_export.onnx import nodes, provenance, storage
+from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
-from mhc_export.parity.drift import first_drift
+from mhc_export.parity import record
+from mhc_export.parity.comparison import Pair
+from mhc_export.parity.probes import VERIFY
 from mhc_export.parity.site_checks import (
     SiteCheck,
-    Tensors,
     check_reference,
     check_sites,
+    paired,
     real_inputs,
 )
+from mhc_export.parity.stored_weights import WeightCheck, check_weights
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.runtimes import Backend
 from mhc_export.spec import DType
-from mhc_export.trace.tracing import Traced
 
 _DEFAULTS = LoadOptions()
-_ROUNDING_NOTE = (
-    "The kernels keep post and C in fp32. A model that rounds them to 16 bits before POST, as "
-    "transformers does, is further from fp64 than they are."
-)
+_DROPPED = "The file's functions were dropped, so it runs only with a kernel library."
 
 
 @dataclass(frozen=True)
 class BackendCheck:
+    """The results on one backend."""
+
     backend: Backend
     sites: tuple[SiteCheck, ...] = ()
     whole: WholeCheck | None = None
@@ -43,11 +49,15 @@ class BackendCheck:
 
 @dataclass(frozen=True)
 class VerifyReport:
+    """What `verify` compared, and the first difference that it found."""
+
     passed: bool
     first_failing_site: str | None  # the name of its node
     failure: str | None
     pytorch: tuple[SiteCheck, ...]  # the reference maths in fp32, as a yardstick
     backends: tuple[BackendCheck, ...]
+    weights: WeightCheck
+    tolerance: float | None  # the user's
     example_origin: str  # of the real activations: "user", "file" or "random"
     notes: tuple[str, ...]
 
@@ -59,72 +69,124 @@ def verify(
     options: LoadOptions = _DEFAULTS,
     backends: Sequence[Backend | str] = (),
     library: Path | str | None = None,
+    tolerance: float | None = None,
 ) -> VerifyReport:
-    """Check the ONNX file at `path` against `model`. A difference is reported, not raised.
+    """Check an ONNX file against the model that it was exported from.
 
-    With no `backends`, the portable bodies and the CPU kernels are checked. `library` is a kernel
-    library, or the folder that `kernels` wrote; without it the cached build is used.
+    Args:
+        model: A module, an `ExportedProgram`, a path or a hub id.
+        path: The ONNX file.
+        inputs: An example call, as for `export`.
+        options: How to load and call the model. The file supplies its dtype and its cache.
+        backends: Where to run the file. By default, on its portable bodies and the CPU kernels.
+        library: A kernel library, or the folder that `kernels` wrote. By default a cached build.
+        tolerance: The error to allow in the outputs and the weights of a file that was quantised
+            or converted afterwards. By default, only what rounding explains.
+
+    Returns:
+        The report. A difference is given in its `passed` and `failure`, and is not raised.
+
+    Raises:
+        InputError: The model or the file cannot be read, or they do not belong together.
+        UnavailableError: A backend that was asked for cannot run, or no comparison was possible.
     """
-    path, asked = Path(path), list(dict.fromkeys(map(Backend, backends)))
+    path, asked = user_path(path), list(dict.fromkeys(map(Backend, backends)))
+    library = user_path(library) if library else None
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise InputError(f"--tolerance {tolerance} is not a positive number.")
     if library and asked == [Backend.PORTABLE]:
         raise InputError(f"{library}: the portable backend takes no kernel library.")
-    if library and not Path(library).exists():
+    if library and not library.exists():
         raise InputError(f"{library}: does not exist. Build it with `mhc-export kernels`.")
-    options = replace(options, **provenance.read(storage.load(path)))
-    traced = trace(model, inputs, options)
+    file = storage.load(path)
+    traced = trace(model, inputs, replace(options, **provenance.read(file)))
     captured = capture(traced.program)
+    kept = replace(captured, sites=tuple(site for site, _ in paired(captured, file, path)))
+    if captured.sites and not kept.sites and (library or Backend.CPU in asked):
+        raise InputError(
+            f"{path}: its mHC nodes were inlined, so no kernel would run. "
+            "Export it again, or verify it with no kernels."
+        )
+    dropped = any(node.op_identifier() not in file.functions for node in nodes.mhc_nodes(file))
+    if dropped and Backend.PORTABLE in asked:
+        raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
+    weights = check_weights(file, convert(traced, captured)[0], captured, tolerance)
     real = real_inputs(captured, traced.example)
 
-    checks = []
-    for backend in asked or [Backend.PORTABLE, *[Backend.CPU] * bool(captured.sites)]:
+    def check(backend: Backend) -> BackendCheck:
+        if dropped and backend is Backend.PORTABLE:
+            return BackendCheck(backend, skipped="the file has no function bodies")
+        kernels = _library(library, backend)
         try:
-            checks.append(_check(traced, captured, real, path, backend, _library(library, backend)))
+            sites = check_sites(captured, real, file, path, backend, kernels, tolerance is None)
+            whole = check_whole(Pair(traced, path, backend, kernels, tolerance), captured, VERIFY)
         except UnavailableError as error:
-            if asked or library or backend is Backend.PORTABLE:
+            if asked or library or dropped or backend is Backend.PORTABLE:
                 raise
-            checks.append(BackendCheck(backend, skipped=str(error)))
-    site, failure = _first_failure(traced, captured, path, checks)
-    narrow = any(site.spec.size.dtype is not DType.FP32 for site in captured.sites)
+            return BackendCheck(backend, skipped=str(error))
+        return BackendCheck(backend, tuple(sites), whole)
+
+    checks = list(map(check, asked or [Backend.PORTABLE, *[Backend.CPU] * bool(kept.sites)]))
+    site, failure = _first_failure(checks, weights)
+    if not failure:
+        _refuse_undecided(path, checks)
     return VerifyReport(
         passed=failure is None,
         first_failing_site=site,
         failure=failure,
-        pytorch=tuple(check_reference(captured, real)),
+        pytorch=tuple(check_reference(kept, real)),
         backends=tuple(checks),
+        weights=weights,
+        tolerance=tolerance,
         example_origin=traced.example_origin,
-        notes=(_ROUNDING_NOTE,) * narrow,
+        notes=tuple(_notes(file, captured, kept, dropped, weights)),
     )
 
 
-def _library(given: Path | str | None, backend: Backend) -> Path | None:
+def _library(given: Path | None, backend: Backend) -> Path | None:
     if given is None or backend is Backend.PORTABLE:
         return None
-    return library_in(Path(given), Target(backend.value))
-
-
-def _check(
-    traced: Traced,
-    captured: Captured,
-    real: Mapping[str, Tensors],
-    path: Path,
-    backend: Backend,
-    library: Path | None,
-) -> BackendCheck:
-    sites = check_sites(captured, real, path, backend, library)
-    return BackendCheck(backend, tuple(sites), check_whole(traced, path, backend, library))
+    return library_in(given, Target(backend.value))
 
 
 def _first_failure(
-    traced: Traced, captured: Captured, path: Path, checks: Sequence[BackendCheck]
+    checks: Sequence[BackendCheck], weights: WeightCheck
 ) -> tuple[str | None, str | None]:
-    for index in range(len(captured.sites)):
-        for check in checks:
-            if check.sites and not (site := check.sites[index]).passed:
+    """The mHC node at or after the first difference, and an account of that difference."""
+    ran = [check for check in checks if check.sites]
+    for results in zip(*(check.sites for check in ran), strict=True):
+        for check, site in zip(ran, results, strict=True):
+            if not site.passed:
                 return site.node, f"The first site that differs, on {check.backend}, is {site}"
     for check in checks:
-        if check.whole and not check.whole.passed:
-            failure = f"The whole model differs on {check.backend}."
-            if drift := captured.sites and first_drift(traced, captured, path):
-                return drift[0], f"{failure} The first site that differs is {': '.join(drift)}."
-            return None, failure
-    return None, None
+        if check.whole and not (check.whole.passed or check.whole.skipped):
+            culprit = check.whole.culprit
+            parts = (f"The whole model differs on {check.backend}.", weights.failure, culprit)
+            return culprit and culprit.site, " ".join(str(part) for part in parts if part)
+    return None, weights.failure
+
+
+def _refuse_undecided(path: Path, checks: Sequence[BackendCheck]) -> None:
+    for check in checks:
+        if check.whole and check.whole.skipped:
+            title = f"{path}: could not be compared with PyTorch on {check.backend}."
+            raise UnavailableError("\n".join([title, *check.whole.lines()[1:]]))
+
+
+def _notes(
+    file: ir.Model, captured: Captured, kept: Captured, dropped: bool, weights: WeightCheck
+) -> Iterator[str]:
+    if record.is_unchecked(file):
+        yield "The file was exported with --no-check."
+    if inlined := len(captured.sites) - len(kept.sites):
+        yield (
+            f"{inlined} of {len(captured.sites)} mHC nodes were inlined. They run as standard "
+            "ops, which no kernel library takes over."
+        )
+    if dropped:
+        yield _DROPPED
+    if any(site.spec.size.dtype is not DType.FP32 for site in kept.sites):
+        yield (
+            "The kernels keep post and C in fp32. A model that rounds them to 16 bits before "
+            "POST, as transformers does, is further from fp64 than they are."
+        )

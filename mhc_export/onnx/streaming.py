@@ -5,6 +5,8 @@ can, and so would hold a copy of them all. Here each such step waits for the pro
 and a linear layer takes its weight a block of rows at a time.
 """
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -12,24 +14,39 @@ from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.precision import LOOKUPS
 from mhc_export.spec import DOMAIN
 
-BLOCK = 1 << 22  # elements; the allocator reuses the memory of blocks up to this size
+BLOCK = 1 << 21  # elements; a block of this size stays in the cache between its cast and its use
 _SMALL = 1 << 16  # elements
 
 
+class Linear(NamedTuple):
+    """A product `x · W` with a large stored matrix."""
+
+    weight: ir.Value
+    transposed: bool  # the matrix is stored as [outputs, inputs], as PyTorch holds it
+
+    @property
+    def outputs(self) -> int:
+        """The width of the product."""
+        assert self.weight.const_value is not None
+        return self.weight.const_value.shape.numpy()[not self.transposed]
+
+
 def stream_weights(model: ir.Model) -> None:
+    """Rewrite `model` in place. It computes the same, but for the order of some sums."""
     graph = model.graph
     latest = graph.inputs[0]
     for index, node in enumerate(list(graph)):
         b = Builder(f"streamed_{index}_")
-        if weight := _linear_weight(node):
-            result = _in_blocks(b, node, weight)
+        linear = linear_of(node)
+        if linear and _would_be_copied(node, linear):
+            result = _in_blocks(b, node, linear)
             result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
             ir.convenience.replace_nodes_and_values(
                 graph, node, [node], b.nodes, node.outputs, [result]
             )
             latest = result
             continue
-        if node.domain != DOMAIN and node.op_type not in LOOKUPS and not _feeds_linear(node):
+        if not (linear or node.domain == DOMAIN or node.op_type in LOOKUPS or _feeds_linear(node)):
             for place, value in enumerate(node.inputs):
                 if value and _is_large(value):
                     late = b.Reshape(value, b.Add(b.Shape(value), _zero_after(b, latest)))
@@ -41,42 +58,56 @@ def stream_weights(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _is_large(value: ir.Value | None) -> bool:
-    return bool(value and value.const_value is not None and value.const_value.size > _SMALL)
+def linear_of(node: ir.Node) -> Linear | None:
+    """What `node` multiplies by, if it is a linear layer with a large weight."""
+    if node.op_type not in ("MatMul", "Gemm") or node.domain:
+        return None
+    settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+    given = settings | {name: attribute.value for name, attribute in node.attributes.items()}
+    weight, transposed = node.inputs[1], bool(given["transB"])
+    source = weight and weight.producer()
+    if source and source.op_type == "Transpose":
+        swaps = tuple(source.attributes.get_ints("perm", (1, 0))) == (1, 0)
+        weight, transposed = source.inputs[0] if swaps else None, not transposed
+    if weight is None or given | {"transB": 0} != settings or not _is_large(weight):
+        return None
+    return Linear(weight, transposed) if len(weight.const_value.shape) == 2 else None  # type: ignore[union-attr]
+
+
+def _is_large(value: ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.size > _SMALL
+
+
+def _would_be_copied(node: ir.Node, linear: Linear) -> bool:
+    """A product reads an fp32 matrix where it lies, unless a Transpose stands between."""
+    return linear.weight.dtype is not ir.DataType.FLOAT or node.inputs[1] is not linear.weight
 
 
 def _feeds_linear(node: ir.Node) -> bool:
     """Whether `node` is the transpose of a weight, which only linear layers read."""
-    users = node.outputs[0].consumers()
-    return node.op_type == "Transpose" and all(map(_linear_weight, users))
+    return node.op_type == "Transpose" and all(map(linear_of, node.outputs[0].consumers()))
 
 
-def _linear_weight(node: ir.Node) -> ir.Value | None:
-    """The large W of `x · Wᵀ`, as `torch.nn.functional.linear` is translated."""
-    if node.op_type == "Gemm":
-        settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-        settings |= {name: attribute.value for name, attribute in node.attributes.items()}
-        plain = settings == {"alpha": 1, "beta": 1, "transA": 0, "transB": 1}
-        return node.inputs[1] if plain and _is_large(node.inputs[1]) else None
-    source = node.inputs[1].producer() if node.op_type == "MatMul" else None  # type: ignore[union-attr]
-    if source and source.op_type == "Transpose" and _is_large(source.inputs[0]):
-        swaps = tuple(source.attributes.get_ints("perm", ())) == (1, 0)
-        return source.inputs[0] if swaps else None
-    return None
-
-
-def _in_blocks(b: Builder, node: ir.Node, weight: ir.Value) -> ir.Value:
+def _in_blocks(b: Builder, node: ir.Node, linear: Linear) -> ir.Value:
+    """The product as a join or a sum of smaller ones, each on consecutive rows of the weight."""
     x, _, *bias = node.inputs
-    height, width = weight.shape.numpy()  # type: ignore[union-attr]
+    height, width = linear.weight.const_value.shape.numpy()  # type: ignore[union-attr]
     step = max(BLOCK // width, 1)
-    parts = [b.Flatten(x, axis=-1)]
+    flat = b.Flatten(x, axis=-1)
+    # Each block waits for x through this value. An expert that no token chose reads no weights.
+    in_use = b.Min(b.Size(x), b.ints(1))
+    parts: list[ir.Value] = []
     for start in range(0, height, step):
-        first = b.Add(b.ints(start), _zero_after(b, parts[-1]))
-        rows = b.Slice(weight, first, b.ints(start + step), b.ints(0))
-        rows.type = weight.type
-        parts.append(b.Gemm(parts[0], rows, transB=1))
-    shape = b.Concat(b.Shape(x, end=-1), b.ints(height), axis=0)
-    result = b.Reshape(b.Concat(*parts[1:], axis=1), shape, allowzero=1)
+        span = b.ints(start), b.Mul(b.ints(start + step), in_use)
+        rows = b.Slice(linear.weight, *span, b.ints(0))
+        rows.type = linear.weight.type
+        if linear.transposed:
+            parts.append(b.Gemm(flat, rows, transB=1))
+        else:
+            product = b.MatMul(b.Slice(flat, *span, b.ints(1)), rows)
+            parts = [b.Add(*parts, product) if parts else product]
+    shape = b.Concat(b.Shape(x, end=-1), b.ints(linear.outputs), axis=0)
+    result = b.Reshape(b.Concat(*parts, axis=1), shape, allowzero=1)
     return b.Add(result, *bias) if any(bias) else result
 
 

@@ -1,34 +1,43 @@
-"""Judges a whole model's outputs against its eager PyTorch code.
+"""Judges a file's outputs against the model's own eager code. PyTorch alone sets the tolerance.
 
-An element's error is |got − expected| / (|expected| + the output's typical size). Outputs beyond
-the dtype's tolerance fail, unless PyTorch itself shows that rounding accounts for them: by how
-far it moves in another precision, or by which rows change when near ties go the other way.
+The reference is that code in fp32, on the weights as the file rounds them. After a miss PyTorch
+runs again in another precision, and how far its own result then moves says what rounding can do.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from mhc_export.failures import quiet
-from mhc_export.parity.reruns import TieBreak, Widened, at_least_fp32, typical_size
+from mhc_export.failures import describe, quiet
+from mhc_export.parity.distance import Distance, distance
+from mhc_export.parity.reruns import Widened
+from mhc_export.parity.ties import Choice, Following
+from mhc_export.parity.vocabulary import CutModel
 from mhc_export.progress import log
 from mhc_export.trace.programs import runnable
 from mhc_export.trace.tracing import Traced
 
 FP32_TOLERANCE = 1e-4
-_NARROW_STEPS = 2  # the tolerance of a 16-bit model, in rounding steps of its dtype
-_NOISE_MARGIN = 4  # times the median row's error of PyTorch itself
-_MOST_STRETCH = 16  # the most that this noise can raise a tolerance by
-_MOVED = 0.25  # the share of the tolerance that a tie must move a row by to leave it out
+NAN_IN_PYTORCH = "holds NaN in PyTorch"
+_NARROW_STEPS = 2  # the least tolerance where one side rounds, in steps of the 16-bit dtype
+_NOISE_MARGIN = 4  # times the error of PyTorch against itself
+# Past these, a comparison says little. In 16 bits a few elements of a right result are far off.
+_MOST_FP32, _MOST_NARROW = Distance(worst=1e-2, mean=1e-2), Distance(worst=1, mean=0.1)
+_NARROW = frozenset({torch.bfloat16, torch.float16})
+_OWN = None  # as a precision: the dtypes that the model is written or converted to
+
+Precision = torch.dtype | None
 
 
 class Outcome(StrEnum):
+    """How a comparison ended. Only `PASSED` means compared and equal."""
+
     PASSED = "passed"
     FAILED = "failed"
     UNDECIDED = "undecided"
@@ -36,177 +45,189 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """One output of one run."""
+
     name: str
+    outcome: Outcome
     error: float  # the tolerance that would just pass
     tolerance: float
-    tied: float = 0.0  # the share of elements left out, because a near tie decides them
     problem: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance
 
     def __str__(self) -> str:
         if self.problem:
             return f"{self.name} {self.problem}"
-        relation = "is within" if self.passed else "would need a tolerance of"
-        text = f"{self.name} {relation} {self.error:.2g} (allowed: {self.tolerance:.2g})"
-        return text + (f"; {self.tied:.0%} of it hangs on near ties" if self.tied else "")
+        relation = "is within" if self.outcome is Outcome.PASSED else "would need a tolerance of"
+        return f"{self.name} {relation} {self.error:.2g} (allowed: {self.tolerance:.2g})"
 
 
-Verdict = tuple[Outcome, tuple[OutputCheck, ...]]
+class NoReference(Exception):
+    """The model's own code fails on these inputs."""
 
 
+def outcome_of(checks: Sequence[OutputCheck]) -> Outcome:
+    """The worst outcome among `checks`."""
+    found = {check.outcome for check in checks}
+    return next((o for o in (Outcome.FAILED, Outcome.UNDECIDED) if o in found), Outcome.PASSED)
+
+
+def narrow_dtypes(traced: Traced) -> frozenset[torch.dtype]:
+    """The 16-bit dtypes that the traced graph computes in."""
+    values = (node.meta.get("val") for node in traced.program.graph.nodes)
+    return _NARROW & {value.dtype for value in values if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True)
 class Oracle:
-    """`narrow` holds the 16-bit dtypes that the model rounds to. It is then run in fp32.
+    """PyTorch's side of the comparison."""
 
-    `rounds` says that one side of the comparison carries that rounding, and the other does not.
-    """
-
-    def __init__(
-        self, traced: Traced, narrow: Collection[torch.dtype], rounds: bool = False
-    ) -> None:
-        self.traced, self.narrow, self.rounds = traced, narrow, rounds
-
-    @property
-    def tolerance(self) -> float:
-        if not self.rounds:
-            return FP32_TOLERANCE
-        return _NARROW_STEPS * max(torch.finfo(dtype).eps for dtype in self.narrow)
-
-    def expected(
-        self, inputs: Sequence[Tensor], *modes: AbstractContextManager[Any]
-    ) -> list[Tensor]:
-        if self.narrow:
-            if wide := self._widened(inputs, self.narrow, torch.float32, *modes):
-                return wide
-            outputs = self._run(inputs, *modes)
-            self.rounds = True
-            return outputs
-        return self._run(inputs, *modes)
+    traced: Traced
+    rounds: bool = False  # the file runs in 16 bits, or parts of it do
+    tolerance: float | None = None  # the user's, in place of one from PyTorch
+    words: int | None = None  # the vocabulary, if the file was cut to its first words
 
     def judge(
-        self, inputs: Sequence[Tensor], expected: list[Tensor], got: Sequence[Tensor]
-    ) -> Verdict:
-        verdict = self._judge(inputs, expected, got)
-        if verdict[0] is not Outcome.FAILED or not self.narrow or self.rounds:
-            return verdict
-        # Code that asks for its dtype, as in finfo(x.dtype).eps, has other constants in fp32.
-        # Its graph keeps the 16-bit ones.
-        coarse = Oracle(self.traced, self.narrow, rounds=True)
-        if coarse._judge(inputs, expected, got)[0] is Outcome.FAILED:
-            return verdict
-        graph = Oracle(
-            replace(self.traced, forward=runnable(self.traced.program).forward), self.narrow
-        )
-        return graph._judge(inputs, graph.expected(inputs), got)
+        self, inputs: Sequence[Tensor], got: Sequence[Tensor], choices: Sequence[Choice] = ()
+    ) -> list[OutputCheck]:
+        """A check for each output. Raises NoReference if PyTorch has no result to compare."""
 
-    def _judge(
-        self, inputs: Sequence[Tensor], expected: list[Tensor], got: Sequence[Tensor]
-    ) -> Verdict:
-        """Each further step costs a run of the model, so it is taken only after a miss."""
+        def against(oracle: Oracle, reference: Precision, other: Precision) -> list[OutputCheck]:
+            return oracle._compare(inputs, got, choices, reference, other)
 
-        def checks(*columns: Sequence[Any]) -> tuple[OutputCheck, ...]:
-            rows = zip(self.traced.output_names, got, expected, *columns, strict=True)
-            return tuple(_check(*row) for row in rows)
+        other = _OWN if self.rounds else torch.float64
+        if not self._narrow:
+            return against(self, torch.float32, other)
+        try:
+            checks = against(self, torch.float32, other)
+            if self.rounds or outcome_of(checks) is not Outcome.FAILED:
+                return checks
+        except NoReference:
+            checks = []
+        # Code that asks for its dtype, as in finfo(x.dtype).eps, has other constants in fp32, or
+        # does not run in it. The file must then be near that code, and equal to its traced graph.
+        near = against(self, _OWN, torch.float32)
+        if self.rounds or outcome_of(near) is not Outcome.PASSED:
+            return checks or near
+        try:
+            return against(self.graph, torch.float32, torch.float64)
+        except NoReference:
+            return checks or near
 
-        outputs = checks([self.tolerance] * len(got))
-        if _missed(outputs):
-            tolerances = self._tolerances(inputs, expected)
-            expected = self.expected(inputs, TieBreak())
-            outputs = checks(tolerances)
-            if _missed(outputs):
-                reversed_ = self.expected(inputs, TieBreak(max(tolerances) / 2))
-                outputs = checks(tolerances, list(map(_moved, reversed_, expected, tolerances)))
-        if _missed(outputs):
-            chance = self.rounds and all(map(_may_be_rounding, outputs, got, expected))
-            return Outcome.UNDECIDED if chance else Outcome.FAILED, outputs
-        undecided = any(output.tied > 0.5 for output in outputs)
-        return Outcome.UNDECIDED if undecided else Outcome.PASSED, outputs
-
-    def _tolerances(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
-        """Deep models amplify rounding. The median row ignores those whose routing changed."""
-        if self.rounds:
-            rounding = replace(self.traced, forward=self.traced.converted or self.traced.forward)
-            other = Oracle(rounding, ()).expected(inputs)
-        else:
-            narrower = [*self.narrow, torch.float32]
-            other = self._widened(inputs, narrower, torch.float64) or list(expected)
-        noises = (_by_row(_errors(a, b)).median() for a, b in zip(other, expected, strict=True))
-        stretches = (
-            _NOISE_MARGIN * noise.nan_to_num(posinf=0) / self.tolerance for noise in noises
-        )
-        return [self.tolerance * stretch.clamp(1, _MOST_STRETCH).item() for stretch in stretches]
-
-    def _widened(
+    def expected(
         self,
         inputs: Sequence[Tensor],
-        narrow: Collection[torch.dtype],
-        wide: torch.dtype,
-        *modes: AbstractContextManager[Any],
-    ) -> list[Tensor] | None:
+        precision: Precision = torch.float32,
+        following: Following | None = None,
+    ) -> list[Tensor]:
+        """The model's outputs in `precision`. Raises NoReference if its code fails."""
         try:
-            return self._run(inputs, *modes, Widened(narrow, wide))
-        except Exception as error:  # the user's code may insist on its dtype
-            log.debug("The model does not run in %s: %s", wide, error)
-            return None
-
-    def _run(self, inputs: Sequence[Tensor], *modes: AbstractContextManager[Any]) -> list[Tensor]:
-        with ExitStack() as stack, quiet():
-            for mode in modes:
-                stack.enter_context(mode)
-            outputs = self.traced.run(*inputs)
+            with self.computing(precision, following) as widen:
+                outputs = self.traced.run(*map(widen, inputs))
+        except Exception as error:  # the user's code
+            log.debug("The model fails in %s.", precision or "its own dtype", exc_info=True)
+            raise NoReference(describe(error)) from error
         return [torch.view_as_real(t) if t.is_complex() else t for t in outputs]
 
+    @contextmanager
+    def computing(
+        self, precision: Precision, following: Following | None = None
+    ) -> Iterator[Callable[[Tensor], Tensor]]:
+        """A context in which torch computes as the reference does. It gives the cast for inputs."""
+        with ExitStack() as stack, quiet():
+            if following and following.choices:
+                stack.enter_context(following)
+            if self.words:
+                stack.enter_context(CutModel(self.words))
+            if precision is torch.float64 or (precision and self._narrow):
+                narrower = {*_NARROW, torch.float32} - {precision}
+                yield stack.enter_context(Widened(narrower, precision, self._rounded)).widen
+                return
+            for dtype in set(self._rounded.values()):  # PyTorch's own way to run fp32 in 16 bits
+                stack.enter_context(torch.autocast("cpu", dtype))
+            yield lambda tensor: tensor
 
-def _missed(outputs: Sequence[OutputCheck]) -> bool:
-    return not all(output.passed for output in outputs)
+    def _compare(
+        self,
+        inputs: Sequence[Tensor],
+        got: Sequence[Tensor],
+        choices: Sequence[Choice],
+        reference: Precision,
+        other: Precision,
+    ) -> list[OutputCheck]:
+        """Compare with a run in `reference`. A run in `other` measures the noise, after a miss."""
+        least, most = FP32_TOLERANCE, _MOST_FP32
+        if _OWN in (reference, other):
+            least = _NARROW_STEPS * max(torch.finfo(dtype).eps for dtype in self._narrow)
+            most = _MOST_NARROW
+        if self.tolerance is not None:
+            least, most = self.tolerance, Distance(self.tolerance, self.tolerance)
 
+        def checks(allowances: Sequence[Distance]) -> list[OutputCheck]:
+            rows = zip(self.traced.output_names, got, expected, allowances, strict=True)
+            return [_check(*row, most) for row in rows]
 
-def _may_be_rounding(output: OutputCheck, got: Tensor, expected: Tensor) -> bool:
-    """16-bit rounding can change a route that no near tie showed, and with it a few rows."""
-    if output.passed or output.problem or not math.isfinite(output.error):
-        return output.passed
-    if not output.tied:
-        return output.error <= _NOISE_MARGIN * output.tolerance
-    return output.tied > 0.5 or _by_row(_errors(got, expected)).median().item() <= output.tolerance
+        following = Following(choices, least)
+        expected = self.expected(inputs, reference, following)
+        first = checks([Distance(least, least)] * len(got))
+        if outcome_of(first) is not Outcome.FAILED or self.tolerance is not None:
+            return first
+        try:
+            again = self.expected(inputs, other, Following(following.taken, math.inf))
+        except NoReference:
+            return first
+        allowances = [
+            Distance(*(max(least, _NOISE_MARGIN * error) for error in noise))
+            for noise in map(distance, again, expected)
+        ]
+        del again
+        if choices and (width := min(max(allowances).worst, most.mean)) > least:
+            expected = self.expected(inputs, reference, Following(choices, width))
+        return checks(allowances)
 
+    @cached_property
+    def _narrow(self) -> frozenset[torch.dtype]:
+        """The model's code may be in 16 bits where `--dtype` has made its graph fp32."""
+        own = _NARROW & {weight.dtype for weight in self.traced.module.parameters()}
+        return own | narrow_dtypes(self.traced)
 
-def _errors(got: Tensor, expected: Tensor) -> Tensor:
-    """NaN counts as infinite, and so does any difference between integers."""
-    if got.shape != expected.shape:
-        return torch.full(expected.shape, math.inf)
-    if not expected.is_floating_point():
-        return torch.where(got == expected, 0.0, math.inf)
-    typical, got, expected = typical_size(expected), at_least_fp32(got), at_least_fp32(expected)
-    errors = (got - expected).abs_().div_(expected.abs().add_(typical))
-    return errors.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(got == expected, 0)
+    @cached_property
+    def _rounded(self) -> dict[int, torch.dtype]:
+        """The weights that `--dtype` has rounded in the graph, and not in the model's code."""
+        module, program = self.traced.module, self.traced.program
+        stored = {**program.constants, **program.state_dict}
+        named = (
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        )
+        pairs = ((weight, stored[name].dtype) for name, weight in named if name in stored)
+        return {id(w): dtype for w, dtype in pairs if dtype in _NARROW and dtype != w.dtype}
 
-
-def _by_row(errors: Tensor) -> Tensor:
-    return errors.amax(-1, keepdim=True) if errors.ndim > 1 and errors.numel() else errors
-
-
-def _moved(other: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    errors = _errors(other, expected)
-    return (_by_row(errors) if expected.is_floating_point() else errors) > _MOVED * tolerance
+    @cached_property
+    def graph(self) -> "Oracle":
+        """The same oracle, with the traced graph in place of the model's code."""
+        module = runnable(self.traced.program)
+        return replace(self, traced=replace(self.traced, module=module, forward=module.forward))
 
 
 def _check(
-    name: str, got: Tensor, expected: Tensor, tolerance: float, tied: Tensor | None = None
+    name: str, got: Tensor, expected: Tensor, allowance: Distance, most: Distance
 ) -> OutputCheck:
+    """`allowance` is the error that rounding may explain, of which at most `most` passes."""
+    (error, mean), tolerance = distance(got, expected), min(allowance.worst, most.worst)
+    within = error <= tolerance and mean <= min(allowance.mean, most.mean)
+    outcome, problem = Outcome.FAILED, None
     if got.shape != expected.shape:
         problem = f"has the shape {list(got.shape)}, not {list(expected.shape)}"
-        return OutputCheck(name, math.inf, tolerance, problem=problem)
-    if expected.isnan().any() or got.isnan().any():
-        problem = "holds NaN" + " in PyTorch" * bool(expected.isnan().any())
-        return OutputCheck(name, math.inf, tolerance, problem=problem)
-    errors, share = _errors(got, expected), 0.0
-    if not errors.numel():
-        return OutputCheck(name, 0.0, tolerance)
-    if tied is not None and errors.max() > tolerance:
-        errors, share = errors.masked_fill(tied, 0), tied.float().mean().item()
-    if not expected.is_floating_point() and errors.any():
-        problem = f"differs in {errors.count_nonzero()} of {errors.numel()} elements"
-        return OutputCheck(name, math.inf, 0.0, share, problem)
-    return OutputCheck(name, errors.max().item(), tolerance, share)
+    elif within and expected.isnan().any():
+        outcome, problem = Outcome.UNDECIDED, NAN_IN_PYTORCH
+    elif within:
+        outcome = Outcome.PASSED
+    elif got.isnan().any():
+        problem = "holds NaN"
+    elif error <= allowance.worst and mean <= allowance.mean:
+        outcome = Outcome.UNDECIDED
+        problem = f"is off by {error:.2g}, but rounding moves PyTorch's own result about as far"
+    elif error <= tolerance:
+        problem = f"is off by {mean:.2g} on average, where rounding explains {allowance.mean:.2g}"
+    elif not expected.is_floating_point():
+        problem = f"differs in {(got != expected).count_nonzero()} of {got.numel()} elements"
+    return OutputCheck(name, outcome, error, tolerance, problem)

@@ -1,7 +1,7 @@
 """Runs each mHC node of an ONNX file alone, and judges it against the model's own site in fp64."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 from torch.fx import Node
 
@@ -16,9 +17,12 @@ from mhc_export import reference
 from mhc_export.capture.observe import run_observed
 from mhc_export.capture.result import Captured, Site
 from mhc_export.errors import InputError
+from mhc_export.files import scratch_dir
 from mhc_export.onnx import nodes, storage
 from mhc_export.parity.bounds import Verdict, judge
 from mhc_export.parity.cases import hard_cases, make_inputs
+from mhc_export.parity.distance import worst_error
+from mhc_export.parity.stored_weights import ROUNDING
 from mhc_export.progress import step
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import Slot, Spec
@@ -60,11 +64,17 @@ def real_inputs(captured: Captured, example: Sequence[Tensor]) -> dict[str, Tens
             slot: tensor if slot.is_parameter else _some(tensor.reshape(-1, *spec.shape(slot)))
             for slot, tensor in inputs.items()
         }
+        if len(found) == len(captured.sites):
+            raise _LastSite  # what follows may be as large as vocabulary × tokens
 
     if captured.sites:
-        with step("Running the model"):
+        with step("Running the model"), suppress(_LastSite):
             run_observed(captured.program, [tensor.clone() for tensor in example], keep)
     return found
+
+
+class _LastSite(Exception):
+    pass
 
 
 def _some(tokens: Tensor) -> Tensor:
@@ -80,20 +90,25 @@ def check_reference(captured: Captured, real: Mapping[str, Tensors]) -> list[Sit
 def check_sites(
     captured: Captured,
     real: Mapping[str, Tensors],
+    model: ir.Model,
     path: Path,
-    backend: Backend,
+    backend: Backend = Backend.PORTABLE,
     library: Path | None = None,
+    own_weights: bool = True,
 ) -> list[SiteCheck]:
-    """The nodes run with the file's own attributes, weights and function bodies."""
-    model = storage.load(path)
+    """Check each mHC node of `model`, which is the file at `path`.
+
+    A node runs with the file's attributes and function body, and if `own_weights` with its weights.
+    """
     checker = _Checker(partial(_open_site, model, path, backend, library))
     checks = []
     with step(f"Checking each site ({backend})", len(captured.sites)) as advance:
         for site, node in paired(captured, model, path):
+            given = zip(site.spec.op.inputs, node.inputs, strict=True)
             stored = {
-                slot: to_torch(value.const_value.numpy())
-                for slot, value in zip(site.spec.op.inputs, node.inputs, strict=True)
-                if slot.is_parameter and value and value.const_value is not None
+                slot: weight
+                for slot, value in given
+                if own_weights and slot.is_parameter and (weight := _constant(value)) is not None
             }
             checks.append(checker.check(site, real[site.node], nodes.spec_of(node), stored))
             advance(1)
@@ -101,23 +116,33 @@ def check_sites(
 
 
 def paired(captured: Captured, model: ir.Model, path: Path) -> list[tuple[Site, ir.Node]]:
-    """The model's sites, each with its node in the file."""
+    """The model's sites, each with its node in the file. Sites that were inlined are left out."""
     found = list(nodes.mhc_nodes(model))
-    problem = f"has {len(found)} mHC nodes, but the model has {len(captured.sites)} sites"
-    if len(found) == len(captured.sites):
-        by_name = {node.name: node for node in found}
-        pairs = [(s, by_name.get(s.node, n)) for s, n in zip(captured.sites, found, strict=True)]
-        for site, node in pairs:
-            ours, theirs = site.spec, nodes.spec_of(node)
-            if (ours.op, ours.size) != (theirs.op, theirs.size):
-                problem = (
-                    f"has {theirs.op.name} ({theirs.size}) at {site.node}, "
-                    f"where the model has {ours.op.name} ({ours.size})"
-                )
-                break
-        else:
-            return pairs
-    raise InputError(f"{path}: {problem}. Give the model that it was exported from.")
+    by_name = {node.name: node for node in found}
+    pairs = [(site, by_name[site.node]) for site in captured.sites if site.node in by_name]
+    if len(pairs) < len(found) == len(captured.sites):  # another tool has renamed them
+        pairs = list(zip(captured.sites, found, strict=True))
+    problems = [
+        f"has {theirs.op.name} ({theirs.size}) at {site.node}, "
+        f"where the model has {ours.op.name} ({ours.size})"
+        for site, ours, theirs in ((site, site.spec, nodes.spec_of(node)) for site, node in pairs)
+        if (ours.op, ours.size) != (theirs.op, theirs.size)
+    ]
+    if len(pairs) < len(found):
+        problems = [f"has {len(found)} mHC nodes, but the model has {len(captured.sites)} sites"]
+    if problems:
+        raise InputError(f"{path}: {problems[0]}. Give the model that it was exported from.")
+    return pairs
+
+
+def _constant(value: ir.Value | None) -> Tensor | None:
+    """A stored tensor as its node gets it. A converter to fp16 puts casts in between."""
+    if value and value.const_value is not None:
+        return to_torch(value.const_value.numpy())
+    cast = value and value.producer()
+    if cast and cast.op_type == "Cast" and (stored := _constant(cast.inputs[0])) is not None:
+        return stored.to(to_torch_dtype(ir.DataType(cast.attributes["to"].as_int())))
+    return None
 
 
 def _open_site(
@@ -127,8 +152,8 @@ def _open_site(
     single.opset_imports.update(model.opset_imports)
     single.functions.clear()
     single.functions.update(model.functions)
-    with tempfile.TemporaryDirectory() as folder:
-        site_path = Path(folder, path.name)
+    with scratch_dir() as folder:
+        site_path = folder / path.name
         storage.save(single, site_path)
         try:
             runner = open_runner(site_path, backend, library)
@@ -182,4 +207,5 @@ def _differences(spec: Spec, real: Tensors, stored: Spec, weights: Tensors) -> I
             yield f"{name} is {stored.attributes[name]:g}, not the model's {value:g}"
     for slot, tensor in weights.items():
         if not torch.equal(tensor, real[slot]):
-            yield f"{slot.value} is not the model's"
+            rounded = worst_error(tensor, real[slot]) <= ROUNDING
+            yield f"{slot.value} is not the model's" + ": it was rounded to 16 bits" * rounded

@@ -1,143 +1,220 @@
-"""Compares an ONNX file on a backend with the PyTorch model, at several input sizes."""
+"""Compares an ONNX file on a backend with the PyTorch model, at many input sizes."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
-from onnx_ir.tensor_adapters import to_torch_dtype
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+import torch
+from torch import Tensor
 
-from mhc_export.errors import InputError, UnavailableError
-from mhc_export.failures import describe
-from mhc_export.onnx import precision, ranges, storage
-from mhc_export.onnx.limits import Point
-from mhc_export.onnx.streaming import stream_weights
-from mhc_export.parity.oracle import Oracle, Outcome, OutputCheck
-from mhc_export.parity.probes import Sizes, probe_sizes
+from mhc_export.capture.result import Captured
+from mhc_export.errors import InputError
+from mhc_export.onnx import storage
+from mhc_export.onnx.limits import Limits, Point
+from mhc_export.parity import independence
+from mhc_export.parity.comparison import Comparison, Pair, Run, feeds_of, inputs_at
+from mhc_export.parity.culprit import Culprit, find_culprit
+from mhc_export.parity.distance import Agreement
+from mhc_export.parity.graph_sizes import GraphSizes, Sizes
+from mhc_export.parity.oracle import NAN_IN_PYTORCH, NoReference, Oracle, Outcome, outcome_of
+from mhc_export.parity.probes import EXPORT, Effort, Search, claimed_limits, probe_sizes
+from mhc_export.parity.vocabulary import KEPT, vocabulary_of
 from mhc_export.progress import step
-from mhc_export.runtimes import Backend, Runner, open_runner
-from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.trace.tracing import Traced
 
-_DRAWS = 3  # of inputs for one size, while ties leave the comparison undecided
-
-
-@dataclass(frozen=True)
-class Run:
-    """The comparison at one set of sizes."""
-
-    sizes: Mapping[str, int]
-    outcome: Outcome
-    outputs: tuple[OutputCheck, ...] = ()
-    problem: str | None = None  # why there are no outputs to compare
-
-    def __str__(self) -> str:
-        sizes = " ".join(f"{axis}={size}" for axis, size in self.sizes.items()) or "fixed sizes"
-        detail = self.problem or max(self.outputs, key=lambda o: (not o.passed, o.error))
-        return f"{sizes}: {self.outcome}, {detail}"
+_WHOLE_OUTPUTS = 1 << 23  # elements; a run with more computes the logits of the first words only
+_AGREEMENT_TOKENS = 1024
+_SHOWN_RUNS = 4
 
 
 @dataclass(frozen=True)
 class WholeCheck:
-    passed: bool  # nothing differed or crashed; see also `skipped`
-    skipped: str | None = None  # why nothing was compared
+    """The comparison of a whole file with PyTorch."""
+
+    passed: bool  # outputs were compared, and none differed
+    skipped: str | None = None  # why, with nothing found to differ, it has not passed
     widened: bool = False  # the 16-bit standard ops ran in fp32
+    stand_in: str | None = None  # why onnx's reference evaluator ran the file
     runs: tuple[Run, ...] = ()
+    longest: Mapping[str, int] = field(default_factory=dict)  # by axis, of the runs that passed
+    unreached: Mapping[str, int] = field(default_factory=dict)  # the next edge past the budget
+    culprit: Culprit | None = None
+    agreement: Agreement | None = None  # in `verify`, if an output holds logits
+    independent_rows: bool | None = None  # in `export`, if it could be measured
+    unproven: tuple[Point, ...] = ()  # sizes beyond the trace that the file should refuse
 
     def lines(self) -> list[str]:
+        """A summary, with the runs that did not pass."""
         outcome = "passed" if self.passed else "FAILED"
-        if self.skipped:
-            outcome = f"skipped: {self.skipped}"
-        title = f"Whole model against PyTorch: {outcome}"
+        title = f"Whole model against PyTorch: {'not compared' if self.skipped else outcome}"
         if self.widened:
             title += " (standard ops widened to fp32, as the CPU provider lacks 16-bit ones)"
-        return [title, *(f"  {run}" for run in self.runs)]
+        lines = [self.skipped] if self.skipped else []
+        if self.stand_in:
+            lines.append(f"It ran in onnx's reference evaluator, as it {self.stand_in}")
+        others = [run for run in self.runs if run.outcome is not Outcome.PASSED]
+        others.sort(key=lambda run: run.outcome is not Outcome.FAILED)
+        lines += map(str, others[:_SHOWN_RUNS])
+        if rest := others[_SHOWN_RUNS:]:
+            errors = [run.worst.error for run in rest if run.worst]
+            worst = f", with errors up to {max(errors):.2g}" if errors else ""
+            lines.append(f"{len(rest)} more sizes did not pass{worst}")
+        if passed := [run.worst for run in self.runs if run.outcome is Outcome.PASSED]:
+            closest = max(filter(None, passed), key=lambda output: output.error)
+            lines.append(f"{len(passed)} of {len(self.runs)} sizes passed; {closest}")
+        if self.longest:
+            beyond = f" (beyond the budget: {_text(self.unreached)})" if self.unreached else ""
+            lines.append(f"Longest checked: {_text(self.longest)}{beyond}")
+        lines += [str(part) for part in (self.agreement, self.culprit) if part]
+        return [title, *(f"  {line}" for text in lines for line in text.splitlines())]
 
 
 def check_whole(
-    traced: Traced,
-    path: Path,
-    backend: Backend = Backend.PORTABLE,
-    library: Path | None = None,
-    added: Sequence[Point] | None = None,
+    pair: Pair, captured: Captured, effort: Effort = EXPORT, model: ir.Model | None = None
 ) -> WholeCheck:
-    """Run the file at `path` and the model's own eager code on the same inputs.
+    """Run the file and the model's own eager code on the same inputs, at sizes from the graph.
 
-    `added` holds the sizes beyond the trace that the file accepts, where that is known.
+    `model` is the file if it has been read already, and is used up. Raises InputError if the file
+    does not load or is another model's, and UnavailableError if nothing here can run it.
     """
-    model = storage.load(path)
-    _check_interface(traced, model, path)
-    narrow = {to_torch_dtype(dtype) for dtype in precision.narrow_types(model)}
-    all_sizes = probe_sizes(traced, ranges.read(model), added)
-    with step("Checking against PyTorch", len(all_sizes)) as advance, ExitStack() as stack:
-        try:
-            runner, widened = _open(model, path, backend, library, stack)
-        except UnavailableError as error:
-            if not _lacks_kernel(error):
-                raise
-            return WholeCheck(True, f"ONNX Runtime lacks a kernel: {error.__cause__}")
-        rounds = bool(narrow) and (backend is not Backend.PORTABLE or bool(traced.converted))
-        oracle, runs = Oracle(traced, narrow, rounds), []
-        for sizes in all_sizes:
-            runs.append(_compare(traced, runner, oracle, sizes, widened))
-            advance(1)
-    outcomes = {run.outcome for run in runs}
-    decided = outcomes & {Outcome.PASSED, Outcome.FAILED}
-    skipped = None if decided else "no size gave a result to compare"
-    return WholeCheck(Outcome.FAILED not in outcomes, skipped, widened, tuple(runs))
+    traced, model = pair.traced, model or storage.load(pair.path)
+    _check_interface(pair, model)
+    (valid, added), words = claimed_limits(traced, model), vocabulary_of(model)
+    graph = GraphSizes(traced, {words: KEPT} if words else {})
+    probes = probe_sizes(traced, valid, added, graph, effort)
+    every = [*probes.basic, *probes.further]
+    wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
+    runs, agreement, rows = [], Agreement(), None
+
+    with step("Checking against PyTorch", len(every)) as advance:
+        with pair.opened(model) as whole:
+            widened, stand_in = whole.file.widened, whole.file.stand_in
+            for sizes in (sizes for sizes in every if sizes not in wide):
+                run, got = whole.at(sizes)
+                runs.append(run)
+                if effort is not EXPORT and got and agreement.tokens < _AGREEMENT_TOKENS:
+                    agreement = _with_logits(agreement, whole.oracle, sizes, got)
+                del got
+                advance(1)
+            if effort is EXPORT and every:
+                rows = _independent_rows(whole, Search(traced, valid))
+        del whole
+        if wide and (cut := _cut_runs(pair, words, wide, every[0])):
+            runs += cut
+        elif wide:  # go as far as whole logits allow
+            probes = probe_sizes(traced, valid, added, GraphSizes(traced, {}), effort)
+            rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
+            with pair.opened() as whole:
+                runs += [whole.at(sizes)[0] for sizes in rest]
+
+    basic = [run for run in runs if run.sizes in probes.basic]
+    passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]
+    failed = next((run for run in runs if run.outcome is Outcome.FAILED), None)
+    skipped = None if failed else _why_undecided(runs)
+    return WholeCheck(
+        passed=not (failed or skipped),
+        skipped=skipped,
+        widened=widened,
+        stand_in=stand_in,
+        runs=tuple(runs),
+        longest={axis: max(sizes[axis] for sizes in passed) for axis in valid.ranges if passed},
+        unreached=probes.unreached,
+        culprit=failed and find_culprit(pair, captured, failed, words if failed.cut else None),
+        agreement=agreement if agreement.tokens else None,
+        independent_rows=rows,
+        unproven=_unproven(added, basic),
+    )
 
 
-def _check_interface(traced: Traced, model: ir.Model, path: Path) -> None:
+def proven_by_graph(traced: Traced, valid: Limits, points: Collection[Point]) -> list[Point]:
+    """Those of `points` at which the traced graph equals the model's code. No file is run."""
+    oracle, search = Oracle(traced), Search(traced, valid)
+
+    def holds(axis: str, size: int) -> bool:
+        sizes = search.nearest(search.short | {axis: size})
+        inputs = inputs_at(traced, sizes)
+        with suppress(NoReference):
+            checks = oracle.judge(inputs, oracle.graph.expected(inputs))
+            return sizes[axis] == size and outcome_of(checks) is Outcome.PASSED
+        return False
+
+    return [point for point in points if holds(*point)]
+
+
+def _check_interface(pair: Pair, model: ir.Model) -> None:
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     for kind, values, names in (
-        ("inputs", model.graph.inputs, traced.input_names),
-        ("outputs", model.graph.outputs, traced.output_names),
+        ("inputs", inputs, pair.traced.input_names),
+        ("outputs", model.graph.outputs, pair.traced.output_names),
     ):
         if (found := [value.name for value in values]) != list(names):
             raise InputError(
-                f"{path}: has the {kind} {found}, but the model has {list(names)}. "
+                f"{pair.path}: has the {kind} {found}, but the model has {list(names)}. "
                 "Give the model and the options that it was exported with."
             )
 
 
-def _open(
-    model: ir.Model, path: Path, backend: Backend, library: Path | None, stack: ExitStack
-) -> tuple[Runner, bool]:
-    """A runner, and whether `model` had to be widened for it."""
-    on_cpu = backend in (Backend.PORTABLE, Backend.CPU)
-    lean = storage.weight_bytes(model) > storage.INLINE_LIMIT
-    # The CPU provider has no bf16 arithmetic, and computes most of fp16 in fp32 anyway.
-    widened = on_cpu and bool(precision.narrow_types(model))
-    if on_cpu and lean:
-        stream_weights(model)
-    if widened:
-        precision.widen(model, keep_mhc=backend is Backend.CPU)
-    if widened or (on_cpu and lean):
-        path = stack.enter_context(storage.variant(model, path))
-    return open_runner(path, backend, library, lean=lean), widened
+def _cut_runs(pair: Pair, words: int | None, wide: Sequence[Sizes], trial: Sizes) -> list[Run]:
+    """Runs on the first words. None at all if a short trial shows that the cut does not work."""
+    with suppress(InputError), pair.opened(words=words) as cut:
+        if cut.at(trial)[0].outcome is Outcome.PASSED:
+            return [cut.at(sizes)[0] for sizes in wide]
+    return []
 
 
-def _lacks_kernel(error: UnavailableError) -> bool:
-    return isinstance(error.__cause__, NoKernel)
+def _why_undecided(runs: Sequence[Run]) -> str | None:
+    """A size at which PyTorch gives no numbers has no right result. Any other must be decided."""
+    undecided = (o for run in runs for o in run.outputs if o.outcome is Outcome.UNDECIDED)
+    if any(output.problem != NAN_IN_PYTORCH for output in undecided):
+        return "The model is too sensitive to rounding for a comparison."
+    if not any(run.outcome is Outcome.PASSED for run in runs):
+        return "No size gave a result to compare."
+    return None
 
 
-def _compare(traced: Traced, runner: Runner, oracle: Oracle, sizes: Sizes, widened: bool) -> Run:
-    for seed in range(_DRAWS):
-        given = seed == 0 and sizes == traced.sizes
-        inputs = traced.example if given else traced.sample(sizes, seed)
-        try:
-            expected = oracle.expected(inputs)
-        except Exception as error:  # the user's code
-            return Run(sizes, Outcome.UNDECIDED, problem=f"PyTorch fails: {describe(error)}")
-        feeds = (t.float() if widened and t.dtype in oracle.narrow else t for t in inputs)
-        try:
-            results = runner.run(dict(zip(traced.input_names, map(to_numpy, feeds), strict=True)))
-        except InputError as error:
-            outcome = Outcome.UNDECIDED if ranges.MARK in str(error) else Outcome.FAILED
-            return Run(sizes, outcome, problem=str(error).partition(": ")[2])
-        outcome, outputs = oracle.judge(inputs, expected, [to_torch(r) for r in results.values()])
-        # With few rows, one changed route is most of the output. A fault shows in every draw.
-        if outcome is Outcome.PASSED or (outcome is Outcome.FAILED and not oracle.rounds):
-            break
-    return Run(sizes, outcome, outputs)
+def _unproven(added: Sequence[Point], basic: Sequence[Run]) -> tuple[Point, ...]:
+    """The added sizes to give up. None if the file is wrong at other sizes too."""
+    runs = [([p for p in added if p in run.sizes.items()], run.outcome) for run in basic]
+    if failed := [points for points, outcome in runs if outcome is Outcome.FAILED]:
+        return tuple(min(failed, key=len)[-1:])
+    proven = {point for points, outcome in runs if outcome is Outcome.PASSED for point in points}
+    return tuple(point for point in added if point not in proven)
+
+
+def _independent_rows(comparison: Comparison, search: Search) -> bool | None:
+    traced = comparison.oracle.traced
+    axis, *others = {axes[0] if axes else 0 for axes in traced.axes} or {0}
+    if others or not isinstance(axis, str) or not search.allows({axis: 1}):
+        return None
+    inputs = traced.sample(search.nearest(search.short | {axis: independence.ROWS}))
+
+    def run(feeds: independence.Arrays) -> independence.Arrays:
+        results = comparison.file.run(feeds)
+        return {name: results[name] for name in traced.output_names}
+
+    with suppress(InputError):  # a condition on two axes may refuse one row
+        return independence.rows_independent(run, feeds_of(traced, inputs))
+    return None
+
+
+def _with_logits(known: Agreement, oracle: Oracle, sizes: Sizes, got: list[Tensor]) -> Agreement:
+    """Logits are an output of that name, or one that is as wide as an embedding is long."""
+    traced = oracle.traced
+    lookups = traced.program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.embedding.default
+    )
+    widths = [node.all_input_nodes[0].meta["val"].shape[0] for node in lookups[:1]]
+    for index, (name, output) in enumerate(zip(traced.output_names, got, strict=True)):
+        is_scores = output.is_floating_point() and output.ndim > 1 and output.numel()
+        if is_scores and (name == "logits" or output.shape[-1] in widths):
+            with suppress(NoReference):
+                expected = oracle.expected(inputs_at(traced, sizes))[index]
+                return (
+                    known.including(output, expected) if expected.shape == output.shape else known
+                )
+    return known
+
+
+def _text(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items())

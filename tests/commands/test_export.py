@@ -94,9 +94,20 @@ def test_16_bit_models(name, dtype, converted, tmp_path):
     assert stored["embed.weight"] == getattr(onnx.TensorProto, str(dtype)[6:].upper())
     if converted:
         assert stored["blocks.0.fn"] == onnx.TensorProto.FLOAT
+    loads = {each.provider: each.loads for each in report.providers}["CPU"]
+    assert loads is (name == "fp16")
     if name == "fp16":
         got = first_output(session(report.path), IDS)
         torch.testing.assert_close(got.float(), model(IDS).float(), atol=0.02, rtol=0)
+
+
+def test_inline_writes_standard_ops_only(tmp_path):
+    model = small()
+    report = export(model, IDS, tmp_path / "model.onnx", inline=True)
+    file = onnx.load(report.path)
+    assert not file.functions and {node.domain for node in file.graph.node} == {""}
+    assert report.whole.passed and len(report.site_checks) == 3
+    assert_close(first_output(session(report.path), IDS), model(IDS))
 
 
 def test_strict_refuses_a_near_miss(tmp_path, capsys):

@@ -8,6 +8,8 @@ import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from onnx.inliner import inline_local_functions
+from onnxruntime.quantization import quantize_dynamic
 
 import mhc_export
 from examples import small_model
@@ -58,6 +60,9 @@ def _weight(name, change):
     return edit
 
 
+_round_fn = _weight("blocks.1.fn", lambda w: w.astype(np.float16).astype(np.float32))
+
+
 def _transposed_on_the_way(model):
     site = _site(model)
     turn = helper.make_node("Transpose", [site.input[3]], ["turned"], perm=[0, 1, 3, 2])
@@ -95,16 +100,58 @@ def test_a_wrong_recipe_fails_by_its_numbers(verify, edit, backend):
     ("edit", "cause"),
     [
         (_attribute("sinkhorn_eps", 1e-7), "sinkhorn_eps is 1e-07"),
-        (_weight("blocks.1.fn", lambda w: w.astype(np.float16).astype(np.float32)), "fn is not"),
+        (_round_fn, "fn is not the model's: it was rounded to 16 bits"),
         (_wrong_body, "is off by"),
-        (_transposed_on_the_way, "its input comb"),
-        (_weight("blocks.0.linear.bias", lambda w: w + 0.1), "its input x"),
+        (_transposed_on_the_way, "The first op that differs is mhc_1"),
+        (_weight("blocks.0.linear.bias", lambda w: w + 0.1), "torch.tanh(self.linear("),
     ],
 )
 def test_other_faults_are_placed(verify, edit, cause):
-    status, printed = verify(edit, "--backend", "portable")
-    assert status == 1
-    assert "mhc_1" in printed.err and cause in printed.err
+    status, printed = verify(edit, "--backend", "portable", "--json")
+    assert (status, json.loads(printed.out)["first_failing_site"]) == (1, "mhc_1")
+    assert cause in printed.err
+
+
+def test_a_rounded_fn_passes_only_at_a_tolerance_that_was_asked_for(verify):
+    status, printed = verify(_round_fn, "--backend", "portable", "--tolerance", "0.01")
+    assert status == 0 and printed.out.endswith("Passed at a tolerance of 0.01.\n")
+    assert "Rounded, within the tolerance: blocks.1.fn" in printed.out
+    assert verify(_round_fn, "--backend", "portable", "--tolerance", "1e-6")[0] == 1
+    assert verify(_round_fn, "--tolerance", "nan")[0] == 2
+
+
+def test_a_quantised_file_is_judged_by_its_logits(verify, saved, tmp_path):
+    quantize_dynamic(saved[1], tmp_path / "int8.onnx", op_types_to_quantize=["MatMul", "Gather"])
+
+    def quantised(model):
+        model.CopyFrom(onnx.load(tmp_path / "int8.onnx"))
+
+    assert verify(quantised, "--backend", "portable")[0] == 1
+    status, printed = verify(quantised, "--backend", "portable", "--tolerance", "0.5", "--json")
+    report = json.loads(printed.out)
+    agreement = report["backends"][0]["whole"]["agreement"]
+    assert status == 0 and "embed.weight" in report["weights"]["absent"]
+    assert 1e-7 < agreement["kl"] < 1e-2 and 0.9 < agreement["top1"] <= 1
+
+
+def test_inlined_nodes_are_named_and_kernels_are_refused(verify):
+    def inlined(model):
+        model.CopyFrom(inline_local_functions(model))
+
+    status, printed = verify(inlined)
+    assert status == 0 and "3 of 3 mHC nodes were inlined" in printed.out
+    status, printed = verify(inlined, "--backend", "cpu")
+    assert status == 2 and "inlined, so no kernel would run" in printed.err
+
+
+def test_a_file_without_its_functions_is_checked_on_the_kernels(verify):
+    def dropped(model):
+        del model.functions[:]
+
+    status, printed = verify(dropped)
+    assert status == 0 and "functions were dropped" in printed.out
+    assert printed.out.count(" ok ") == 6 and "Not checked: ONNX Runtime, portable" in printed.out
+    assert verify(dropped, "--backend", "portable")[0] == 2
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine may have a GPU")

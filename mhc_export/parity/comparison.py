@@ -1,0 +1,133 @@
+"""Runs a file and its model on the same inputs, and judges one against the other."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from mhc_export.errors import InputError
+from mhc_export.onnx import storage
+from mhc_export.parity.oracle import (
+    NoReference,
+    Oracle,
+    Outcome,
+    OutputCheck,
+    narrow_dtypes,
+    outcome_of,
+)
+from mhc_export.parity.running import Opened, open_model
+from mhc_export.parity.ties import Choice, Shown, choices_in, show_choices
+from mhc_export.parity.vocabulary import cut_file
+from mhc_export.runtimes import Backend
+from mhc_export.tensors import to_numpy, to_torch
+from mhc_export.trace.tracing import Traced
+
+
+@dataclass(frozen=True)
+class Run:
+    """The comparison at one set of sizes."""
+
+    sizes: Mapping[str, int]
+    outcome: Outcome
+    outputs: tuple[OutputCheck, ...] = ()
+    problem: str | None = None  # why there are no outputs to compare
+    cut: bool = False  # only the logits of the first words were computed
+
+    @property
+    def worst(self) -> OutputCheck | None:
+        """The output that decides the outcome."""
+        deciding = (output for output in self.outputs if output.outcome is self.outcome)
+        return max(deciding, key=lambda output: output.error, default=None)
+
+    def __str__(self) -> str:
+        sizes = " ".join(f"{axis}={size}" for axis, size in self.sizes.items()) or "fixed sizes"
+        return f"{sizes}: {self.outcome}, {self.problem or self.worst}"
+
+
+class Results(NamedTuple):
+    """What one run of a file gave."""
+
+    outputs: list[Tensor]
+    choices: list[Choice]
+    arrays: Mapping[str, np.ndarray]  # everything, by name
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """An open file, and the oracle that judges it."""
+
+    file: Opened
+    oracle: Oracle
+    shown: Sequence[Shown]
+
+    def at(self, sizes: Mapping[str, int]) -> tuple[Run, list[Tensor]]:
+        """The comparison on the inputs for `sizes`, and the file's outputs."""
+        inputs, cut = inputs_at(self.oracle.traced, sizes), bool(self.oracle.words)
+        try:
+            try:
+                got, choices, _ = self.results(inputs)
+            except InputError as error:
+                self.oracle.expected(inputs, None)  # a size that the model refuses too is no fault
+                return Run(sizes, Outcome.FAILED, (), str(error).partition(": ")[2], cut), []
+            checks = self.oracle.judge(inputs, got, choices)
+        except NoReference as error:
+            return Run(sizes, Outcome.UNDECIDED, (), f"PyTorch fails: {error}", cut), []
+        return Run(sizes, outcome_of(checks), tuple(checks), None, cut), got
+
+    def results(self, inputs: Sequence[Tensor]) -> Results:
+        """Run the file."""
+        traced = self.oracle.traced
+        arrays = self.file.run(feeds_of(traced, inputs))
+        outputs = [to_torch(arrays[name]) for name in traced.output_names]
+        return Results(outputs, choices_in(arrays, self.shown), arrays)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A model, and the file that should equal it on one backend."""
+
+    traced: Traced
+    path: Path
+    backend: Backend = Backend.PORTABLE
+    library: Path | None = None
+    tolerance: float | None = None  # the user's, in place of one from PyTorch
+
+    @contextmanager
+    def opened(
+        self,
+        model: ir.Model | None = None,
+        words: int | None = None,
+        edit: Callable[[ir.Model], None] | None = None,
+    ) -> Iterator[Comparison]:
+        """Open the file. `model` is the file if it has been read already, and is used up.
+
+        With `words`, both sides compute only the first of that many logits.
+        """
+        model = model or storage.load(self.path)
+        if words:
+            cut_file(model, words)
+        if edit:
+            edit(model)
+        shown = show_choices(model)
+        # Where the model has no 16-bit values, any in the file are a difference to be measured.
+        narrow, edited = bool(narrow_dtypes(self.traced)), bool(words or edit or shown)
+        rounds = narrow and self.backend is not Backend.PORTABLE
+        with open_model(
+            model, self.path, self.backend, self.library, widen=narrow, edited=edited
+        ) as file:
+            yield Comparison(file, Oracle(self.traced, rounds, self.tolerance, words), shown)
+
+
+def inputs_at(traced: Traced, sizes: Mapping[str, int]) -> Sequence[Tensor]:
+    """The example, at its own sizes; otherwise a draw whose seed follows from `sizes`."""
+    return traced.example if sizes == traced.sizes else traced.sample(sizes, sum(sizes.values()))
+
+
+def feeds_of(traced: Traced, inputs: Sequence[Tensor]) -> dict[str, np.ndarray]:
+    """A model's inputs as a file takes them."""
+    return dict(zip(traced.input_names, map(to_numpy, inputs), strict=True))

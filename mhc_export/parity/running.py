@@ -1,0 +1,124 @@
+"""Opens an ONNX file for checking: in fp32 on the CPU, in little memory, and if need be in numpy.
+
+The file itself is never changed. What runs may be a temporary variant that shares its weights.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from mhc_export.errors import MhcError, UnavailableError
+from mhc_export.onnx import precision, storage
+from mhc_export.onnx.streaming import stream_weights
+from mhc_export.runtimes import Backend, MissingKernel, open_runner
+
+_EVALUATOR_LIMIT = 1 << 30  # bytes of weights; onnx's evaluator holds them all in memory
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A file that is ready to run."""
+
+    runner: Any
+    input_types: Mapping[str, np.dtype]
+    widened: bool  # its 16-bit standard ops run in fp32
+    stand_in: str | None = None  # why onnx's reference evaluator runs it, and not the backend
+
+    def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+        """All outputs by name. Each feed is cast to the type that the running graph takes."""
+        types = self.input_types
+        return self.runner.run({n: np.asarray(a, types[n]) for n, a in feeds.items()})
+
+
+@contextmanager
+def open_wide(path: Path) -> Iterator[Opened]:
+    """Open any file in stock ONNX Runtime on the CPU, with its 16-bit arithmetic in fp32."""
+    with open_model(storage.load(path), path) as opened:
+        yield opened
+
+
+@contextmanager
+def open_model(
+    model: ir.Model,
+    path: Path,
+    backend: Backend = Backend.PORTABLE,
+    library: Path | None = None,
+    *,
+    widen: bool = True,
+    edited: bool = False,
+) -> Iterator[Opened]:
+    """Open `model`, which was read from `path` and may since have been `edited`. It is used up.
+
+    On the CPU, whose provider has no bf16 arithmetic and computes most of fp16 in fp32 anyway,
+    16-bit ops run in fp32 unless `widen` is off. The CPU kernels keep their own dtype.
+    """
+    on_cpu = backend in (Backend.PORTABLE, Backend.CPU)
+    lean = storage.weight_bytes(model) > storage.INLINE_LIMIT
+    widened = on_cpu and widen and bool(precision.narrow_types(model))
+    if on_cpu and lean:
+        stream_weights(model)
+    if widened:
+        _widen(model, keep_mhc=backend is Backend.CPU)
+    types = {str(v.name): v.dtype.numpy() for v in model.graph.inputs if v.dtype}
+    with ExitStack() as stack:
+        file = path
+        if edited or widened or (on_cpu and lean):
+            file = stack.enter_context(storage.variant(model, path))
+        try:
+            opened = Opened(open_runner(file, backend, library, lean=lean), types, widened)
+        except MhcError as error:
+            cause = str(error).removeprefix(f"{file}: ")
+            fits = backend is Backend.PORTABLE and storage.weight_bytes(model) <= _EVALUATOR_LIMIT
+            if not (isinstance(error, MissingKernel) and fits):
+                error.args = (str(error).replace(str(file), str(path)),)
+                raise
+            opened = Opened(_Evaluator(file, cause), types, widened, cause)
+        yield opened
+
+
+def _widen(model: ir.Model, keep_mhc: bool) -> None:
+    """Packed weights are still rounded as they are unpacked, since the model's own are."""
+    from mhc_export.onnx.packed import is_rounding
+
+    nodes = filter(is_rounding, model.graph.all_nodes())
+    roundings = [(node, node.attributes["to"].as_int()) for node in nodes]
+    precision.widen(model, keep_mhc)
+    for node, dtype in roundings:
+        rounded = ir.val(f"{node.name}_kept", ir.DataType(dtype))
+        node.prepend(ir.node("Cast", node.inputs, {"to": dtype}, outputs=[rounded]))
+        node.replace_input_with(0, rounded)
+
+
+class _Evaluator:
+    """onnx's own numpy implementation of every op, for a file that ONNX Runtime cannot load."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        self._cause = cause
+        with self._reported():
+            self._evaluator = ReferenceEvaluator(onnx.load(path, format="protobuf"))
+
+    def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+        with self._reported(), np.errstate(all="ignore"):
+            results = self._evaluator.run(None, dict(feeds))
+        return dict(zip(self._evaluator.output_names, map(np.asarray, results), strict=True))
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # it raises whatever numpy does
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise UnavailableError(
+                f"The file {self._cause.rstrip('.')}. onnx's reference evaluator fails on it too: "
+                f"{type(error).__name__}: {reason}"
+            ) from error
