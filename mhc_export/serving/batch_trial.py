@@ -6,10 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_export.errors import MhcError
-from mhc_export.onnx import precision, storage
 from mhc_export.parity import independence
+from mhc_export.parity.running import open_wide
 from mhc_export.progress import log, step
-from mhc_export.runtimes import Backend, open_runner
 from mhc_export.tensorrt.profile import BATCH, Axes
 
 _LENGTHS = (8, 64)  # of the other axes; a file may take only multiples of some number
@@ -19,10 +18,8 @@ _LOOKUPS = {"Gather", "GatherND", "GatherBlockQuantized"}
 
 def try_batch(model: ir.Model, path: Path) -> bool | None:
     """Whether the rows along `batch` are independent. None if no trial could tell."""
-    precision.widen(model := storage.load(path), keep_mhc=False)
     try:
-        with step("Trying a batch"), storage.variant(model, path) as wide:
-            runner = open_runner(wide, Backend.PORTABLE, lean=True)
+        with step("Trying a batch"), open_wide(path) as runner:
             for length in _LENGTHS:
                 try:
                     verdict = independence.rows_independent(runner.run, _feeds(model, length))

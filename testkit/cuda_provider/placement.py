@@ -55,7 +55,7 @@ def _place(file, library):
     return Placement(
         graph_refusal=_refusal(file, library, {"enable_cuda_graph": "1"}),
         copies=[_described(node) for node in copies],
-        large_copies=[_described(node) for node in copies if not _is_small(node.inputs[0])],
+        large_copies=[_described(node) for node in copies if not _is_small(_copied(node))],
         mhc_nodes=sum(node.domain == "mhc" for node in nodes),
     )
 
@@ -75,6 +75,11 @@ def _refusal(file, library, settings, placed=None):
     return None if _CUDA in session.get_providers() else "the provider did not start"
 
 
+def _copied(copy):
+    """The side of a copy that is the file's own value. The runtime gives the other no shape."""
+    return copy.inputs[0] if copy.outputs[0].shape is None else copy.outputs[0]
+
+
 def _is_small(value):
     if value.shape is not None and value.shape.is_static():
         return math.prod(value.shape) <= SMALL
@@ -88,13 +93,14 @@ def _is_small(value):
 
 
 def _described(copy):
-    value = copy.inputs[0]
-    source = value.producer().op_type if value.producer() else "an input"
+    value, producer = _copied(copy), copy.inputs[0].producer()
+    source = producer.op_type if producer else "an input"
     users = ", ".join(sorted({use.node.op_type for use in copy.outputs[0].uses()})) or "a subgraph"
     return f"{copy.op_type} of {value.name} {value.dtype} {value.shape}, from {source} to {users}"
 
 
 def main():
+    """Print the placement of the files on the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument("--library")

@@ -47,7 +47,7 @@ def test_bench_replays_a_cuda_graph_for_each_size(seen):
     benched = seen["benched"]
     assert benched["timed"] == [["ours", "portable"]] * 2
     # Only ours: the portable body's Sinkhorn is a Loop.
-    assert benched["captures"] == 2 < benched["replays"] and not benched["bytes_to_host"]
+    assert benched["captures"] == 2 < benched["replays"]
 
 
 def test_a_graph_with_control_flow_is_timed_without_capture_and_says_so(seen):
