@@ -141,8 +141,8 @@ class Oracle:
                 narrower = {*_NARROW, torch.float32} - {precision}
                 yield stack.enter_context(Widened(narrower, precision, self._rounded)).widen
                 return
-            for dtype in set(self._rounded.values()):  # PyTorch's own way to run fp32 in 16 bits
-                stack.enter_context(torch.autocast("cpu", dtype))
+            if self._rounded and not self._written_in:  # PyTorch's way to run fp32 code in 16 bits
+                stack.enter_context(torch.autocast("cpu", next(iter(self._rounded.values()))))
             yield lambda tensor: tensor
 
     def _compare(
@@ -185,9 +185,12 @@ class Oracle:
 
     @cached_property
     def _narrow(self) -> frozenset[torch.dtype]:
-        """The model's code may be in 16 bits where `--dtype` has made its graph fp32."""
-        own = _NARROW & {weight.dtype for weight in self.traced.module.parameters()}
-        return own | narrow_dtypes(self.traced)
+        return self._written_in | narrow_dtypes(self.traced)
+
+    @cached_property
+    def _written_in(self) -> frozenset[torch.dtype]:
+        """The 16-bit dtypes of the model's own weights, which `--dtype` changes in the graph."""
+        return _NARROW & {weight.dtype for weight in self.traced.module.parameters()}
 
     @cached_property
     def _rounded(self) -> dict[int, torch.dtype]:
