@@ -64,7 +64,7 @@ def _current_stream() -> c_void_p:
 def _adapter() -> ctypes.PyDLL:
     flags = [
         "-std=c++20",
-        "-O1",  # a third quicker to build than -O2, and as fast to run
+        "-O2",
         "-DNDEBUG",
         "-fvisibility=hidden",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",

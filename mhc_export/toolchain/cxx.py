@@ -43,12 +43,12 @@ def toolchain() -> Toolchain:
 
 
 def shared_object(source: Path, flags: Sequence[str], purpose: str, depends_on: str = "") -> Path:
-    """A library made from one source file, built into the cache first if it is not there.
+    """A library made from one source file and the headers beside it, built once into the cache.
 
     `depends_on` names whatever else the result depends on, such as the version of its headers.
     """
-    identity = repr([toolchain(), flags, depends_on]).encode() + source.read_bytes()
-    key = hashlib.sha256(identity).hexdigest()[:32]
+    texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
+    key = hashlib.sha256(repr([toolchain(), flags, depends_on, texts]).encode()).hexdigest()[:32]
     built = cache_dir().absolute() / "objects" / key / f"libmhc_{source.stem}.so"
     if built.exists():
         return built

@@ -13,11 +13,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <vector>
+
+#include "outputs.h"
 
 namespace at {
 // From ATen/Parallel.h, whose other declarations depend on how torch was built.
@@ -46,7 +46,6 @@ using c10::DispatchKey;
 using torch::jit::Stack;
 
 constexpr c10::ScalarType kDTypes[] = {c10::kFloat, c10::kBFloat16, c10::kHalf};
-constexpr size_t kFreshPagesFrom = 4 << 20;  // bytes; the allocator keeps smaller blocks for reuse
 constexpr int kAutoSchedule = -1;
 
 // One kernel, and the calls that it serves.
@@ -84,19 +83,10 @@ struct Row {
   }
 };
 
-// Faulting in a new tensor by 4 KiB pages takes longer than the kernel that fills it.
-void AskForHugePages(const at::Tensor& tensor) {
-  if (tensor.nbytes() < kFreshPagesFrom) return;
-  char* const data = static_cast<char*>(tensor.mutable_data_ptr());
-  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
-  madvise(data + skipped, tensor.nbytes() - skipped, MADV_HUGEPAGE);
-}
-
 at::Tensor Allocate(c10::IntArrayRef shape, c10::ScalarType dtype, c10::Device device) {
   if (!device.is_cpu()) return at::empty(shape, c10::dtype(dtype).device(device));
-  at::Tensor tensor = at::detail::empty_cpu(shape, dtype);
-  AskForHugePages(tensor);
-  return tensor;
+  return at::detail::empty_generic(shape, &mhc::torch_adapter::OutputAllocator::Get(),
+                                   c10::DispatchKeySet(DispatchKey::CPU), dtype, std::nullopt);
 }
 
 // Runs the kernel, and replaces the `count` arguments at the top of the stack by its outputs.

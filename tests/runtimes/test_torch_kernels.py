@@ -102,3 +102,18 @@ def test_modules_infer_on_the_kernels_and_train_on_the_reference(way):
     assert torch.equal(trained, expected) and not while_training
     assert while_inferring == {"mhc::pre", "mhc::post", "mhc::head"}
     torch.testing.assert_close(inferred, expected)
+
+
+def test_large_outputs_are_reused_only_once_they_are_free():
+    spec, tokens = Spec(OPS["MhcPost"], SIZE), 40_000  # 2.6 MB of streams
+    inputs = [make_inputs(spec, (tokens,), seed=seed) for seed in range(2)]
+    with kernels_in_use():
+        ops.call(spec.op, spec.recipe, make_inputs(spec, (1,)))
+        held = [ops.call(spec.op, spec.recipe, inputs[n % 2]) for n in range(9)]
+        places = [outputs[Slot.RESIDUAL_OUT].data_ptr() for outputs in held]
+        del held[2:]
+        again = ops.call(spec.op, spec.recipe, inputs[1])
+    assert len(set(places)) == 9 and again[Slot.RESIDUAL_OUT].data_ptr() in places[2:]
+    assert same_bits(again, held[1]) and not failures(spec, inputs[0], held[0])
+    grown = again[Slot.RESIDUAL_OUT].resize_(2 * tokens, SIZE.m, SIZE.h)
+    assert torch.equal(grown[:tokens], held[1][Slot.RESIDUAL_OUT])

@@ -50,6 +50,13 @@ bool PlanReduction(const Variant& variant, int h, Reduction* reduction) {
   return true;
 }
 
+// How far on the next packer works, if its memory should be prefetched.
+struct Ahead {
+  bool wanted;
+  int64_t tokens, columns;
+};
+constexpr int kLineBytes = 64;
+
 // Packs one token's part of a step, a vector of each stream at a time.
 // kAside is for use inside a projection: the streams are distinct, and R' is an output if any.
 template <int M, DType kDType, Post kPost, bool kCentred, bool kAside>
@@ -57,10 +64,11 @@ class Packer {
  public:
   using Stored = Storage<kDType>;
 
-  MHC_INLINE Packer(const Call& call, int h, int64_t token, Panel panel, const float* pivots,
-                    float* packed)
+  MHC_INLINE Packer(const Call& call, int h, int64_t token, Panel panel, Ahead ahead,
+                    const float* pivots, float* packed)
       : streams_(call, call.residual, !kAside && call.variant.equal, h, token),
         out_(static_cast<typename Stored::Element*>(call.residual_out)),
+        ahead_(ahead),
         pivots_(pivots),
         packed_(packed),
         h_(h),
@@ -73,16 +81,9 @@ class Packer {
   // Packs the next whole vector, if there is one.
   MHC_INLINE void Advance() {
     if (column_ + kLanes > end_) return;
+    if (ahead_.wanted) Prefetch();
     Pack(column_, 0);
     column_ += kLanes, packed_ += kGroup * kLanes;
-  }
-
-  // Asks for what another packer will need, this many tokens and columns further on.
-  MHC_INLINE void Prefetch(int64_t tokens, int64_t columns) const {
-    streams_.Prefetch(tokens * h_, column_ + columns);
-    if (!writes()) return;
-#pragma GCC unroll 16
-    for (int j = 0; j < M; ++j) FetchToL2(out_ + (tokens * M + j) * h_ + column_ + columns);
   }
 
   // The columns that are left.
@@ -98,6 +99,16 @@ class Packer {
  private:
   MHC_INLINE bool writes() const { return kPost != Post::kNone && (kAside || out_); }
 
+  // Asks for the cache lines that the next packer will need at this point.
+  MHC_INLINE void Prefetch() const {
+    if (column_ * sizeof *out_ % kLineBytes) return;
+    const int64_t column = column_ + ahead_.columns;
+    streams_.Prefetch(ahead_.tokens * h_, column);
+    if (!writes()) return;
+#pragma GCC unroll 16
+    for (int j = 0; j < M; ++j) FetchToL2(out_ + (ahead_.tokens * M + j) * h_ + column);
+  }
+
   MHC_INLINE void Pack(int64_t column, int repeated) const {
     streams_.Visit(column, [&](int64_t j, Vec exact, Vec rounded) MHC_LAMBDA {
       if (writes()) Stored::Store(out_ + j * h_ + column, exact);
@@ -108,6 +119,7 @@ class Packer {
 
   const Streams<M, kDType, kPost, !kAside> streams_;
   typename Stored::Element* out_;
+  const Ahead ahead_;
   const float* pivots_;
   float* packed_;
   int64_t h_, column_, end_, stride_;
@@ -208,10 +220,16 @@ class Pipeline {
 
   template <bool kAside>
   MHC_INLINE Packer<M, kDType, kPost, kCentred, kAside> PackerOf(const Step& step, int t) const {
+    // The next token to be packed is the one after this, or else the tile's first, a panel on.
+    const Ahead ahead =
+        step.first + t + 1 < pass_.tile.count
+            ? Ahead{pass_.prefetch, 1, 0}
+            : Ahead{pass_.prefetch, 1 - pass_.tile.count, step.panel.end - step.panel.begin};
     return {call_,
             H,
             pass_.tile.first + step.first + t,
             step.panel,
+            ahead,
             pivots_ + (step.first + t) * M,
             step.packed + t * kLanes};
   }
@@ -235,16 +253,11 @@ class Pipeline {
   __attribute__((noinline)) Panel Overlap(const Block& block, const Step& step, const Step& next,
                                           int t) const {
     auto packer = PackerOf<true>(next, t);
-    // The next token to be packed is the one after this, or else the tile's first, a panel on.
-    const bool last = next.first + t + 1 == pass_.tile.count, prefetch = pass_.prefetch;
-    const int64_t tokens = last ? 1 - pass_.tile.count : 1;
-    const int64_t columns = last ? next.panel.end - next.panel.begin : 0;
     int countdown = 1;
     const Block known{block.fn, kRows, M, H, block.panel, block.sums};
     ProjectPacked<kGroup, kRows, true>(known, step.packed, [&]() MHC_LAMBDA {
       if (--countdown) return;
       countdown = M;  // a block has M vectors for each one of a stream
-      if (prefetch) packer.Prefetch(tokens, columns);
       packer.Advance();
     });
     return packer.rest();

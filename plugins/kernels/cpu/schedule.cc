@@ -11,8 +11,8 @@ namespace {
 constexpr int64_t kTaskWork = 8192;
 // Sharing out `fn` pays for the traffic between cores from this much of it for each token.
 constexpr int64_t kWeightBytesPerToken = 128 << 10;
-// A core's own cache on recent CPUs, and the one that it shares.
-constexpr int64_t kCacheBytes = 1 << 20, kSharedCacheBytes = 32 << 20;
+// A core's own cache on recent CPUs, and what it can count on of the one that it shares.
+constexpr int64_t kCacheBytes = 1 << 20, kSharedCacheBytes = 8 << 20;
 // Tasks for each thread, so that a pool can even out threads that start late.
 constexpr int kTasksPerThread = 4;
 
@@ -38,7 +38,7 @@ int64_t UsefulThreads(const Job& job, const Pool& pool) {
 // A long tile saves trips of `fn`, and a short one is still in the cache for its collapse. So the
 // further away `fn` lies, the longer the tile.
 int LongestTile(const Job& job) {
-  if (job.weight_bytes() > kSharedCacheBytes / 4) return kTile;
+  if (job.weight_bytes() > kSharedCacheBytes) return kTile;
   if (job.weight_bytes() > kCacheBytes / 2) return kTile / 2;
   return Clamp(kCacheBytes / 4 / job.token_bytes() / kGroup * kGroup, kGroup, kTile);
 }
