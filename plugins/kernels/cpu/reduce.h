@@ -2,7 +2,7 @@
 //
 // A *step* is one panel of one group of tokens. It is first packed (read, mixed by POST, written
 // out, and kept in fp32), and then projected. Packing waits for memory and projecting for
-// arithmetic, so each step is packed from inside the projection of the step before it.
+// arithmetic, so where it pays, each step is packed from inside the projection of the one before.
 #pragma once
 
 #include "kernels/cpu/project.h"
@@ -141,8 +141,11 @@ class Pipeline {
     float* packed;
   };
 
-  // Whether POST finds registers beside a block's sums.
-  static constexpr bool kOverlaps = kRegisters >= 32 && (kPost != Post::kComb || M <= 8);
+  // Overlapping needs registers for POST beside a block's sums, and room in L1 for two packed
+  // steps. There is room if H floats are a multiple of 4 KiB, as in released models: runs of `fn`
+  // then fall on the same few sets, and evict only each other. At other H it measured no faster.
+  static constexpr bool kOverlaps =
+      kRegisters >= 32 && (kPost != Post::kComb || M <= 8) && H % 1024 == 0;
 
   Pipeline(const Call& call, const Reduction& reduction, const Pass& pass)
       : call_(call), reduction_(reduction), pass_(pass) {}
@@ -153,15 +156,16 @@ class Pipeline {
     if constexpr (kCentred) FindPivots();
 
     // Start: nothing hides the packing of the first step.
-    Step step = At(pass_.first_panel, 0, pass_.scratch);
+    Step step = Start(pass_.first_panel, pass_.scratch);
     for (int t = 0; t < step.count; ++t) Pack(step, t, step.panel.begin);
 
     // All groups of the tile take a panel in turn, so `fn` comes into the cache once.
     while (step.count) {
-      const Step next = step.first + kGroup < pass_.tile.count
-                            ? Step{step.panel_index, step.first + kGroup,
-                                   CountFrom(step.first + kGroup), step.panel, spare}
-                            : At(step.panel_index + 1, 0, spare);
+      const bool overlap = CanOverlap(step);
+      Step next = step;
+      next.first += kGroup, next.count = CountFrom(next.first);
+      if (next.first >= pass_.tile.count) next = Start(step.panel_index + 1, step.packed);
+      if (overlap) next.packed = spare, spare = step.packed;
       const int stride = pass_.sums.stride, rows = reduction_.rows;
       float* const sums = pass_.sums.data + step.panel_index * pass_.panel_offset + step.first;
 
@@ -173,14 +177,13 @@ class Pipeline {
                    sums + (rows + group) * stride);
       }
 
-      // Phase 2: the projection, block by block. Each block packs one token of the next step.
-      const int aside = CanOverlap(step) ? next.count : 0;
+      // Phase 2: the projection, block by block. Each may pack one token of the next step.
       int packed = 0;
       for (int row = 0; row < rows;) {
         const int steps = StepsOfBlock(rows - row);
         const Block block{call_.fn + int64_t{row} * M * H, rows - row, M, H, step.panel,
                           {sums + row * stride, stride}};
-        if (packed < aside && steps > 1 && steps * kRowStep <= rows - row) {
+        if (overlap && packed < next.count && steps > 1 && steps * kRowStep <= rows - row) {
           ProjectAndPack(block, steps, step, next, packed++);
         } else {
           Project(block, steps, step.packed, step.count);
@@ -190,24 +193,24 @@ class Pipeline {
 
       // Phase 3: the tokens that no block took.
       for (; packed < next.count; ++packed) Pack(next, packed, next.panel.begin);
-      spare = step.packed;
       step = next;
     }
   }
 
-  // Whether Overlap takes this step: a whole group, whole vectors, and what kAside assumes.
+  // Whether Overlap takes this step: a whole group, and what kAside assumes.
   bool CanOverlap(const Step& step) const {
-    return kOverlaps && step.count == kGroup && (H % kLanes == 0 || step.panel.end < H) &&
-           !call_.variant.equal && (kPost == Post::kNone || call_.residual_out);
+    return kOverlaps && step.count == kGroup && !call_.variant.equal &&
+           (kPost == Post::kNone || call_.residual_out);
   }
 
   int CountFrom(int first) const { return Clamp(pass_.tile.count - first, 1, kGroup); }
 
-  Step At(int panel, int first, float* packed) const {
+  // The first step of a panel.
+  Step Start(int panel, float* packed) const {
     const int panels = reduction_.panels;
     return {panel,
-            first,
-            panel < pass_.end_panel ? CountFrom(first) : 0,
+            0,
+            panel < pass_.end_panel ? CountFrom(0) : 0,
             {EdgeOf(panel, panels, H, kLanes), EdgeOf(panel + 1, panels, H, kLanes)},
             packed};
   }

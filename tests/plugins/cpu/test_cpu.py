@@ -126,8 +126,8 @@ def test_the_most_streams_run_on_a_small_stack(native, tokens):
     assert not failures(spec, inputs, outputs)
 
 
-# Each sample program is run at one of these: several panels and a last vector that overlaps.
-GENERATED = (Size(4, 601, BF16), Size(3, 709, FP32))
+# Both have several panels. The first has a partial last vector, and the second overlaps its steps.
+GENERATED = (Size(4, 601, BF16), Size(3, 1024, FP32))
 SAMPLES = [(name, GENERATED[0]) for name in programs.SAMPLES] + [("layer_norm", GENERATED[1])]
 
 
