@@ -6,14 +6,15 @@ reference maths, unless `use_kernels` has put the kernels in their place.
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mhc_export import reference
-from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, OPS, Op, Recipe, Slot
+from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, OPS, Kind, Mix, Op, Recipe, Slot
 from mhc_export.tensors import STREAM_DTYPES
 from mhc_export.torch_internals.dispatch import OpOverload, below_autograd, has_tangents
 
@@ -78,6 +79,62 @@ def run_reference(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict
     return reference.run(op, recipe, inputs)
 
 
+def run_recorded(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
+    """The op on checked inputs, for training.
+
+    Autograd records the reference's own steps: recomputing them in the backward pass would take a
+    fifth longer. POST has a derivative of its own, except under compilers and `torch.func`.
+    """
+    if not op.has_post or not _is_eager(inputs):
+        return run_reference(op, recipe, inputs)
+    mix, rest = _stages(op)
+    streams = _Post.apply(mix, *(inputs[slot] for slot in mix.inputs))
+    results = {Slot.RESIDUAL_OUT: streams}
+    if rest:
+        given = {slot: inputs[slot] for slot in rest.inputs} | {Slot.RESIDUAL: streams}
+        results |= run_reference(rest, recipe, given)
+    return {slot: results[slot] for slot in op.outputs}
+
+
+def _is_eager(inputs: Mapping[Slot, Tensor]) -> bool:
+    return not (torch.compiler.is_compiling() or has_tangents()) and all(
+        type(tensor) in (Tensor, torch.nn.Parameter) and torch.func.debug_unwrap(tensor) is tensor
+        for tensor in inputs.values()
+    )
+
+
+@cache
+def _stages(op: Op) -> tuple[Op, Op | None]:
+    """An op's POST, and what follows that."""
+    mix = Op(Kind.POST, Mix.DEEPSEEK if op.has_comb else Mix.IDENTITY, equal=op.equal)
+    kind = Kind.PRE if op.has_pre else Kind.HEAD
+    return mix, None if op.kind is Kind.POST else replace(op, kind=kind, equal=False)
+
+
+class _Post(torch.autograd.Function):
+    """POST, whose gradients are small matrix products. Autograd's own make large temporaries."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, *tensors: Tensor) -> Tensor:
+        ctx.op = op
+        ctx.save_for_backward(*tensors)
+        return overload(op)(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, residual, post, *comb = ctx.saved_tensors
+        wide = gradient.to(post.dtype)
+        streams = residual.to(post.dtype).unsqueeze(-2) if ctx.op.equal else residual.to(post.dtype)
+        of_streams = comb[0] @ wide if comb else wide
+        return (
+            None,
+            (post.mT @ wide).squeeze(-2),
+            of_streams.sum(-2) if ctx.op.equal else of_streams,
+            (x.to(post.dtype).unsqueeze(-2) @ wide.mT).mT,
+            *((streams @ wide.mT).expand_as(matrix) for matrix in comb),
+        )
+
+
 def define(library: torch.library.Library, op: Op, implementation: Implementation) -> OpOverload:
     """Declare `op` in a library's namespace, with its checks and shapes, but no derivative."""
     name = op.torch_name
@@ -106,12 +163,8 @@ def _schema(op: Op) -> str:
 
 
 def _differentiable(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-    """Autograd records the reference's own steps, so training costs what it would without the op.
-
-    Recomputing them in the backward pass would save memory, and take a fifth longer.
-    """
     if needs_derivatives(tensors):
-        return _run(run_reference, op, *tensors, **attributes)
+        return _run(run_recorded, op, *tensors, **attributes)
     with below_autograd():
         return overload(op)(*tensors, **attributes)
 

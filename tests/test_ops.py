@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -6,7 +8,7 @@ from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
 from mhc_export.runtimes.torch_kernels import kernels_in_use
 from mhc_export.spec import OPS, DType, Size, Slot, Spec
-from testkit.problems import same_bits
+from testkit.problems import FAMILIES, same_bits
 
 BOUNDARY = Spec(OPS["MhcPostPreNorm"], Size(2, 8, DType.FP32), DISTINCT_RECIPE)
 
@@ -90,7 +92,28 @@ def test_derivatives_in_both_modes_are_those_of_the_reference(either):
         _, tangent = torch.func.jvp(hidden, (residual.detach(),), (torch.ones_like(residual),))
         return tangent, torch.autograd.grad(hidden(residual).sum(), residual)
 
-    torch.testing.assert_close(derivatives(ops.call), derivatives(reference.run), rtol=0, atol=0)
+    torch.testing.assert_close(derivatives(ops.call), derivatives(reference.run))
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if OPS[name].has_post])
+def test_first_and_second_derivatives_through_post(name):
+    spec = Spec(OPS[name], Size(3, 2, DType.FP32), DISTINCT_RECIPE)
+    tensors = [tensor.double().requires_grad_() for tensor in make_inputs(spec, (2,)).values()]
+    function = partial(ops.overload(spec.op), **spec.attributes)
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.BF16])
+def test_gradients_are_the_same_through_torch_func(dtype):
+    spec = Spec(OPS["MhcPost"], Size(2, 8, dtype))
+    tensors = [tensor.requires_grad_() for tensor in make_inputs(spec, (3,)).values()]
+
+    def loss(*tensors):
+        return torch.ops.mhc.post(*tensors).square().sum()
+
+    expected = torch.func.grad(loss, (0, 1, 2, 3))(*tensors)
+    torch.testing.assert_close(torch.autograd.grad(loss(*tensors), tensors), expected)
 
 
 def test_export_keeps_the_op_of_a_model_with_trainable_weights(either):

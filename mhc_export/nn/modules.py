@@ -1,7 +1,7 @@
 """mHC as PyTorch modules.
 
-They run the reference maths, which export captures like any other. After `use_kernels()`, calls
-that need no gradient run on the kernels.
+They run the reference maths, which export captures like any other. After `use_kernels()`, they run
+on the kernels, except for PRE and HEAD in training.
 """
 
 import torch
@@ -20,8 +20,8 @@ def expand_streams(x: Tensor, streams: int) -> Tensor:
 
 
 def _evaluate(op: Op, recipe: Recipe, inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
-    tensors, residual = list(inputs.values()), inputs[Slot.RESIDUAL]
-    if ops.kernels is None or torch.compiler.is_exporting() or ops.needs_derivatives(tensors):
+    residual, training = inputs[Slot.RESIDUAL], ops.needs_derivatives(list(inputs.values()))
+    if ops.kernels is None or torch.compiler.is_exporting() or (training and op is not _POST):
         return ops.run_reference(op, recipe, inputs)
     if inputs.get(Slot.X, residual).dtype is not residual.dtype:
         # As under autocast. The op takes one dtype, and must round no more than the reference.

@@ -33,8 +33,8 @@ _PREPARING = threading.Lock()
 def use_kernels(enabled: bool = True) -> None:
     """Run `torch.ops.mhc.*` and `mhc_export.nn` on our CPU and CUDA kernels, in all threads.
 
-    The first call with each size builds its library, or takes it from the cache. Calls that need
-    gradients, and fp64 tensors, are still computed by the reference.
+    The first call with each size builds its library, or takes it from the cache. Where gradients
+    are needed, only POST runs on a kernel. fp64 is always computed by the reference.
 
     Args:
         enabled: False goes back to the reference.

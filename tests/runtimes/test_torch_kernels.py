@@ -88,7 +88,7 @@ def _ops_called(function, *inputs):
 
 
 @pytest.mark.parametrize("way", ["fp32", "bf16", "autocast", "compiled"])
-def test_modules_infer_on_the_kernels_and_train_on_the_reference(way):
+def test_modules_run_on_the_kernels(way):
     torch.manual_seed(0)
     dtype = torch.bfloat16 if way == "bf16" else torch.float32
     block, residual = Block().to(dtype), torch.randn(5, 2, 8, dtype=dtype)
@@ -99,7 +99,8 @@ def test_modules_infer_on_the_kernels_and_train_on_the_reference(way):
             if way == "compiled":
                 block = torch.compile(block, backend="eager", fullgraph=True)
             inferred, while_inferring = _ops_called(torch.no_grad()(block), residual)
-    assert torch.equal(trained, expected) and not while_training
+    assert while_training == {"mhc::post"}
+    torch.testing.assert_close(trained, expected)
     assert while_inferring == {"mhc::pre", "mhc::post", "mhc::head"}
     torch.testing.assert_close(inferred, expected)
 

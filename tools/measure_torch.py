@@ -1,0 +1,119 @@
+"""The figures in docs/benchmarks.md that `bench` does not give.
+
+Run `python -m tools.measure_torch calls`, or `gates`, `training` or `model`.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+import mhc_export
+from mhc_export import nn, ops, reference
+from mhc_export.benchmark.timing import interleaved
+from mhc_export.codegen.build import library
+from mhc_export.codegen.libraries import plan_of
+from mhc_export.codegen.plan import Target
+from mhc_export.parity.cases import make_inputs
+from mhc_export.runtimes.native import NativeLibrary
+from mhc_export.spec import OPS, DType, Size, Slot, Spec
+from testkit import programs, tiny_hf
+
+BOUNDARY = OPS["MhcPostPreNorm"]
+THREADS = 2
+
+
+def compare(label, functions, seconds=0.1):
+    """Print each function's time, and that as a multiple of the first one's."""
+
+    def repeat(function, count):
+        for _ in range(count):
+            function()
+
+    timings = interleaved({name: partial(repeat, f) for name, f in functions.items()}, seconds)
+    first = next(iter(timings.values())).median
+    cells = (f"{name} {t.median:,.1f} µs ({t.median / first:.2f}×)" for name, t in timings.items())
+    print(f"{label}: {'; '.join(cells)}", flush=True)
+
+
+@torch.no_grad()
+def calls():
+    """What a call of a torch op costs with no tokens, so that its kernel does nothing."""
+    mhc_export.use_kernels()
+    functions = {"aten.add": partial(torch.ops.aten.add.Tensor, torch.ones(1), torch.ones(1))}
+    for name in ("MhcPost", "MhcHead", "MhcPre", BOUNDARY.name):
+        spec = Spec(OPS[name], Size(2, 8, DType.FP32))
+        functions[name] = partial(ops.overload(spec.op), *make_inputs(spec, (0,)).values())
+    functions["with nine keywords"] = partial(functions[name], **spec.attributes)
+    compare("No tokens", functions)
+
+
+def gates():
+    """Boundaries with generated gates, beside the hand-written one."""
+    size = Size(4, 5120, DType.BF16)
+    specs = {"hand-written": Spec(BOUNDARY, size)}
+    for name in ("eps_outside", "each_stream", "layer_norm", "permutations"):
+        op = programs.ops_of(programs.sample(name, size.m, size.h))[0]
+        specs[f"{name}, {op.rows(size.m)} rows"] = Spec(op, size)
+    native = NativeLibrary(library(plan_of(specs.values(), Target.CPU, c_abi=True)))
+    for tokens in (1, 16, 256):
+        # All work in the same memory: where a tensor lies moves the time by more than the gates.
+        widest = max(specs.values(), key=lambda spec: spec.op.rows(size.m))
+        shared = make_inputs(widest, (tokens,))
+        shared |= ops.allocate_outputs(widest.op, shared)
+        functions, kept = {}, []
+        for name, spec in specs.items():
+            small = make_inputs(spec, (0,))
+            kept.append(shared | {s: small[s] for s in (Slot.SCALE, Slot.BASE) if s in small})
+            addresses = {slot: tensor.data_ptr() for slot, tensor in kept[-1].items()}
+            functions[name] = partial(
+                native.launch, spec, "cpu", tokens, addresses, threads=THREADS
+            )
+        compare(f"{size}, T = {tokens}", functions)
+
+
+def training():
+    """A forward and backward pass of PRE and POST: plain PyTorch, the ops, and the modules."""
+    mhc_export.use_kernels()
+    connection = nn.HyperConnection(4, 1024)
+    weights = {Slot.FN: connection.fn, Slot.SCALE: connection.scale, Slot.BASE: connection.base}
+
+    def by_ops(run, residual):
+        pre = run(connection.op, connection.recipe, weights | {Slot.RESIDUAL: residual})
+        given = dict(zip((Slot.POST, Slot.COMB, Slot.X), pre.values(), strict=True))
+        mixed = run(OPS["MhcPost"], connection.recipe, given | {Slot.RESIDUAL: residual})
+        return mixed[Slot.RESIDUAL_OUT]
+
+    def by_modules(residual):
+        post, comb, x = connection(residual)
+        return connection.mix(x, residual, post, comb)
+
+    def step(forward, residual):
+        torch.autograd.grad(forward(residual), [residual, *weights.values()], residual.detach())
+
+    ways = {
+        "plain": partial(by_ops, reference.run),
+        "ops": partial(by_ops, ops.call),
+        "modules": by_modules,
+    }
+    for tokens in (16, 256):
+        residual = torch.randn(tokens, 4, 1024, requires_grad=True)
+        compare(f"T = {tokens}", {n: partial(step, f, residual) for n, f in ways.items()}, 0.7)
+
+
+@torch.no_grad()
+def model():
+    """A whole DeepSeek V4 from transformers under each backend."""
+    built = tiny_hf.deepseek_v4(depth=1, h=2048, layer_types=["sliding_attention"])
+    for tokens in (1, 128):
+        ids = tiny_hf.tokens(1, tokens)[0]
+        functions = {
+            backend: partial(torch.compile(built, backend=backend, dynamic=False), ids)
+            for backend in ("mhc", "inductor")
+        }
+        compare(f"T = {tokens}", functions | {"eager": partial(built, ids)}, 0.3)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(THREADS)
+    {"calls": calls, "gates": gates, "training": training, "model": model}[sys.argv[1]]()
