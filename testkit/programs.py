@@ -67,7 +67,7 @@ def _each_stream(f):
 
 
 def _layer_norm(f):
-    inverse = f.layer_norm(f.tape.squares, f.h)[:, None]
+    inverse = f.layer_norm(f.tape.shifted_squares, f.h)[:, None]
     return [
         f.add(f.mul(f.tanh(f.logits(inverse, f.m, n)), f.stored()), f.stored(f.m, n))
         for n in (1, 1, f.m)
@@ -75,7 +75,7 @@ def _layer_norm(f):
 
 
 def _whole_layer_norm(f):
-    inverse = f.layer_norm(f.tape.all_squares, f.m * f.h)
+    inverse = f.layer_norm(f.tape.all_shifted_squares, f.m * f.h)
     pre, post = f.sigmoids(inverse)
     logits = f.logits(inverse, f.m, f.m)
     for axis in [0, 1] * 5:

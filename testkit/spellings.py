@@ -1,6 +1,7 @@
-"""A generator of mHC models: each site composes its own spelling of the same operator."""
+"""A generator of models: each site composes its own spelling of mHC, or its own gate formula."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,18 @@ NORMS = {
     "vector": lambda x, e: x / (x.norm(dim=-1, keepdim=True) ** 2 / x.shape[-1] + e).sqrt(),
     "functional": lambda x, e: F.rms_norm(x, x.shape[-1:], eps=e),
 }
-# The same as a factor, for after the projection.
+# Not mHC's. Each takes streams [..., M, H] and an eps.
+OTHER_NORMS = {
+    "eps outside": lambda r, e: r / (r.square().mean((-2, -1), keepdim=True).sqrt() + e),
+    "L2": lambda r, e: F.normalize(r.flatten(-2), dim=-1, eps=e).view_as(r) * 4,
+    "whole LayerNorm": lambda r, e: F.layer_norm(r, r.shape[-2:], eps=e),
+    "RMS of each": lambda r, e: F.rms_norm(r, r.shape[-1:], eps=e),
+    "L2 of each": lambda r, e: F.normalize(r, dim=-1, eps=e) * 2,
+    "LayerNorm of each": lambda r, e: F.layer_norm(r, r.shape[-1:], eps=e),
+    "deviation of each": lambda r, e: (r - r.mean(-1, True)) / (r.std(-1, keepdim=True) + 0.1),
+    "none": lambda r, e: r,
+}
+# mHC's as a factor, for after the projection.
 LATE_NORMS = {
     "late": lambda x, e: torch.rsqrt(x.square().mean(-1, keepdim=True) + e),
     "late reciprocal": lambda x, e: 1 / (x.pow(2).sum(-1, keepdim=True) / x.shape[-1] + e).sqrt(),
@@ -38,6 +50,25 @@ CUTS = {
     "tensor_split": lambda z, n: z.tensor_split([sum(n[: i + 1]) for i in range(len(n) - 1)], -1),
 }
 SIGMOIDS = {"sigmoid": torch.sigmoid, "exp": lambda x: 1 / (1 + torch.exp(-x))}
+# The steps of random gate formulas. Each keeps moderate values moderate.
+STEPS = {
+    **{name: getattr(F, name) for name in ("relu", "gelu", "silu", "elu", "selu", "celu", "mish")},
+    **{name: getattr(F, name) for name in ("softplus", "softsign", "logsigmoid", "leaky_relu")},
+    **{name: getattr(F, name) for name in ("hardsigmoid", "hardswish", "hardtanh", "relu6")},
+    **{name: getattr(torch, name) for name in ("tanh", "erf", "sin", "cos", "abs", "neg")},
+    "gelu by tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "clamp": lambda x: x.clamp(-0.7, 1.1),
+    "less the largest": lambda x: x - x.amax(-1, keepdim=True),
+    "less the least": lambda x: x - x.min(-1, keepdim=True).values,
+    "softmax": lambda x: x.softmax(-1),
+    "centred": lambda x: x - x.mean(-1, keepdim=True),
+    "LayerNorm": lambda x: F.layer_norm(x, x.shape[-1:], eps=0.5),
+    "root": lambda x: (x.square() + 1) ** 0.3,
+    "log": lambda x: x.abs().log1p(),
+    "where": lambda x: torch.where(x > 0, x, 0.1 * x),
+    "neighbours": lambda x: torch.maximum(x, x.roll(1, -1)),
+    "running sum": lambda x: x.sigmoid().cumsum(-1) / x.shape[-1],
+}
 COLLAPSES = {
     "sum": lambda g, r: (g.unsqueeze(-1) * r).sum(-2),
     "einsum": lambda g, r: torch.einsum("...m,...mh->...h", g, r),
@@ -113,6 +144,25 @@ SINKHORNS = {
 }
 
 
+def _orthogonalised(logits, divide, axes, rounds, eps):
+    c = logits / (torch.linalg.matrix_norm(logits, keepdim=True) + 1)
+    for _ in range(2 * rounds):
+        c = 1.5 * c - 0.5 * c @ c.mT @ c
+    return c
+
+
+# What else makes a C of logits.
+OTHER_MATRICES = {
+    "L1": lambda x, d, a, n, e: _rounds(
+        (x - x.amax(a[0], True)).exp(), lambda c, axis, _: F.normalize(c, 1, axis), a, 2 * n, 0
+    ),
+    "rows only": lambda x, d, a, n, e: x.softmax(a[0]),
+    "near the identity": lambda x, *_: torch.eye(x.shape[-1]) + 0.3 * x.tanh(),
+    "triangular": lambda x, *_: x.sigmoid().tril(),
+    "Newton-Schulz": _orthogonalised,
+}
+
+
 @dataclass(frozen=True)
 class Spelling:
     norm: str = "rsqrt"
@@ -133,6 +183,9 @@ class Spelling:
     rms_eps: float = 1e-5
     multiplier: float = 2.0
     flat: bool = False  # work on [T, M, H]
+    bias: bool = False  # the sublayer's, mixed in apart
+    joined: bool = False  # the collapse and the mix are one product
+    steps: tuple[tuple[str, ...], ...] = ((), (), ())  # done to each group of logits
 
 
 def _one_of(options):
@@ -159,6 +212,18 @@ spellings = st.builds(
     rms_eps=_one_of([0.0, 1e-20, 1e-5]),
     multiplier=_one_of([1.0, 2.0, 0.5]),
     flat=st.booleans(),
+    bias=st.booleans(),
+    joined=st.booleans(),
+)
+# Any of those, with a random formula for its gates.
+formulas = st.builds(
+    replace,
+    spellings,
+    norm=_one_of([*OTHER_NORMS, "rsqrt", "late"]),
+    rms_eps=_one_of([1e-5, 1e-2]),
+    sigmoid=_one_of([*SIGMOIDS, "tanh", "softplus", "softmax"]),
+    sinkhorn=_one_of([*OTHER_MATRICES, "deepseek", "log", None]),
+    steps=st.tuples(*[st.lists(_one_of(STEPS), max_size=3).map(tuple)] * 3),
 )
 # Among them H = M, H = M², and H equal to the traced sequence length or the rows of fn.
 sizes = _one_of([(2, 2), (2, 8), (3, 3), (3, 5), (4, 4), (4, 16), (4, 24), (5, 7)])
@@ -182,6 +247,11 @@ class Gates(nn.Module):
         s = self.spelling
         flat = streams.flatten(-2).float()
         x = NORMS[s.norm](flat, s.rms_eps) if s.norm in NORMS else flat
+        x = (
+            OTHER_NORMS[s.norm](streams.float(), s.rms_eps).flatten(-2)
+            if s.norm in OTHER_NORMS
+            else x
+        )
         x = x * self.gamma if s.norm_weight else x
         parts = [PROJECTIONS[s.projection][1](x, weight) for weight in self.weights]
         if s.norm in LATE_NORMS:
@@ -189,14 +259,20 @@ class Gates(nn.Module):
         if s.cut:
             parts = CUTS[s.cut](parts[0], [self.rows[group] for group in self.order])
         return [
-            parts[self.order.index(group)] * self.scale[group] + base
+            reduce(
+                lambda z, step: STEPS[step](z),
+                s.steps[group],
+                parts[self.order.index(group)] * self.scale[group] + base,
+            )
             for group, base in enumerate(self.bases)
         ]
 
+    def activation(self, logits):
+        return (SIGMOIDS | STEPS)[self.spelling.sigmoid](logits)
+
     def collapse(self, logits, streams):
-        s = self.spelling
-        gate = SIGMOIDS[s.sigmoid](logits) + s.eps
-        return COLLAPSES[s.collapse](gate, streams.float()).to(streams.dtype)
+        gate = self.activation(logits) + self.spelling.eps
+        return COLLAPSES[self.spelling.collapse](gate, streams.float()).to(streams.dtype)
 
 
 class Head(Gates):
@@ -212,20 +288,26 @@ class Block(Gates):
         super().__init__(m, h, spelling, [m, m, m * m] if spelling.sinkhorn else [m, m])
         self.norm, self.linear = nn.RMSNorm(h), linear(h, h)
         nn.init.uniform_(self.norm.weight, 0.5, 1.5)
+        self.bias = nn.Parameter(torch.randn(h)) if spelling.bias else None
 
     def gates(self, logits):
         s, m = self.spelling, self.rows[0]
-        post, comb = s.multiplier * SIGMOIDS[s.sigmoid](logits[1]), None
+        post, comb = s.multiplier * self.activation(logits[1]), None
         if s.sinkhorn:
             square = logits[2].unflatten(-1, (m, m))
-            comb = SINKHORNS[s.sinkhorn](square, DIVISIONS[s.division], s.axes, s.rounds, s.eps)
+            make = (SINKHORNS | OTHER_MATRICES)[s.sinkhorn]
+            comb = make(square, DIVISIONS[s.division], s.axes, s.rounds, s.eps)
         return post, comb
 
     def post(self, x, streams, post, comb):
         s, mixed = self.spelling, streams.float()
         if comb is not None:
             mixed = MIXES[s.mix](comb.mT if s.transposed else comb, mixed)
-        return WRITES[s.write](post, x.float(), mixed).to(streams.dtype)
+        return self.write(post, x, mixed).to(streams.dtype)
+
+    def write(self, post, x, mixed):
+        mixed = WRITES[self.spelling.write](post, x.float(), mixed)
+        return mixed if self.bias is None else mixed + post.unsqueeze(-1) * self.bias
 
     def sublayer(self, x):
         return self.linear(self.norm(x)).sin()
@@ -233,6 +315,11 @@ class Block(Gates):
     def forward(self, given):
         streams = given.reshape(-1, *given.shape[-2:]) if self.spelling.flat else given
         logits = self.logits(streams)
+        if self.spelling.joined and self.spelling.sinkhorn:
+            (post, comb), pre = self.gates(logits), self.activation(logits[0]) + self.spelling.eps
+            both = torch.cat([pre.unsqueeze(-1), comb], -1).mT @ streams
+            x = self.sublayer(both[..., 0, :])
+            return self.write(post, x, both[..., 1:, :]).reshape(given.shape)
         x = self.sublayer(self.collapse(logits[0], streams))
         return self.post(x, streams, *self.gates(logits)).reshape(given.shape)
 

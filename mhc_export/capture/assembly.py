@@ -1,140 +1,233 @@
-"""Turns what was read from a tensor of streams into a PRE or a HEAD."""
+"""Turns what was read from a tensor of streams into a PRE with its POST, or into a HEAD."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from mhc_export.capture import formulas
-from mhc_export.capture.algebra import NoMatchError
-from mhc_export.capture.bilinear import Sums
-from mhc_export.capture.match import Constant, Match, make_spec, module_of, settle, token_axes
-from mhc_export.capture.parameters import canonical_parameters
+from mhc_export.capture import aten
+from mhc_export.capture.algebra import Expr, NoMatchError, number
+from mhc_export.capture.match import (
+    Constant,
+    Input,
+    Match,
+    Result,
+    make_spec,
+    module_of,
+    settle,
+    token_axes,
+)
+from mhc_export.capture.named import Named, read_gates
+from mhc_export.capture.posts import Post, Sums
 from mhc_export.capture.probe import probe
-from mhc_export.capture.reading import Reading
+from mhc_export.capture.reading import Reading, read_streams
 from mhc_export.spec import Gate, Kind, Mix, Op, Recipe, Slot
+
+_GATE_SLOTS = (Slot.PRE_OUT, Slot.POST_OUT, Slot.COMB_OUT)
 
 
 class IncompleteError(NoMatchError):
-    """A part of the site is missing. `Reading.obstacle` may know why."""
+    """A part of the site is missing. What stopped its region may say why."""
 
 
-def match_site(reading: Reading, sums: Sums, gates: dict[Node, Node]) -> Match:
-    """`gates` gives the streams behind every gate in the graph."""
-    region = reading.region
-    facts, geometry, root = region.facts, region.geometry, region.seeds[Slot.RESIDUAL]
-    inputs: dict[Slot, Node | Constant] = {Slot.RESIDUAL: root}
-    outputs: dict[Slot, Node] = {}
+@dataclass
+class _Site:
+    """The parts of a site as they are found."""
 
-    users = {node: sums.by_gate[node].spec.op for node in reading.gates if node in sums.by_gate}
-    later = next((node for node, op in users.items() if op.has_head), None)
-    spare = [node for node in reading.gates if node not in users]
-    post = next((node for node, op in users.items() if op.has_post), spare[0] if spare else None)
-    hidden: Node | None
-    pre: formulas.Gate | None
-    if reading.collapse:
-        (hidden, pre), gate = reading.collapse, Gate.OWN
+    hidden: Node | None = None  # the collapse
+    weights: Input | None = None  # of a collapse that does not use the site's own pre gate
+    gates: dict[Slot, list[Expr]] = field(default_factory=dict)  # by the op's output
+    nodes: dict[Slot, Node] = field(default_factory=dict)  # tensors that hold those gates
+    transposed: bool = False  # whether the tensor for C holds its transpose
+
+
+def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list[Match]:
+    """The PRE or HEAD, and then the POST if the site has its own. Raises NoMatchError.
+
+    `gates` gives the streams behind every gate in the graph.
+    """
+    region, post = reading.region, sums.own.get(reading)
+    facts, geometry = region.facts, region.geometry
+    site = _parts(reading, sums, gates)
+    has_pre = site.weights is not None or any(slot in site.gates for slot in _GATE_SLOTS[1:])
+    slots = _GATE_SLOTS[: 3 if Slot.COMB_OUT in site.gates else 2 if has_pre else 1]
+    kind, gate = Kind.PRE if has_pre else Kind.HEAD, Gate.DELAYED if site.weights else Gate.OWN
+
+    if named := _named(reading, site, slots):
+        op = Op(kind, named.mix if has_pre else Mix.DEEPSEEK, gate)
+        recipe, values = named.recipe, named.parameters
     else:
-        hidden, inputs[Slot.PRE] = _delayed_collapse(reading, sums, gates, passes_on=bool(later))
-        later = later or next((node for node in spare if node is not post), None)
-        pre, gate = reading.gates[later] if later else None, Gate.DELAYED
-        outputs |= {Slot.PRE_OUT: later} if later else {}
-    if pre and pre.multiplier != 1:
-        raise NoMatchError("the pre gate is a multiple of a sigmoid")
+        mixed = post or Slot.COMB_OUT in slots or site.nodes.get(Slot.POST_OUT) in sums.by_gate
+        if not mixed and aten.origin(reading.root, sums.outputs) not in sums.outputs:
+            raise IncompleteError("it sums streams that no hyper-connection mixes")
+        zeros = [number(0)] * geometry.m
+        program, fn, base = region.recorder.finish([site.gates.get(s, zeros) for s in slots])
+        op = Op(kind, Mix.IDENTITY if len(slots) == 2 else Mix.DEEPSEEK, gate, program=program)
+        recipe, values = Recipe(), {Slot.FN: fn, Slot.BASE: base}
 
-    # A leak is harmless if it cannot be the remains of a part that was not recognised.
+    whole = post.region if post else region
+    inputs: dict[Slot, Input] = {Slot.RESIDUAL: reading.root}
+    inputs |= {Slot.PRE: site.weights} if site.weights else {}
+    inputs |= {slot: Constant.made_from(facts, v, whole.constants) for slot, v in values.items()}
+    outputs, compared, dtype = dict(site.nodes), dict(site.nodes), geometry.dtype
+    if site.hidden:
+        compared[op.outputs[-1]] = site.hidden
+        outputs[op.outputs[-1]], dtype = settle(facts, site.hidden, dtype)
+    last = post.cone.anchor if post else None
+    pre = Match(
+        make_spec(op, recipe, geometry, dtype),
+        post.tokens if post else token_axes(facts, facts.views[reading.root], geometry),
+        inputs,
+        outputs,
+        compared,
+        frozenset([Slot.COMB_OUT] if site.transposed else []),
+        module_of(next(iter(compared.values()), last or reading.root)),
+        before=last,
+    )
+    matches = [pre]
     if post:
-        harmless = bool(reading.comb) or (post in users and not users[post].has_comb)
-    else:
-        on_the_way = region.interior([hidden] if hidden else [])
-        harmless = not reading.comb and reading.leaks.keys() <= on_the_way
-    if reading.leaks and not harmless:
+        pairs = {Slot.POST: Slot.POST_OUT} | ({Slot.COMB: Slot.COMB_OUT} if post.comb else {})
+        matches.append(post.match({slot: Result(pre, given) for slot, given in pairs.items()}))
+    probe(whole, matches)
+    if not pre.is_placeable(facts):
+        raise NoMatchError("the gate of the collapse is computed after the other gates")
+    return matches
+
+
+def _named(reading: Reading, site: _Site, slots: Sequence[Slot]) -> Named | None:
+    recorder = reading.region.recorder
+    named = read_gates(recorder, [site.gates.get(slot) for slot in slots])
+    if not named and site.weights and all(slot in site.nodes for slot in slots[:2]):
+        # Two gates that only leave the graph can take each other's place.
+        order = [slots[1], slots[0], *slots[2:]]
+        if named := read_gates(recorder, [site.gates.get(slot) for slot in order]):
+            if any(aten.name(user) for s in slots[:2] for user in aten.final_users(site.nodes[s])):
+                return None
+            site.nodes |= {slots[0]: site.nodes[slots[1]], slots[1]: site.nodes[slots[0]]}
+    return named
+
+
+def _parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Site:
+    region, post, site = reading.region, sums.own.get(reading), _Site()
+    site.hidden = next((node for node in reading.gated if node not in sums.inside), None)
+    if site.hidden:
+        site.gates[Slot.PRE_OUT] = reading.gated[site.hidden]
+    if post:
+        site.gates[Slot.POST_OUT] = post.post
+        if node := reading.holder(post.post, Slot.POST):
+            site.nodes[Slot.POST_OUT] = node
+    if post and post.comb:
+        site.gates[Slot.COMB_OUT] = post.comb
+        for transposed, comb in enumerate((post.comb, region.geometry.transposed(post.comb))):
+            node, other = reading.holder(comb, Slot.COMB), site.nodes.get(Slot.COMB_OUT)
+            if node and (not other or region.facts.order[node] < region.facts.order[other]):
+                site.nodes[Slot.COMB_OUT], site.transposed = node, bool(transposed)
+
+    spare = _other_exits(reading, sums, site)
+    if not site.hidden:
+        later = [node for node in spare if node in sums.by_gate]
+        if node := next(iter(later or spare), None):
+            site.nodes[Slot.PRE_OUT] = node
+            site.gates[Slot.PRE_OUT] = list(region.values[node].cells.flat)
+        _other_collapse(reading, sums, gates, site)
+    return site
+
+
+def _other_exits(reading: Reading, sums: Sums, site: _Site) -> list[Node]:
+    """Without a POST of its own, the site's post and C are what leaves it. Returns spare gates."""
+    region, own = reading.region, reading in sums.own
+    on_the_way = region.interior([site.hidden] if site.hidden else [])
+    exits = [
+        one
+        for one in reading.exits
+        if not (one.node in on_the_way or one.source in on_the_way)
+        and not (own and one.source in sums.inside)
+    ]
+    spare = list(dict.fromkeys(e.source for e in exits if e.source and e.slot is Slot.POST))
+    if own:
+        return [
+            n for n in spare if n in sums.by_gate or not any(map(aten.name, aten.final_users(n)))
+        ]
+    if any(not e.source or any(user in region.stops for user in e.users) for e in exits):
         raise IncompleteError("a value made from the projection is neither a gate nor C")
+    # Of several matrices, the last has had the most rounds.
+    comb = [e.source for e in exits if e.slot is Slot.COMB][-1:]
+    posts = [n for n in spare if n in sums.by_gate and sums.by_gate[n].spec.op.has_post]
+    posts += [n for n in spare if n not in sums.by_gate]
+    for slot, node in ((Slot.POST_OUT, next(iter(posts), None)), (Slot.COMB_OUT, [*comb, None][0])):
+        if node:
+            site.nodes[slot], site.gates[slot] = node, list(region.values[node].cells.flat)
+    return [node for node in spare if node not in posts[:1]]
 
-    recipe = Recipe(pre_eps=pre.eps if pre else 0.0)
-    groups = [pre.logits if pre else None, None, None]
-    op, transposed = Op(Kind.HEAD), frozenset[Slot]()
-    if post or reading.comb or gate is Gate.DELAYED:
-        op = Op(Kind.PRE, Mix.IDENTITY, gate)
-    if post:
-        found = reading.gates[post]
-        outputs[Slot.POST_OUT], groups[1] = post, found.logits
-        recipe = replace(recipe, post_mult=found.multiplier, post_eps=found.eps)
-    if reading.comb:
-        node, comb = reading.comb
-        outputs[Slot.COMB_OUT], groups[2], op = node, comb.logits, replace(op, mix=comb.mix)
-        # The op returns C the way round that POST wants it.
-        transposed = frozenset([Slot.COMB_OUT] if _post_transposes(sums, node) else [])
-        recipe = replace(
-            recipe,
-            softmax_eps=comb.softmax_eps,
-            sinkhorn_eps=comb.sinkhorn_eps,
-            sinkhorn_iters=comb.rounds,
-            transpose_comb=int(comb.transposed != bool(transposed)),
-        )
-    rms_eps = formulas.same([one.rms_eps for group in groups for one in group or ()], "rms_eps")
-    values = canonical_parameters(
-        groups[: op.groups], op.group_rows(geometry.m), geometry.m, geometry.h
+
+def _other_collapse(reading: Reading, sums: Sums, gates: Mapping[Node, Node], site: _Site) -> None:
+    """Find the collapse of streams that do not use a gate from their own projection."""
+    root, recorder = reading.root, reading.region.recorder
+    missing = IncompleteError("the streams are not summed into one input for the sublayer")
+    passes_on = site.nodes.get(Slot.PRE_OUT) in sums.by_gate or len(site.gates) == 3
+    if not site.gates:
+        raise missing
+    if collapse := sums.collapses.get(root):
+        given = collapse.node(Slot.PRE)
+        is_input = aten.origin(given).op == "placeholder" and len(site.gates) > 1
+        if not (passes_on or is_input or gates.get(given, root) is not root):
+            raise missing
+        site.hidden, site.weights = collapse.outputs[Slot.HIDDEN], given
+        return
+    site.hidden = _fixed_collapse(
+        reading, sums.inside | reading.region.interior(site.nodes.values())
     )
-    inputs |= {s: Constant.made_from(facts, v, region.constants) for s, v in values.items()}
+    if passes_on and (site.hidden or reading in sums.own):
+        first = torch.eye(recorder.m, 1, dtype=torch.float64)
+        weights = recorder.constants(reading.fixed[site.hidden]) if site.hidden else first
+        site.weights = Constant(weights, ())
+    elif site.hidden and reading in sums.own:
+        site.nodes.pop(Slot.PRE_OUT, None)
+        site.gates[Slot.PRE_OUT] = reading.fixed[site.hidden]
+    else:
+        raise missing
 
-    module = module_of(next(iter(outputs.values()), hidden))  # type: ignore[arg-type]
-    settled, dtype = settle(facts, hidden, geometry.dtype) if hidden else (None, geometry.dtype)
-    spec = make_spec(op, replace(recipe, rms_eps=rms_eps), geometry, dtype)
-    tokens = token_axes(facts, facts.views[root], geometry)
-    last = op.outputs[-1]
-    match = Match(
-        spec, tokens, inputs, outputs | ({last: hidden} if hidden else {}), transposed, module
+
+def _fixed_collapse(reading: Reading, explained: set[Node]) -> Node | None:
+    """The sum with constant weights that is used by more than such sums and `explained` nodes."""
+    facts, fixed = reading.region.facts, reading.fixed
+
+    def is_used(node: Node) -> bool:
+        users = [user for user in facts.consumers(node) if user not in explained]
+        return any(facts.root(user) not in fixed for user in users)
+
+    # A sum of the most streams comes first: a single one may only be a term of another tensor.
+    used = (node for node in fixed if is_used(node))
+    return max(used, key=lambda node: sum(bool(w.terms) for w in fixed[node]), default=None)
+
+
+def match_fixed_head(post: Post, match: Match) -> Match | None:
+    """A head that is the mean, the sum or another fixed sum of all the streams after a POST."""
+    facts, anchor = post.region.facts, post.cone.anchor
+    root = match.outputs[Slot.RESIDUAL_OUT]
+    geometry = replace(post.region.geometry, dtype=aten.dtype(root))
+    reading = read_streams(facts, root, geometry, post.region.values[anchor].factors)
+    node = _fixed_collapse(reading, set())
+    if not node or not all(weight.terms for weight in reading.fixed[node]):
+        return None
+    weights: Tensor = reading.region.recorder.constants(reading.fixed[node])
+    mean = bool((weights == 1 / geometry.m).all())
+    inputs: dict[Slot, Input] = {Slot.RESIDUAL: Result(match, Slot.RESIDUAL_OUT, geometry.dtype)}
+    inputs |= (
+        {} if mean else {Slot.PRE: Constant.made_from(facts, weights, reading.region.constants)}
     )
-    probe(region, match)
-    match = replace(match, outputs=outputs | ({last: settled} if settled else {}))
-    if not match.is_placeable(facts):
-        raise IncompleteError("the gate of the collapse is computed after the other gates")
-    return match
-
-
-def _post_transposes(sums: Sums, comb: Node) -> bool:
-    return comb in sums.by_gate and Slot.COMB in sums.by_gate[comb].transposed
-
-
-def _delayed_collapse(
-    reading: Reading, sums: Sums, gates: dict[Node, Node], passes_on: bool
-) -> tuple[Node | None, Node | Constant]:
-    """The collapse of streams that do not use their own gate, and its weights."""
-    root, m = reading.region.seeds[Slot.RESIDUAL], reading.region.geometry.m
-    collapse = sums.collapses.get(root)
-    receives = collapse and gates.get(collapse.node(Slot.PRE), root) is not root
-    if not (passes_on or receives) or not (reading.gates or reading.comb):
-        raise IncompleteError("the streams are not summed with a sigmoid gate of their projection")
-    if collapse:
-        return collapse.outputs[Slot.HIDDEN], collapse.inputs[Slot.PRE]
-    node = _fixed_collapse(reading, sums)
-    weights = reading.fixed[node] if node else [1.0] + [0.0] * (m - 1)
-    return node, Constant(torch.tensor(weights, dtype=torch.float64).view(m, 1), ())
-
-
-def _fixed_collapse(reading: Reading, sums: Sums) -> Node | None:
-    """The collapse by constant weights whose result is used outside this region and POST."""
-    facts = reading.region.facts
-    for node in reading.fixed:
-        users = [user for user in facts.consumers(node) if user not in sums.inside_posts]
-        if any(facts.root(user) not in reading.fixed for user in users):
-            return node
-    return None
-
-
-def match_mean(reading: Reading, sums: Sums) -> Match | None:
-    """A head that is the plain mean of a POST's output."""
-    region = reading.region
-    facts, geometry, root = region.facts, region.geometry, region.seeds[Slot.RESIDUAL]
-    for node, weights in reading.fixed.items():
-        if all(weight == 1 / geometry.m for weight in weights):
-            output, dtype = settle(facts, node, geometry.dtype)
-            spec = make_spec(Op(Kind.HEAD, gate=Gate.MEAN), Recipe(), geometry, dtype)
-            tokens = sums.posts[root].tokens
-            match = Match(
-                spec, tokens, {Slot.RESIDUAL: root}, {Slot.HIDDEN: node}, module=module_of(node)
-            )
-            probe(region, match)
-            return replace(match, outputs={Slot.HIDDEN: output})
-    return None
+    output, dtype = settle(facts, node, geometry.dtype)
+    op = Op(Kind.HEAD, gate=Gate.MEAN if mean else Gate.DELAYED)
+    spec = make_spec(op, Recipe(), geometry, dtype)
+    head = Match(
+        spec,
+        post.tokens,
+        inputs,
+        {Slot.HIDDEN: output},
+        {Slot.HIDDEN: node},
+        module=module_of(node),
+    )
+    probe(reading.region, [head])
+    return head

@@ -1,5 +1,6 @@
 """What kind of thing each ATen op is. Overloads and in-place forms share a name."""
 
+from collections.abc import Container
 from functools import cache
 from typing import Any
 
@@ -33,9 +34,11 @@ CONTRACTIONS = frozenset({
     "linalg_vecdot", "inner", "conv1d",
 })  # fmt: skip
 PRODUCTS = CONTRACTIONS | {"mul", "multiply", "addcmul"}
+PROJECTIONS = CONTRACTIONS | {"conv2d", "conv3d", "convolution"}
+SCALINGS = frozenset({"mul", "div", "neg"})
 # These add or assemble their arguments.
 GATHERS = frozenset({
-    "add", "sum", "stack", "cat", "concat", "concatenate", "copy", "select_scatter",
+    "add", "sub", "sum", "stack", "cat", "concat", "concatenate", "copy", "select_scatter",
     "slice_scatter",
 })  # fmt: skip
 
@@ -80,10 +83,17 @@ def _mutable(target: Any) -> bool:
 
 
 def mutates(node: Node) -> bool:
+    """Whether it writes to one of its arguments."""
     return _mutable(node.target) and name(node) != "detach"
 
 
+def is_idle_dropout(node: Node) -> bool:
+    """Whether it is a dropout that drops nothing."""
+    return name(node) == "dropout" and not (arguments(node)["train"] and arguments(node)["p"])
+
+
 def holds_tensors(node: Node) -> bool:
+    """Whether its result is one or several tensors, and not a size."""
     return isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
 
 
@@ -100,10 +110,36 @@ def data_inputs(node: Node) -> list[Node]:
 
 
 def data_users(node: Node) -> list[Node]:
+    """The nodes that use its values, and not only its shape or dtype."""
     return [user for user in node.users if user.op == "output" or node in data_inputs(user)]
 
 
+def origin(node: Node, known: Container[Node] = ()) -> Node:
+    """The tensor whose elements this one only moves, or the first on the way that is `known`."""
+    while name(node) in MOVES and node not in known:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def final_users(node: Node) -> list[Node]:
+    """The nodes that use its values after any moves, the graph's output among them."""
+    found, pending = [], data_users(node)
+    for user in pending:
+        if name(user) in MOVES:
+            pending += data_users(user)
+        else:
+            found.append(user)
+    return found
+
+
+def written_name(node: Node) -> str:
+    """The function that the model called, such as `normalize`, which may have made several ops."""
+    called = node.meta.get("torch_fn")
+    return called[1].rpartition(".")[2].strip("_") if called else name(node)
+
+
 def dtype(node: Node) -> torch.dtype:
+    """That of its result, or of the first of several."""
     value = node.meta["val"]
     return (value if isinstance(value, torch.Tensor) else value[0]).dtype
 

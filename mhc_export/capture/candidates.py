@@ -15,27 +15,29 @@ _MAX_NODES = 256  # looked at around each tensor, which keeps the search linear
 
 @dataclass(frozen=True)
 class Candidate:
+    """A tensor that could be streams, and its first product with stored weights."""
+
     root: Node
     geometry: Geometry
     projection: Node
-    # The streams are summed with weights that come from their own projection. If that is not
-    # captured, it is worth reporting.
-    resembles_mhc: bool
+    # The first product that sums the streams with `weights` from their own projection.
+    weigher: Node | None
+    weights: Node | None
+    resembles_mhc: bool  # if so and it is not captured, that is worth reporting
 
 
 def candidates(facts: Facts, explained: Container[Node]) -> Iterator[Candidate]:
     """In the graph's order. The caller may add to `explained` as it goes, to skip those nodes."""
     for root, views in list(facts.views.items()):
-        if root in explained or root in facts.constants or root in facts.fills:
+        if root in explained or facts.is_fixed(root):
             continue
         floats = facts.numel(root) and aten.dtype(root).is_floating_point
         for m, h in facts.stream_sizes(views) if floats else []:
-            projection, weighed = _explore(facts, root, m, h)
+            projection, weigher, weights = _explore(facts, root, m, h)
             if projection and projection not in explained:
                 geometry = Geometry(facts.numel(root) // (m * h), m, h, aten.dtype(root))
-                yield Candidate(
-                    root, geometry, projection, weighed and _has_stream_axis(facts, views, geometry)
-                )
+                resembles = bool(weigher) and _has_stream_axis(facts, views, geometry)
+                yield Candidate(root, geometry, projection, weigher, weights, resembles)
 
 
 def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> bool:
@@ -44,8 +46,11 @@ def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> boo
     return any(len(shape) > 3 or shape[-1] == geometry.m * geometry.h for shape in shapes)
 
 
-def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, bool]:
-    """Follow what is computed from `root` and constants alone."""
+def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, ...]:
+    """Follow what is computed from `root` and constants alone, to the first product with gates.
+
+    Returns the fields `projection`, `weigher` and `weights` of a candidate.
+    """
     numel = facts.numel(root)
     plain: set[Node] = set()
     projected: set[Node] = set()
@@ -54,15 +59,15 @@ def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, boo
     while queue and len(plain) + len(projected) < _MAX_NODES:
         _, node = heapq.heappop(queue)
         inputs = [] if node is root else aten.data_inputs(node)
-        weights = [n for n in inputs if n in facts.constants or n in facts.fills]
+        weights = [n for n in inputs if facts.is_fixed(n)]
         if not all(n in plain or n in projected or n in weights for n in inputs):
             continue
         word = aten.name(node)
-        summed = word in aten.CONTRACTIONS or (word in aten.PRODUCTS and _is_summed(facts, node))
+        summed = word in aten.CONTRACTIONS or (word in aten.PRODUCTS and is_summed(facts, node))
         weighed = max((facts.numel(n) for n in inputs if n in plain and summed), default=0)
         if any(n in projected for n in inputs):
             if weighed >= numel:
-                return projection, True
+                return projection, node, next(n for n in inputs if n in projected)
             projected.add(node)
         elif weighed * m >= numel and any(facts.numel(n) >= h for n in weights):
             projection = projection or node
@@ -75,8 +80,9 @@ def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, boo
             if user not in seen and aten.holds_tensors(user) and user.op != "output":
                 seen.add(user)
                 heapq.heappush(queue, (facts.order[user], user))
-    return projection, False
+    return projection, None, None
 
 
-def _is_summed(facts: Facts, node: Node) -> bool:
+def is_summed(facts: Facts, node: Node) -> bool:
+    """Whether a sum or a mean is taken of it."""
     return any(aten.name(user) in ("sum", "mean") for user in facts.consumers(node))

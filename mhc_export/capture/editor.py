@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from mhc_export import ops
 from mhc_export.capture import aten
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.match import Constant, Match
+from mhc_export.capture.match import Constant, Match, Result
 from mhc_export.capture.tidy import size_providers
 from mhc_export.spec import Slot
 from mhc_export.tensors import TORCH_DTYPES
@@ -34,12 +34,14 @@ class GraphEditor:
         self._copies: dict[Node, Node] = {}  # new parameters that only differ in dtype or shape
 
     def facts(self) -> Facts:
+        """The facts about the graph as it is now."""
         return Facts(self.graph, self.stored)
 
     def apply(self, facts: Facts, matches: Sequence[Match]) -> None:
         """Insert the ops, then remove what only fed the nodes that they replace."""
         self._facts, self._providers = facts, size_providers(self.graph)
         self._replaced: dict[Node, tuple[Node, bool]] = {}
+        self._results: dict[Match, dict[Slot, Node]] = {}
         for match in sorted(matches, key=lambda match: facts.order[match.position(facts)]):
             self._insert(match)
         if not all(self._is_row_major(node) for node in self._replaced):
@@ -62,6 +64,7 @@ class GraphEditor:
     def _insert(self, match: Match) -> None:
         spec, op = match.spec, match.spec.op
         self._at = match.position(self._facts)
+        self._device = next(iter(match.outputs.values()), self._at).meta["val"].device
         shapes = {slot: spec.shape(slot, match.tokens) for slot in op.inputs + op.outputs}
         dtypes = {slot: TORCH_DTYPES[spec.dtype(slot)] for slot in shapes}
         inputs = [self._input(match, slot, shapes[slot], dtypes[slot]) for slot in op.inputs]
@@ -69,15 +72,17 @@ class GraphEditor:
         several = len(values) > 1
         call = self._call(ops.overload(op), inputs, tuple(values) if several else values[0])
         call.kwargs, call.meta[MODULE] = dict(spec.attributes), match.module
-        results = {
+        results = self._results[match] = {
             slot: self._call(operator.getitem, (call, index), value) if several else call
             for index, (slot, value) in enumerate(zip(op.outputs, values, strict=True))
         }
         for slot, old in match.outputs.items():
             self._at, transposed = old, slot in match.transposed
             new = self._transpose(results[slot]) if transposed else results[slot]
+            reordered = match.order and slot is Slot.RESIDUAL_OUT
+            new = self._permute(new, match.order) if reordered else new
             old.replace_all_uses_with(self._conform(new, old.meta["val"].shape, aten.dtype(old)))
-            self._replaced[old] = results[slot], transposed
+            self._replaced[old] = (new, False) if reordered else (results[slot], transposed)
 
     def _input(self, match: Match, slot: Slot, shape: Sequence[Any], dtype: torch.dtype) -> Node:
         source = match.inputs[slot]
@@ -88,11 +93,19 @@ class GraphEditor:
             return self._call(
                 _ATEN.expand.default, (node, self._sizes(shape)), self._fake(shape, dtype)
             )
+        if isinstance(source, Result):
+            node = self._cast(self._results[source.match][source.slot], source.dtype)
+            return self._conform(node, shape, dtype)
         source = self._facts.root(source)
         node, transposed = self._replaced.get(source, (source, False))
         if slot.is_stream:  # a replaced node's own rounding is part of the meaning
             node = self._cast(node, aten.dtype(source))
         node = self._conform(node, shape, dtype)
+        if match.bias and slot is Slot.X:
+            bias = self._cast(
+                self._parameter(match.bias, f"{match.module}.bias".lstrip(".")), dtype
+            )
+            return self._call(_ATEN.add.Tensor, (node, bias), self._fake(shape, dtype))
         return self._transpose(node) if transposed != (slot in match.transposed) else node
 
     def _parameter(self, constant: Constant, fallback: str) -> Node:
@@ -113,7 +126,8 @@ class GraphEditor:
             node = self.graph.placeholder(f"p_{path}")
         node.target = node.name
         node.meta["val"] = self._fake(value.shape, value.dtype)
-        self.stored[node] = path, value
+        devices = (self.stored[origin][1].device for origin in [*constant.origins, *self.stored])
+        self.stored[node] = path, value.to(next(devices, value.device))
         if equal:
             self._copies[node] = equal[0]
         return node
@@ -137,9 +151,13 @@ class GraphEditor:
         return cast
 
     def _transpose(self, comb: Node) -> Node:
-        value = self._fake(comb.meta["val"].shape, aten.dtype(comb))
-        moved = self._call(_ATEN.transpose.int, (comb, -1, -2), value.mT)
-        dense = self._call(_ATEN.clone.default, (moved,), value)
+        rank = comb.meta["val"].ndim
+        return self._permute(comb, (*range(rank - 2), rank - 1, rank - 2))
+
+    def _permute(self, node: Node, order: Sequence[int]) -> Node:
+        value = node.meta["val"].permute(order)
+        moved = self._call(_ATEN.permute.default, (node, list(order)), value)
+        dense = self._call(_ATEN.clone.default, (moved,), self._fake(value.shape, value.dtype))
         dense.kwargs = {"memory_format": torch.contiguous_format}
         return dense
 
@@ -162,7 +180,7 @@ class GraphEditor:
     def _fake(self, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         assert self.fake_mode
         with self.fake_mode:
-            return torch.empty(tuple(shape), dtype=dtype)
+            return torch.empty(tuple(shape), dtype=dtype, device=self._device)
 
     def _call(self, target: Any, args: Sequence[Any], value: Any) -> Node:
         with self.graph.inserting_before(self._at):
@@ -191,6 +209,7 @@ class Editor(GraphEditor):
         super().__init__(graph, stored)
 
     def finish(self) -> ExportedProgram:
+        """The edited program, without the weights that were folded into new ones."""
         program, graph = self.program, self.graph
         state, constants = dict(program.state_dict), dict(program.constants)
         for node in self._origins:
@@ -231,6 +250,6 @@ class Editor(GraphEditor):
 
 def _has_effect(node: Node) -> bool:
     """Whether a node must stay with no users: asserts, writes, and calls of subgraphs."""
-    if node.op == "get_attr":
+    if node.op == "get_attr" or aten.is_idle_dropout(node):
         return False
     return node.is_impure() or isinstance(node.target, HigherOrderOperator)

@@ -17,7 +17,10 @@ from mhc_export.torch_internals.dispatch import OpOverload
 
 
 class Facts:
-    """`stored` has the path and value of each graph input that is a constant of the model."""
+    """What is known about a graph before any formula is read.
+
+    `stored` has the path and value of each graph input that is a constant of the model.
+    """
 
     def __init__(self, graph: Graph, stored: Mapping[Node, tuple[str, torch.Tensor]]) -> None:
         self.graph, self.stored = graph, stored
@@ -67,6 +70,14 @@ class Facts:
         """The earliest tensor with the same values in the same order. `views` is the inverse."""
         return self._roots.get(node, node)
 
+    def is_fixed(self, node: Node) -> bool:
+        """Whether the values of the model's inputs play no part in it."""
+        return node in self.constants or node in self.fills
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        """These nodes in the graph's order."""
+        return sorted(nodes, key=self.order.__getitem__)
+
     def consumers(self, node: Node) -> list[Node]:
         """The nodes that use this tensor, looking through its views."""
         views = self.views[self.root(node)]
@@ -96,6 +107,7 @@ class Facts:
         return self._shapes[node]
 
     def numel(self, node: Node) -> int:
+        """The product of `shape`; 0 for several results, or for a size that is not known."""
         shape = self.shape(node)
         return math.prod(shape) if isinstance(shape, tuple) else 0
 
@@ -121,10 +133,8 @@ class Facts:
 
 
 def _is_pure(node: Node) -> bool:
-    if aten.name(node) == "getitem":
+    if aten.name(node) == "getitem" or aten.is_idle_dropout(node):
         return True
-    if aten.name(node) == "dropout":
-        return not aten.arguments(node)["train"]
     target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False

@@ -1,23 +1,27 @@
 """Fuses the `torch.ops.mhc` nodes of a graph with each other and with their neighbours."""
 
 import math
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 
 from torch.fx import Node
 
-from mhc_export.capture import aten, formulas
-from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture import aten
+from mhc_export.capture.algebra import NoMatchError, Term
 from mhc_export.capture.editor import MODULE
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.grid import Grid
-from mhc_export.capture.match import Constant, Match, module_of, settle
+from mhc_export.capture.finite import refuse_broken_weights
+from mhc_export.capture.match import Constant, Input, Match, module_of, settle
+from mhc_export.capture.named import read_rms_norm
 from mhc_export.capture.probe import probe_norm
 from mhc_export.capture.region import Geometry, Region
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.reference import stream_count
 from mhc_export.spec import OPS, Kind, Recipe, Size, Slot, Spec
 from mhc_export.tensors import STREAM_DTYPES, TORCH_DTYPES
+
+_COPIES = (aten.MOVES - aten.CASTS) | {"stack", "cat", "concat", "concatenate"}
 
 
 def spec_of(node: Node) -> Spec:
@@ -38,7 +42,7 @@ def fuse(facts: Facts) -> list[Match]:
     for node in facts.graph.nodes:
         if node.target not in OP_OF_TARGET or not node.users:
             continue
-        match = _with_equal_streams(facts, _with_norm(facts, _as_match(facts, node)))
+        match = _with_source(facts, _with_norm(facts, _as_match(facts, node)), posts)
         if match.spec.op.kind is Kind.POST:
             posts[node] = match
             continue
@@ -52,13 +56,14 @@ def fuse(facts: Facts) -> list[Match]:
 
 def _as_match(facts: Facts, node: Node) -> Match:
     spec = spec_of(node)
-    inputs: dict[Slot, Node | Constant] = {}
+    inputs: dict[Slot, Input] = {}
     for slot, argument in zip(spec.op.inputs, node.args, strict=True):
         assert isinstance(argument, Node)
         inputs[slot] = argument
+        sources: dict[Node, object] = {argument: None} if argument in facts.stored else {}
         if slot.is_parameter and argument in facts.constants and argument not in facts.stored:
-            sources: dict[Node, object] = {}
             inputs[slot] = Constant.made_from(facts, facts.value(argument, sources), sources)
+        refuse_broken_weights(facts, sources)
     outputs = {spec.op.outputs[0]: node}
     if len(spec.op.outputs) > 1:
         outputs = {spec.op.outputs[user.args[1]]: user for user in node.users}  # type: ignore[index]
@@ -80,23 +85,21 @@ def _with_norm(facts: Facts, match: Match) -> Match:
     if op.norm or op.kind is Kind.POST or hidden is None:
         return match
 
-    def read(grid: Grid) -> tuple[formulas.Term, float] | None:
-        with suppress(NoMatchError):
-            if geometry.fits(grid, Slot.HIDDEN):
-                return formulas.read_rms_norm(grid.cells.flat[0], geometry.h)
-        return None
+    def read(region: Region, node: Node) -> tuple[Term, float, float] | None:
+        cells = region.holds(node, Slot.HIDDEN)
+        return read_rms_norm(region.recorder, cells[0]) if cells else None
 
-    def is_weighted(grid: Grid) -> bool:
-        return bool((found := read(grid)) and found[0].weights)
+    def is_weighted(region: Region, node: Node) -> bool:
+        return bool((found := read(region, node)) and found[0].weights)
 
-    region = Region(facts, geometry, {Slot.HIDDEN: hidden}, until=is_weighted)
-    norms = [(node, found) for node, grid in region.grids() if (found := read(grid))]
-    for node, (term, eps) in sorted(norms, key=lambda item: not item[1][0].weights):
+    region = Region(facts, geometry, {Slot.RESIDUAL: hidden}, until=is_weighted)
+    norms = [(node, found) for node, _ in region.grids() if (found := read(region, node))]
+    for node, (term, gain, eps) in sorted(norms, key=lambda item: not item[1][0].weights):
         output, dtype = settle(facts, node, geometry.dtype)
         inside = region.interior([node]) | set(facts.views[hidden])
         private = all(user in inside for n in inside - {node} for user in aten.data_users(n))
         if private and dtype is geometry.dtype:
-            weight = term.vector(geometry.h, term.coefficient)
+            weight = region.recorder.vector(term.weights, gain)
             with suppress(NoMatchError):
                 probe_norm(region, node, weight, eps)
                 recipe = replace(match.spec.recipe, norm_eps=eps)
@@ -110,21 +113,25 @@ def _with_norm(facts: Facts, match: Match) -> Match:
     return match
 
 
-def _with_equal_streams(facts: Facts, match: Match) -> Match:
-    """Read one tensor in place of M copies of it."""
+def _with_source(facts: Facts, match: Match, posts: Container[Node]) -> Match:
+    """Look through moves to one tensor that the streams are M copies of, or to a POST's output."""
     op, geometry = match.spec.op, _geometry(facts, match, match.spec.size.m)
-    copies = facts.root(match.node(Slot.RESIDUAL))
-    sources = {facts.root(node) for node in aten.data_inputs(copies)}
-    if op.equal or op.has_head or len(sources) != 1:
-        return match
-    (source,) = sources
-    if facts.numel(source) * geometry.m != facts.numel(copies) or source in facts.constants:
-        return match
-    region = Region(facts, geometry, {Slot.X: source}, within={copies})
-    if region.holds(copies, Slot.RESIDUAL) != geometry.symbols(Slot.X) * geometry.m:
-        return match
-    spec = replace(match.spec, op=replace(op, equal=True))
-    return replace(match, spec=spec, inputs={**match.inputs, Slot.RESIDUAL: source})
+    streams = source = facts.root(match.node(Slot.RESIDUAL))
+    between: set[Node] = set()
+    while not op.equal and aten.name(source) in _COPIES:
+        between |= set(facts.views[source])
+        sources = {facts.root(node) for node in aten.data_inputs(source)}
+        if len(sources) != 1 or facts.is_fixed(source := sources.pop()):
+            break
+        equal = facts.numel(source) * geometry.m == facts.numel(streams) and not op.has_head
+        if equal or (source in posts and facts.numel(source) == facts.numel(streams)):
+            slot = Slot.X if equal else Slot.RESIDUAL
+            region = Region(facts, geometry, {slot: source}, between)
+            copies = region.symbols[slot] * (geometry.m if equal else 1)
+            if region.holds(streams, Slot.RESIDUAL) == copies:
+                spec = replace(match.spec, op=replace(op, equal=equal))
+                return replace(match, spec=spec, inputs={**match.inputs, Slot.RESIDUAL: source})
+    return match
 
 
 def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:
@@ -138,11 +145,10 @@ def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:
         op = replace(second, kind=Kind.POST_PRE, equal=first.equal)
         outputs |= post.outputs
     else:
-        if len(facts.consumers(post.outputs[Slot.RESIDUAL_OUT])) > 1:
+        if len(aten.final_users(post.outputs[Slot.RESIDUAL_OUT])) > 1:
             return None
         op = replace(second, kind=Kind.POST_HEAD, mix=first.mix, equal=first.equal)
     inputs = {**after.inputs, **post.inputs}
     fused = replace(after, spec=replace(after.spec, op=op), inputs=inputs, outputs=outputs)
-    return (
-        replace(fused, tokens=post.tokens) if op.name in OPS and fused.is_placeable(facts) else None
-    )
+    exists = replace(op, program=None).name in OPS
+    return replace(fused, tokens=post.tokens) if exists and fused.is_placeable(facts) else None

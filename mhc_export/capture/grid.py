@@ -16,17 +16,22 @@ import torch
 
 from mhc_export.capture import algebra
 from mhc_export.capture.algebra import Expr, NoMatchError
+from mhc_export.capture.recorder import Recorder, expression_array
 
 _ACROSS_TOKENS = "it mixes values across tokens"
 
 
 class Axis(Enum):
+    """What the positions along a factor of a dimension are."""
+
     TOKEN = auto()
     SMALL = auto()  # streams, gates, rows of fn: each position has its own expression
     WIDTH = auto()
 
 
 class Factor(NamedTuple):
+    """A part of a dimension: [batch · streams] has two."""
+
     axis: Axis
     size: int
 
@@ -50,34 +55,36 @@ def extent(dim: Dim, axis: Axis | None = None) -> int:
 
 
 def small(size: int) -> Dim:
+    """A dimension with an expression for each position."""
     return (Factor(Axis.SMALL, size),) if size != 1 else ()
-
-
-def cell_array(expressions: Sequence[Expr]) -> np.ndarray:
-    return np.fromiter(expressions, dtype=object, count=len(expressions))
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """One symbolic tensor."""
+
     cells: np.ndarray  # of Expr, with one axis for each dimension: its small factors
     dims: tuple[Dim, ...]
 
     @classmethod
-    def dense(cls, cells: Sequence[Expr], tokens: int, width: int, shape: Sequence[int]) -> "Grid":
-        """The tensor that is [tokens, cells, width] in row-major order."""
+    def dense(cls, cells: Sequence[Expr], tokens: int, width: int) -> "Grid":
+        """The tensor that is [tokens, cells, width] in row-major order, flattened."""
         sizes = (tokens, len(cells), width)
         flat = _merged(Factor(axis, size) for axis, size in zip(Axis, sizes, strict=True))
-        return cls(cell_array(cells), (flat,)).reshape(shape)
+        return cls(expression_array(cells), (flat,))
 
     @property
     def factors(self) -> Dim:
+        """The factors of all its dimensions, outermost first."""
         return _merged(factor for dim in self.dims for factor in dim)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The tensor's shape."""
         return tuple(map(extent, self.dims))
 
     def size(self, axis: Axis) -> int:
+        """The product of its factors of one kind."""
         return math.prod(extent(dim, axis) for dim in self.dims)
 
     @property
@@ -87,10 +94,12 @@ class Grid:
         return order == sorted(order)
 
     def map(self, function: Callable[[Expr], Expr]) -> "Grid":
-        cells = cell_array([function(cell) for cell in self.cells.flat])
+        """With the function of each expression."""
+        cells = expression_array([function(cell) for cell in self.cells.flat])
         return Grid(cells.reshape(self.cells.shape), self.dims)
 
     def reshape(self, shape: Sequence[int]) -> "Grid":
+        """The same elements in the same order."""
         pending = list(reversed(self.factors))
         dims = []
         for size in shape:
@@ -111,16 +120,19 @@ class Grid:
 
     def padded(self, rank: int) -> "Grid":
         """With leading dimensions of size 1."""
-        missing = rank - len(self.dims)
+        if not (missing := rank - len(self.dims)):
+            return self
         return Grid(self.cells[(None,) * missing + (...,)], ((),) * missing + self.dims)
 
     def permute(self, order: Sequence[int]) -> "Grid":
+        """With its dimensions in this order."""
         tokens = [d for d in order if extent(self.dims[d], Axis.TOKEN) > 1]
         if tokens != sorted(tokens):
             raise NoMatchError("it reorders the tokens")
         return Grid(self.cells.transpose(order), tuple(self.dims[d] for d in order))
 
     def with_dim(self, d: int, dim: Dim, cells: np.ndarray) -> "Grid":
+        """With one dimension replaced, and these expressions."""
         dims = list(self.dims)
         dims[d] = dim
         return Grid(cells, tuple(dims))
@@ -136,6 +148,7 @@ class Grid:
         return unit
 
     def take(self, d: int, positions: Sequence[int]) -> "Grid":
+        """These positions along dimension `d`."""
         if positions == range(extent(self.dims[d])):
             return self
         unit = self._unit(d)
@@ -147,28 +160,25 @@ class Grid:
             positions = range(positions[0] // step, (positions[0] + len(positions)) // step)
         return self.with_dim(d, small(len(positions)) + unit, self.cells.take(positions, d))
 
-    def reduce(self, dims: Iterable[int], combine: Callable[[Iterable[Expr]], Expr]) -> "Grid":
-        """Combine along these dimensions, keeping them with size 1."""
+    def along(self, dims: Iterable[int]) -> tuple[list[int], bool]:
+        """The dimensions of a reduction as non-negative numbers, and whether it spans the width."""
         chosen = sorted({d % len(self.dims) for d in dims})
         factors = tuple(factor for d in chosen for factor in self.dims[d])
         if extent(factors, Axis.TOKEN) > 1:
             raise NoMatchError(_ACROSS_TOKENS)
-        grid = self
-        if extent(factors, Axis.WIDTH) > 1:
-            if combine is not algebra.total:
-                raise NoMatchError("it applies a non-linear function to the streams")
-            grid = self.map(algebra.sum_over_width)
-        kept = [d for d in range(len(self.dims)) if d not in chosen]
-        rows = grid.cells.transpose(kept + chosen).reshape(-1, extent(factors, Axis.SMALL))
-        result = tuple(() if d in chosen else dim for d, dim in enumerate(self.dims))
-        cells = cell_array([combine(row) for row in rows])
-        return Grid(cells.reshape([extent(dim, Axis.SMALL) for dim in result]), result)
+        return chosen, extent(factors, Axis.WIDTH) > 1
+
+    def reduced(self, chosen: Sequence[int], cells: np.ndarray) -> "Grid":
+        """With size 1 in these dimensions, and these expressions."""
+        dims = tuple(() if d in chosen else dim for d, dim in enumerate(self.dims))
+        return Grid(cells.reshape([extent(dim, Axis.SMALL) for dim in dims]), dims)
 
 
 Operand = Grid | torch.Tensor | float
 
 
 def concatenate(parts: Sequence[Operand], d: int) -> Grid:
+    """The parts, joined along dimension `d`."""
     grids = [part for part in parts if isinstance(part, Grid)]
     if len(grids) < len(parts):
         raise NoMatchError("it joins the streams or gates with a constant")
@@ -179,36 +189,38 @@ def concatenate(parts: Sequence[Operand], d: int) -> Grid:
     return grids[0].with_dim(d, small(cells.shape[d]) + unit, cells)
 
 
-def combine(operation: np.ufunc, a: Operand, b: Operand, max_cells: int) -> Grid:
-    """An elementwise operation with broadcasting. At least one operand is a Grid."""
-    shapes = [x.shape if isinstance(x, Grid | torch.Tensor) else () for x in (a, b)]
+def broadcast_dims(operands: Sequence[Operand], width: int | None = None) -> tuple[Dim, ...]:
+    """The dimensions of an elementwise result. At least one operand is a Grid.
+
+    If no operand has a width, a constant's last dimension is one if its size is `width`.
+    """
+    shapes = [x.shape for x in operands if isinstance(x, Grid | torch.Tensor)]
     rank = max(map(len, shapes))
-    operands = [x.padded(rank) if isinstance(x, Grid) else x for x in (a, b)]
-    grids = [x for x in operands if isinstance(x, Grid)]
+    grids = [x.padded(rank) for x in operands if isinstance(x, Grid)]
+    widest = max(grid.size(Axis.WIDTH) for grid in grids)
     dims = []
     for d in range(rank):
         # A dimension that is only small yields to one that holds tokens or the width.
         found = sorted((g.dims[d] for g in grids if g.dims[d]), key=lambda x: x == small(extent(x)))
-        sizes = (shape[d - rank] for shape in shapes if rank - d <= len(shape))
-        dims.append(found[0] if found else small(max(sizes)))
-    if math.prod(extent(dim, Axis.SMALL) for dim in dims) > max_cells:
-        raise NoMatchError("it has more outputs than mHC has gates")
-    result = Grid(operation(*(_cells(x, dims) for x in operands)), tuple(dims))
-    if not rank:
-        return Grid(cell_array([result.cells]).reshape(()), ())  # type: ignore[list-item]
-    if result.size(Axis.TOKEN) != grids[0].size(Axis.TOKEN):
+        size = max(shape[d - rank] for shape in shapes if rank - d <= len(shape))
+        if not found and (size, widest, d) == (width, 1, rank - 1):
+            found, widest = [(Factor(Axis.WIDTH, size),)], size
+        dims.append(found[0] if found else small(size))
+    factors = tuple(factor for dim in dims for factor in dim)
+    if extent(factors, Axis.TOKEN) != grids[0].size(Axis.TOKEN):
         raise NoMatchError(_ACROSS_TOKENS)
-    if result.size(Axis.WIDTH) > max(grid.size(Axis.WIDTH) for grid in grids):
+    if extent(factors, Axis.WIDTH) > widest:
         raise NoMatchError("it mixes values along the width")
-    return result
+    return tuple(dims)
 
 
-def _cells(x: Operand, dims: Sequence[Dim]) -> np.ndarray:
-    """The cells of `x`, ready to broadcast against a grid with these dimensions."""
+def expressions_of(x: Operand, dims: Sequence[Dim], recorder: Recorder) -> np.ndarray:
+    """The expressions of `x`, ready to broadcast against a grid with these dimensions."""
     if isinstance(x, torch.Tensor):
-        return _constant_cells(x.reshape((1,) * (len(dims) - x.dim()) + tuple(x.shape)), dims)
+        return _stored(x.reshape((1,) * (len(dims) - x.dim()) + tuple(x.shape)), dims, recorder)
     if not isinstance(x, Grid):
-        return cell_array([algebra.number(x)]).reshape((1,) * len(dims))
+        return expression_array([algebra.number(x)]).reshape((1,) * len(dims))
+    x = x.padded(len(dims))
     cells = x.cells
     for d, (own, wanted) in enumerate(zip(x.dims, dims, strict=True)):
         if own and own != wanted:
@@ -219,7 +231,7 @@ def _cells(x: Operand, dims: Sequence[Dim]) -> np.ndarray:
     return cells
 
 
-def _constant_cells(tensor: torch.Tensor, dims: Sequence[Dim]) -> np.ndarray:
+def _stored(tensor: torch.Tensor, dims: Sequence[Dim], recorder: Recorder) -> np.ndarray:
     present = [dim if size != 1 else () for dim, size in zip(dims, tensor.shape, strict=True)]
     factors = [factor for dim in present for factor in dim]
     tensor = tensor.reshape([factor.size for factor in factors])
@@ -232,7 +244,7 @@ def _constant_cells(tensor: torch.Tensor, dims: Sequence[Dim]) -> np.ndarray:
     widths = [d for d, factor in enumerate(factors) if factor.axis is Axis.WIDTH]
     if widths:
         rows = tensor.movedim(widths[0], -1).reshape(-1, factors[widths[0]].size)
-        cells = [algebra.weight(row) for row in rows]
+        cells = expression_array([recorder.weight(row) for row in rows])
     else:
-        cells = [algebra.number(value) for value in tensor.flatten().tolist()]
-    return cell_array(cells).reshape([extent(dim, Axis.SMALL) for dim in present])
+        cells = recorder.stored(tensor)
+    return cells.reshape([extent(dim, Axis.SMALL) for dim in present])

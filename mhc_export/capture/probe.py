@@ -1,7 +1,7 @@
 """Runs a region's own ATen nodes and their replacement in fp64, and compares them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from mhc_export import reference
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.grid import Axis, Grid, extent
-from mhc_export.capture.match import Constant, Match
+from mhc_export.capture.match import Constant, Match, Result
 from mhc_export.capture.region import Region
 from mhc_export.spec import Slot
 
@@ -21,31 +21,42 @@ _TOLERANCE = 1e-9  # relative to each token's largest value
 _MAX_TOKENS = 16  # a region with more, or with dynamic axes, is run on one token per magnitude
 
 
-def probe(region: Region, match: Match) -> None:
-    """Raise NoMatchError unless the outputs that `region` computes equal the op's."""
-    spec = match.spec
-    outputs = {slot: node for slot, node in match.outputs.items() if region.is_grid(node)}
+def probe(region: Region, matches: Sequence[Match]) -> None:
+    """Raise NoMatchError unless the outputs that `region` computes equal those of the ops.
 
-    def oriented(tensors: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-        return {slot: t.mT if slot in match.transposed else t for slot, t in tensors.items()}
-
-    for magnitudes in _batches(region, spec.recipe.rms_eps):
-        inputs = {}
-        for seed, slot in enumerate(spec.op.inputs):
-            shape, given = spec.shape(slot, (len(magnitudes),)), match.inputs[slot]
-            if isinstance(given, Constant):
-                inputs[slot] = given.value.double().expand(shape)
-            else:
-                inputs[slot] = _random(shape, magnitudes if slot.is_stream else None, seed)
-        expected = oriented(reference.run(spec.op, spec.recipe, inputs))
-        _compare(region, oriented(inputs), {node: expected[slot] for slot, node in outputs.items()})
+    A match may read the results of those before it.
+    """
+    first = matches[0].spec
+    for magnitudes in _batches(region, 0 if first.op.program else first.recipe.rms_eps):
+        seeds, expected, results = dict[Slot, Tensor](), {}, dict[Match, dict[Slot, Tensor]]()
+        for match in matches:
+            inputs = {}
+            for slot in match.spec.op.inputs:
+                shape, given = match.spec.shape(slot, (len(magnitudes),)), match.inputs[slot]
+                if isinstance(given, Constant):
+                    inputs[slot] = given.value.double().expand(shape)
+                elif isinstance(given, Result) and given.match in results:
+                    inputs[slot] = results[given.match][given.slot]
+                else:
+                    if slot not in seeds:
+                        seeds[slot] = _random(
+                            shape, magnitudes if slot.is_stream else None, len(seeds)
+                        )
+                    inputs[slot] = seeds[slot].mT if slot in match.transposed else seeds[slot]
+            if match.bias:
+                inputs[Slot.X] = inputs[Slot.X] + match.bias.value
+            outputs = results[match] = reference.run(match.spec.op, match.spec.recipe, inputs)
+            for slot, node in match.compared.items():
+                if region.is_grid(node):
+                    expected[node] = outputs[slot].mT if slot in match.transposed else outputs[slot]
+        _compare(region, seeds, expected)
 
 
 def probe_norm(region: Region, node: Node, weight: Tensor, eps: float) -> None:
     """Raise NoMatchError unless `node` is this RMSNorm of the region's seed."""
     for magnitudes in _batches(region, eps):
         x = _random((len(magnitudes), len(weight)), magnitudes, 0)
-        _compare(region, {Slot.HIDDEN: x}, {node: reference.rms_norm(x, eps) * weight})
+        _compare(region, {Slot.RESIDUAL: x}, {node: reference.rms_norm(x, eps) * weight})
 
 
 def _batches(region: Region, eps: float) -> Iterator[Tensor]:
@@ -64,13 +75,15 @@ def _random(shape: tuple[int, ...], magnitudes: Tensor | None, seed: int) -> Ten
 def _compare(
     region: Region, inputs: Mapping[Slot, Tensor], expected: Mapping[Node, Tensor]
 ) -> None:
-    tokens = len(next(inputs[slot] for slot in region.seeds))
+    tokens = len(inputs[Slot.RESIDUAL])
     values = _run(region, inputs, list(expected), tokens)
     for node, tensor in expected.items():
-        got, wanted = values[node].reshape(tokens, -1), tensor.reshape(tokens, -1)
+        grid, wanted = region.values[node], tensor.reshape(tokens, -1)
         peak = wanted.abs().amax(1, keepdim=True).nan_to_num(1.0).clamp_min(1e-300)
+        wanted, peak = (_laid_out(t, grid, tokens) for t in (wanted, peak.expand_as(wanted)))
+        got = values[node].reshape(wanted.shape)
         if not torch.allclose(got / peak, wanted / peak, 0, _TOLERANCE, equal_nan=True):
-            raise NoMatchError(f"{node.name} differs from its replacement in fp64")
+            raise NoMatchError("its results are too sensitive to rounding to be checked in fp64")
 
 
 def _run(
@@ -78,7 +91,7 @@ def _run(
 ) -> dict[Node, Any]:
     """The values of the nodes up to `outputs`, with no rounding below fp64."""
     values: dict[Node, Any] = {
-        node: inputs[slot].reshape(_shape(region.values[node], tokens))
+        node: _laid_out(inputs[slot], region.values[node], tokens)
         for node, slot in region.given.items()
     }
 
@@ -89,17 +102,17 @@ def _run(
             item = values[item] if item in values else region.argument(item)
         return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
 
-    for node in sorted(region.interior(outputs), key=region.facts.order.__getitem__):
+    for node in region.facts.in_order(region.interior(outputs)):
         word = aten.name(node)
         if word in aten.FILLS:
             cell = region.values[node].cells.flat[0]
             fill = cell.constant if cell.is_number else math.nan
-            values[node] = torch.full(
-                _shape(region.values[node], tokens), fill, dtype=torch.float64
-            )
+            shape = _shape(region.values[node], tokens)
+            values[node] = torch.full(shape, fill, dtype=torch.float64)
         elif word in aten.RESHAPES or word in aten.EXPANDS:
             move = Tensor.reshape if word in aten.RESHAPES else Tensor.expand
-            values[node] = move(argument(node.args[0]), _shape(region.values[node], tokens))
+            moved = move(argument(node.args[0]), _shape(region.values[node], tokens))
+            values[node] = moved.double() if aten.dtype(node).is_floating_point else moved
         else:
             args, kwargs = map_aggregate((node.args, node.kwargs), argument)  # type: ignore[misc]
             try:
@@ -116,3 +129,19 @@ def _shape(grid: Grid, tokens: int) -> list[int]:
     shape = [extent(dim) // extent(dim, Axis.TOKEN) for dim in grid.dims]
     shape[max(d for d, dim in enumerate(grid.dims) if extent(dim, Axis.TOKEN) > 1)] *= tokens
     return shape
+
+
+def _laid_out(dense: Tensor, grid: Grid, tokens: int) -> Tensor:
+    """A tensor that is [tokens, cells, width] in row-major order, in the layout of `grid`."""
+    if not grid.is_dense:
+        factors = grid.factors
+        sizes = [size for _, size in factors]
+        if tokens != grid.size(Axis.TOKEN):
+            places = [place for place, (axis, _) in enumerate(factors) if axis is Axis.TOKEN]
+            for place in places:
+                sizes[place] = tokens if place == places[-1] else 1
+        order = sorted(range(len(factors)), key=lambda place: factors[place].axis.value)
+        dense = dense.reshape([sizes[place] for place in order]).movedim(
+            tuple(range(len(order))), order
+        )
+    return dense.reshape(_shape(grid, tokens))

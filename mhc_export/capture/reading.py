@@ -1,105 +1,130 @@
-"""Reads what a model computes from one tensor of streams: gates, C and the collapse."""
+"""Reads what a model computes from one tensor of streams: sums of them, and values of a token."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 from torch.fx import Node
 
-from mhc_export.capture import aten, formulas
-from mhc_export.capture.algebra import Expr, NoMatchError
+from mhc_export.capture import aten
+from mhc_export.capture.algebra import Expr
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.grid import Axis, Grid, cell_array
+from mhc_export.capture.grid import Axis, Dim
 from mhc_export.capture.region import Geometry, Region
-from mhc_export.capture.sinkhorn import Comb, read_comb
 from mhc_export.spec import Slot
 
-OTHER_OPERATOR = (
-    "each stream is normalised by itself, so this is another operator, such as "
-    "hyper-connections or a gated residual"
-)
+
+class Exit(NamedTuple):
+    """A token's values that come from a projection, and meet the streams or leave the region."""
+
+    node: Node
+    users: list[Node]  # those outside the gates' own arithmetic
+    # The earliest tensor that `node` only rearranges and that is laid out as a gate or as C.
+    source: Node | None
+    slot: Slot | None  # POST for any gate, or COMB
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading:
+    """The region that follows from one tensor of streams, as far as their gated sums."""
+
     region: Region
-    collapse: tuple[Node, formulas.Gate] | None = None  # by the streams' own gate
-    gates: dict[Node, formulas.Gate] = field(default_factory=dict)  # all other gates
-    comb: tuple[Node, Comb] | None = None
-    fixed: dict[Node, list[float]] = field(default_factory=dict)  # collapses by constant weights
-    # Values made from the projection that leave the region and are none of the above:
-    # the node to blame for each, and why.
-    leaks: dict[Node, tuple[Node, str]] = field(default_factory=dict)
 
-    def obstacle(self) -> tuple[Node, str] | None:
-        """The first thing that kept this from being read whole."""
-        if self.region.geometry.m > 1:
-            for node, grid in self.region.grids():
-                if formulas.has_norm_of_one_stream(grid.cells.flat[0]) and grid.cells.size > 1:
-                    return node, OTHER_OPERATOR
-        found = list(self.leaks.values()) or list(self.region.stops.items())
-        return min(found, key=lambda item: self.region.facts.order[item[0]], default=None)
+    @property
+    def root(self) -> Node:
+        """The streams."""
+        return self.region.seeds[Slot.RESIDUAL]
+
+    @cached_property
+    def gated(self) -> dict[Node, list[Expr]]:
+        """Sums of the streams with weights from their own projection, in the graph's order."""
+        return {n: w for n, w in self._sums.items() if _is_gated_sum(self.region, n)}
+
+    @cached_property
+    def fixed(self) -> dict[Node, list[Expr]]:
+        """Sums of the streams with constant weights, in the graph's order."""
+        is_constant = self.region.recorder.is_constant
+        return {n: weights for n, weights in self._sums.items() if all(map(is_constant, weights))}
+
+    @cached_property
+    def _sums(self) -> dict[Node, list[Expr]]:
+        region = self.region
+        roots = (node for node, _ in region.grids() if region.facts.root(node) is node)
+        return {node: weights for node in roots if (weights := region.weights(node))}
+
+    @cached_property
+    def projected(self) -> dict[Node, None]:
+        """The tensors that have no width and depend on a projection, in the graph's order."""
+        found: dict[Node, None] = {}
+        for node, value in self.region.values.items():
+            first = value[0] if isinstance(value, list) else value
+            if first.size(Axis.WIDTH) == 1 and (
+                any(argument in found for argument in aten.data_inputs(node))
+                or self.region.recorder.is_projected(first.cells.flat[0])
+            ):
+                found[node] = None
+        return found
+
+    @cached_property
+    def exits(self) -> list[Exit]:
+        """In the graph's order."""
+        region, found = self.region, []
+        for node in filter(region.is_grid, self.projected):
+            if users := [user for user in aten.data_users(node) if user not in self.projected]:
+                laid_out = (
+                    (source, slot)
+                    for source in _moves_before(region, node)
+                    for slot in (Slot.POST, Slot.COMB)
+                    if region.holds(source, slot)
+                )
+                found.append(Exit(node, users, *next(laid_out, (None, None))))
+        return found
+
+    @property
+    def has_gates(self) -> bool:
+        """Whether the root is likely to be streams, and not a term of a sum of them."""
+        is_product = aten.name(self.root) in aten.PRODUCTS
+        return bool(self.gated) or (not is_product and any(one.source for one in self.exits))
+
+    def holder(self, cells: list[Expr], slot: Slot) -> Node | None:
+        """The first tensor that holds exactly this gate or matrix."""
+        return next((n for n in self.projected if self.region.holds(n, slot) == cells), None)
 
 
-def read_streams(facts: Facts, root: Node, geometry: Geometry) -> Reading:
-    def weights(grid: Grid) -> list[Expr] | None:
-        if not geometry.fits(grid, Slot.HIDDEN):
-            return None
-        return formulas.stream_weights(grid.cells.flat[0], geometry.m)
+class Readings:
+    """The readings of a graph, one for each way of taking a tensor as M streams of width H."""
 
-    def is_gated_sum(grid: Grid) -> bool:
-        return not any(w.is_number for w in weights(grid) or [Expr({})])
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._known: dict[tuple[Node, int, int], Reading] = {}
+        self.gates: dict[Node, Node] = {}  # the streams behind each exit that is laid out as a gate
 
-    region = Region(facts, geometry, {Slot.RESIDUAL: root}, until=is_gated_sum)
-    reading, own_gate = Reading(region), None
-    for node, grid in region.grids():
-        found = weights(grid)
-        if found and all(w.is_number for w in found) and facts.root(node) is node:
-            reading.fixed[node] = [w.constant for w in found]
-        elif found and is_gated_sum(grid) and not reading.collapse:
-            try:
-                reading.collapse, own_gate = (node, formulas.read_gate(found, geometry.h)), found
-            except NoMatchError:
-                continue  # a row of C · R, or a gate that the exits below will explain
-    known: dict[Node, str | None] = {}
-    for node in _exits(region):
-        chain = _moves_before(region, node)
-        if own_gate and any(region.holds(source, Slot.PRE) == own_gate for source in chain):
-            continue
-        reasons = []
-        for source in chain:
-            if source not in known:
-                known[source] = _read_source(reading, source)
-            reasons.append(known[source])
-            if known[source] is None:
-                break
-        else:
-            stopped = [user for user in node.users if user in region.stops]
-            reason = next((r for r in reasons if r), "it is neither a gate nor C")
-            blamed = (stopped[0], region.stops[stopped[0]]) if stopped else (chain[0], reason)
-            reading.leaks[node] = blamed
-    return reading
+    def __iter__(self) -> Iterator[Reading]:
+        return iter(list(self._known.values()))
+
+    def get(self, root: Node, geometry: Geometry, read: bool) -> Reading | None:
+        """With `read`, it is made if there is none yet."""
+        key = root, geometry.m, geometry.h
+        if read and key not in self._known:
+            geometry = replace(geometry, dtype=aten.dtype(root))
+            reading = self._known[key] = read_streams(self._facts, root, geometry)
+            self.gates |= {
+                e.source: root for e in reading.exits if e.source and e.slot is Slot.POST
+            }
+        return self._known.get(key)
 
 
-def _exits(region: Region) -> list[Node]:
-    """Per-token values that come from a projection, and meet the streams or leave the region."""
+def read_streams(facts: Facts, root: Node, geometry: Geometry, layout: Dim = ()) -> Reading:
+    """`layout` gives the root's factors, if it is not [tokens, M, H] in row-major order."""
+    return Reading(
+        Region(facts, geometry, {Slot.RESIDUAL: root}, until=_is_gated_sum, layout=layout)
+    )
 
-    def is_per_token(node: Node) -> bool:
-        value = region.values.get(node)
-        first = value[0] if isinstance(value, list) else value
-        return first is not None and first.size(Axis.WIDTH) == 1
 
-    projected: dict[Node, None] = {}
-    for node, value in region.values.items():
-        if is_per_token(node) and (
-            any(argument in projected for argument in aten.data_inputs(node))
-            or (isinstance(value, Grid) and formulas.is_projection(value.cells.flat[0]))
-        ):
-            projected[node] = None
-    return [
-        node
-        for node in projected
-        if region.is_grid(node) and not all(user in projected for user in aten.data_users(node))
-    ]
+def _is_gated_sum(region: Region, node: Node) -> bool:
+    weights = region.weights(node) or []
+    return all(w.terms for w in weights) and any(map(region.recorder.is_projected, weights))
 
 
 def _moves_before(region: Region, node: Node) -> list[Node]:
@@ -108,21 +133,3 @@ def _moves_before(region: Region, node: Node) -> list[Node]:
     while aten.name(chain[-1]) in aten.MOVES and chain[-1].all_input_nodes[0] in region.values:
         chain.append(chain[-1].all_input_nodes[0])
     return chain[::-1]
-
-
-def _read_source(reading: Reading, node: Node) -> str | None:
-    """Record `node` if it is a gate or C. Otherwise say why not, or "" if it has neither size."""
-    region, geometry = reading.region, reading.region.geometry
-    try:
-        if cells := region.holds(node, Slot.POST):
-            reading.gates[node] = formulas.read_gate(cells, geometry.h)
-        elif cells := region.holds(node, Slot.COMB):
-            matrix: np.ndarray = cell_array(cells).reshape(geometry.m, geometry.m)
-            logarithms = any("log" in aten.name(step) for step in region.interior([node]))
-            # Of several, the last has had the most rounds.
-            reading.comb = node, read_comb(matrix, geometry.h, logarithms)
-        else:
-            return ""
-    except NoMatchError as reason:
-        return str(reason)
-    return None

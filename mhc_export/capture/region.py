@@ -6,16 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from mhc_export.capture import algebra, aten
-from mhc_export.capture.algebra import Expr, Fn, NoMatchError
+from mhc_export.capture.algebra import Expr, NoMatchError, Source
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.grid import Axis, Grid, combine
+from mhc_export.capture.grid import Axis, Dim, Grid
+from mhc_export.capture.recorder import Recorder, expression_array
 from mhc_export.capture.semantics import RULES, Call
+from mhc_export.capture.semantics.call import TOO_MANY
+from mhc_export.capture.semantics.elementwise import COMPARISONS
+from mhc_export.gates.program import MAX_ROWS, MAX_STEP_CELLS
 from mhc_export.spec import Slot
 
 _ODD_SHAPE = "its shape is not that of streams or gates"
@@ -23,34 +26,41 @@ _ODD_SHAPE = "its shape is not that of streams or gates"
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes and dtype that a tensor of streams is taken to have."""
+
     tokens: int
     m: int
     h: int
-    dtype: torch.dtype  # of the streams
+    dtype: torch.dtype
 
     @property
     def max_cells(self) -> int:
-        """Room for every row of fn on every stream, even if fn is padded."""
-        return 2 * self.m * self.m * (self.m + 2)
+        """Room for four times mHC's rows of fn on every stream. A sublayer has far more."""
+        return min(max(4 * self.m * self.m * (self.m + 2), 256), self.m * MAX_ROWS)
 
     def layout(self, slot: Slot) -> tuple[int, int]:
         """How many cells a tensor of this role has, and its width."""
         cells = {Slot.RESIDUAL: self.m, Slot.PRE: self.m, Slot.POST: self.m, Slot.COMB: self.m**2}
         return cells.get(slot, 1), self.h if slot.is_stream else 1
 
-    def fits(self, grid: Grid, slot: Slot) -> bool:
-        return (grid.cells.size, grid.size(Axis.WIDTH)) == self.layout(slot) and grid.is_dense
+    def fits(self, grid: Grid, slot: Slot, dense: bool = True) -> bool:
+        """Whether the grid has this role's sizes, and, if `dense`, in row-major order."""
+        cells, width = self.layout(slot)
+        sized = grid.cells.size == cells and grid.size(Axis.WIDTH) == width
+        return sized and (not dense or grid.is_dense)
 
-    def symbols(self, slot: Slot) -> list[Expr]:
-        fn = Fn.STREAM if slot.is_stream else Fn.INPUT
-        return [algebra.atom(fn, slot, index) for index in range(self.layout(slot)[0])]
+    def transposed(self, matrix: list[Expr]) -> list[Expr]:
+        """The transpose of an M × M matrix in row-major order."""
+        return [cell for column in range(self.m) for cell in matrix[column :: self.m]]
 
 
 class Region:
     """The nodes that can be written as formulas of the seeds, and where that stopped.
 
-    Each seed is a root, taken to be its slot's tensor in row-major order. Execution stays `within`
-    the given nodes, and does not go on past a node for which `until` is true.
+    Each seed is a root, taken to be its slot's tensor in row-major order, or else with the factors
+    of `layout`. Execution stays `within` the given nodes, and does not go on past a node for which
+    `until` is true. A region with a `parent` goes on from that one's values, of which it computes
+    those `within` again, but for the `kept` ones.
     """
 
     def __init__(
@@ -59,30 +69,48 @@ class Region:
         geometry: Geometry,
         seeds: Mapping[Slot, Node],
         within: Container[Node] | None = None,
-        until: Callable[[Grid], bool] = lambda grid: False,
+        *,
+        until: Callable[["Region", Node], bool] = lambda region, node: False,
+        layout: Dim = (),
+        parent: "Region | None" = None,
+        kept: Container[Node] = (),
     ) -> None:
         self.facts, self.geometry, self.seeds = facts, geometry, seeds
-        self.constants: dict[Node, Any] = {}
+        self.recorder: Recorder = parent.recorder if parent else Recorder(geometry.m, geometry.h)
+        self.constants: dict[Node, Any] = dict(parent.constants) if parent else {}
         self.stops: dict[Node, str] = {}
         self.values: dict[Node, Any] = {}
         self.given: dict[Node, Slot] = {}  # the seeds and their views
+        self.symbols = {slot: self._symbols(slot) for slot in seeds}
+        if parent:
+            stale = within or ()
+            self.values = {n: v for n, v in parent.values.items() if n in kept or n not in stale}
         for slot, root in seeds.items():
-            cells, width = geometry.symbols(slot), geometry.layout(slot)[1]
+            cells, width = self.symbols[slot], geometry.layout(slot)[1]
+            whole = Grid(expression_array(cells), (layout,)) if layout else None
+            whole = whole or Grid.dense(cells, geometry.tokens, width)
             for view in facts.views[root]:
                 with suppress(NoMatchError):  # a view may split the width
-                    self.values[view] = Grid.dense(cells, geometry.tokens, width, facts.shape(view))
-                    self.given[view] = slot
-        queue = sorted((facts.order[node], node) for node in self.values)
+                    self.values[view], self.given[view] = whole.reshape(facts.shape(view)), slot
+        starts = (n for n in self.values if within is None or n in within or n in self.given)
+        queue = sorted((facts.order[node], node) for node in starts)
         seen = set(self.values)
         while queue:
             _, node = heapq.heappop(queue)
-            if not self._know(node) or (self.is_grid(node) and until(self.values[node])):
+            if not self._know(node) or until(self, node):
                 continue
             for user in aten.data_users(node):
                 if user not in seen and user.op != "output" and (within is None or user in within):
                     seen.add(user)
                     heapq.heappush(queue, (facts.order[user], user))
         facts.touched |= seen
+
+    def _symbols(self, slot: Slot) -> list[Expr]:
+        count = self.geometry.layout(slot)[0]
+        if not slot.is_stream:
+            return self.recorder.unknown(count)
+        source = Source.SUBLAYER if slot is Slot.X else Source.STREAM
+        return [algebra.of_stream(source, index) for index in range(count)]
 
     def holds(self, node: Node, slot: Slot) -> list[Expr] | None:
         """The node's cells, if it is laid out as this slot's tensor."""
@@ -91,11 +119,21 @@ class Region:
             return None
         return list(grid.cells.flat)
 
+    def weights(self, node: Node) -> list[Expr] | None:
+        """w, if the node is Σ_i w[i] · R[i] with weights that do not depend on h."""
+        if cells := self.holds(node, Slot.HIDDEN):
+            streams = ((Source.STREAM, index) for index in range(self.geometry.m))
+            weights, rest = algebra.coefficients(cells[0], streams)
+            if cells[0].terms and not rest.terms:
+                return weights
+        return None
+
     def is_grid(self, node: Node) -> bool:
+        """Whether the region has the node, and it is a single tensor."""
         return isinstance(self.values.get(node), Grid)
 
     def grids(self) -> list[tuple[Node, Grid]]:
-        """In the graph's order, seeds first."""
+        """The single tensors, in the graph's order with the seeds first."""
         return [(node, grid) for node, grid in self.values.items() if isinstance(grid, Grid)]
 
     def interior(self, outputs: Iterable[Node]) -> set[Node]:
@@ -125,9 +163,9 @@ class Region:
         return node in self.values
 
     def _evaluate(self, node: Node) -> Any:
-        word, geometry = aten.name(node), self.geometry
+        word = aten.name(node)
         if (word not in RULES and word not in aten.FILLS) or not aten.holds_tensors(node):
-            raise NoMatchError(f"mHC has no {word}")
+            raise NoMatchError(f"gate programs have no `{aten.written_name(node)}`")
         if aten.mutates(node):
             raise NoMatchError("it works in place")
         shape = self.facts.shape(node)
@@ -141,22 +179,27 @@ class Region:
             if word not in aten.EXPANDS:
                 raise NoMatchError("it gives a constant a token axis")
             zeros = self._filled(node, algebra.number(0))
-            return combine(np.add, zeros, self.argument(args["input"]), geometry.max_cells)
+            return self._call(node, {}).add(zeros, self.argument(args["input"]))
         if word in aten.RESHAPES or word in aten.EXPANDS:
             args = {
                 key: item for key, item in args.items() if key in ("input", "train", "p", "dtype")
             }
         resolved = {key: map_arg(item, self.argument) for key, item in args.items()}
-        call = Call(node.target, word, resolved, shape, geometry.m, geometry.h, geometry.max_cells)
-        result = RULES[word](call)
+        result = RULES[word](self._call(node, resolved))
         if isinstance(result, Grid) and (result.shape != shape or not result.cells.size):
             raise NoMatchError(_ODD_SHAPE)
         return result
+
+    def _call(self, node: Node, args: dict[str, Any]) -> Call:
+        sizes = self.facts.shape(node), self.recorder, self.geometry.max_cells
+        return Call(node.target, aten.name(node), args, *sizes, in_post=Slot.X in self.seeds)
 
     def _check_rounding(self, node: Node) -> None:
         """Rounding to the streams' dtype may be dropped, as the kernels are closer to exact."""
         dtype = aten.dtype(node)
         if dtype in (self.geometry.dtype, torch.float32, torch.float64):
+            return
+        if aten.name(node) in COMPARISONS:
             return
         if aten.name(node) not in aten.MOVES or dtype is not aten.dtype(node.all_input_nodes[0]):
             raise NoMatchError(f"it rounds to {dtype}")
@@ -166,8 +209,9 @@ class Region:
         if node in self.values:
             return self.values[node]
         if node in self.facts.constants:
-            if self.facts.numel(node) > self.geometry.max_cells * self.geometry.h:
-                raise NoMatchError("it has more outputs than mHC has gates")
+            most = max(self.geometry.max_cells * self.geometry.h, MAX_STEP_CELLS)
+            if self.facts.numel(node) > most:
+                raise NoMatchError(TOO_MANY)
             return self.facts.value(node, self.constants)
         size = node.meta.get("val")
         if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:
@@ -181,10 +225,8 @@ class Region:
         value: Any = map_arg(args[fill], self.argument) if isinstance(fill, str) else fill
         if isinstance(value, Grid):
             raise NoMatchError(_ODD_SHAPE)
-        unset = value is None
-        return self._filled(
-            node, algebra.atom(Fn.INPUT, node, 0) if unset else algebra.number(float(value))
-        )
+        (cell,) = self.recorder.unknown(1) if value is None else [algebra.number(float(value))]
+        return self._filled(node, cell)
 
     def _filled(self, node: Node, cell: Expr) -> Grid:
         geometry, shape, numel = self.geometry, self.facts.shape(node), self.facts.numel(node)
@@ -192,4 +234,4 @@ class Region:
         width = geometry.h if shape[-1:] == (geometry.h,) != (geometry.m,) else 1
         if rest or not 0 < count // width <= geometry.max_cells:
             raise NoMatchError(_ODD_SHAPE)
-        return Grid.dense([cell] * (count // width), geometry.tokens, width, shape)
+        return Grid.dense([cell] * (count // width), geometry.tokens, width).reshape(shape)

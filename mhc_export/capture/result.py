@@ -1,9 +1,11 @@
 """What capture returns."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from mhc_export.spec import Spec
 
@@ -29,12 +31,23 @@ class NearMiss:
 
 @dataclass(frozen=True)
 class Captured:
+    """A program with `torch.ops.mhc` nodes, and what was and was not replaced."""
+
     program: ExportedProgram
     sites: tuple[Site, ...]  # in execution order
     near_misses: tuple[NearMiss, ...]
 
 
+def source_of(node: Node) -> str:
+    """The line of the model's code that made the node, as "file:line: code"; "" if unknown."""
+    trace = node.meta.get("stack_trace") or ""
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n *(.*)', trace)
+    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames
+    return "{}:{}: {}".format(*own[-1]) if own else ""
+
+
 def near_miss_lines(near_misses: Sequence[NearMiss]) -> Iterator[str]:
+    """The near misses as text for the user."""
     if near_misses:
         yield "Near misses, which resemble mHC and stay as standard ops:"
     for miss in near_misses:

@@ -1,7 +1,6 @@
 """The whole of capture: tidy, search, replace, fuse."""
 
 import gc
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -13,21 +12,25 @@ from mhc_export.capture import aten
 from mhc_export.capture.editor import MODULE, Editor, GraphEditor
 from mhc_export.capture.fuse import fuse, spec_of
 from mhc_export.capture.match import module_of
-from mhc_export.capture.result import Captured, NearMiss, Site
+from mhc_export.capture.result import Captured, NearMiss, Site, source_of
 from mhc_export.capture.search import search
 from mhc_export.capture.tidy import tidied_graph
+from mhc_export.graphs import made_functional
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.progress import step
 from mhc_export.torch_internals.dispatch import rename_node
 
 
 def capture(program: ExportedProgram) -> Captured:
-    """A copy of `program` with each mHC site replaced by a `torch.ops.mhc` node."""
+    """A copy of `program` with each mHC site replaced by a `torch.ops.mhc` node.
+
+    Raises InputError if a weight of a site holds NaN or infinite values.
+    """
     with step("Finding mHC"), torch.no_grad(), _no_collection():
         captured = _capture(program)
         if captured is None:
             # Making a graph functional traces it again, so it is done only where it matters.
-            captured = _capture(program.run_decompositions({}))
+            captured = _capture(made_functional(program))
     assert captured is not None
     return captured
 
@@ -99,9 +102,4 @@ def _aliases(node: Node) -> Iterable[Node]:
 
 
 def _near_miss(node: Node, reason: str) -> NearMiss:
-    frames = re.findall(
-        r'File "(.*)", line (\d+), in .*\n *(.*)', node.meta.get("stack_trace") or ""
-    )
-    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames
-    source = "{}:{}: {}".format(*own[-1]) if own else ""
-    return NearMiss(module_of(node), node.name, source, reason)
+    return NearMiss(module_of(node), node.name, source_of(node), reason)

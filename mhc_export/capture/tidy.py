@@ -29,7 +29,11 @@ def tidied_graph(program: ExportedProgram | GraphModule) -> Graph:
             node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], aten.dtype(node))
         elif word == "select" and _is_one(node.args[0].meta["val"].shape[node.args[1]]):
             node.target, node.args = torch.ops.aten.squeeze.dim, node.args[:2]
-        elif word == "abs" and aten.dtype(node.all_input_nodes[0]).is_floating_point:
+        elif (
+            word == "abs"
+            and aten.holds_tensors(node)
+            and aten.dtype(node.all_input_nodes[0]).is_floating_point
+        ):
             magnitudes.append(node)
         elif word == "rms_norm" and (args := aten.arguments(node))["eps"] is None:
             eps = torch.finfo(torch.promote_types(aten.dtype(node), torch.float32)).eps

@@ -1,3 +1,5 @@
+"""The command line of `inspect`."""
+
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,6 +37,7 @@ def _print(report: "InspectReport") -> None:
     rows = []
     for site in report.sites:
         text = " ".join(f"{name}={value:g}" for name, value in site.recipe.items())
+        text = "; ".join(filter(None, [site.program, text]))
         recipe = recipes.setdefault(text, len(recipes) + 1) if text else ""
         size = f"M={site.m} H={site.h} {site.dtype}"
         rows.append([site.node, site.module, site.op, size, " + ".join(site.stages), recipe])

@@ -36,16 +36,25 @@ class Tape:
         self.firsts: list[int] = []  # the first cell of each step
         self._known: dict[Step, int] = {}
         self._projected: list[bool] = []
+        self._constant: list[bool] = []
         self._never_negative: list[bool] = []
-        sums = self._cells(self._record(Step(Code.SQUARES, (m + 1,))))
-        self.squares, self.all_squares = sums[:m], sums[m:].reshape(())
+        # The sums of squares of each stream and of all. A centred program has the shifted ones.
+        plain, shifted = self._cells(self._record(Step(Code.SQUARES, (2, m + 1))))
+        self.squares, self.all_squares = plain[:m], plain[m:].reshape(())
+        self.shifted_squares, self.all_shifted_squares = shifted[:m], shifted[m:].reshape(())
 
-    def products(self, count: int) -> Cells:
-        """The streams' products with this many new rows of `fn`."""
-        return self._cells(self._record(Step(Code.PRODUCTS, (count,), data=(len(self.steps),))))
+    def products(self, count: int, projected: bool = True) -> Cells:
+        """The streams' products with new rows of `fn`; not `projected` if they are plain sums."""
+        step = self._record(Step(Code.PRODUCTS, (count,), data=(len(self.steps),)))
+        self._projected[step] = projected
+        return self._cells(step)
 
     def numbers(self, numbers: Any) -> Cells:
         """Constants that are part of the formula."""
+        if isinstance(numbers, int | float):
+            return np.array(
+                self.firsts[self._record(Step(Code.NUMBERS, (), (), (float(numbers),)))]
+            )
         array = np.asarray(numbers, dtype=float)
         few = _compressed(array)
         step = Step(Code.NUMBERS, few.squeeze().shape, data=tuple(few.ravel().tolist()))
@@ -63,7 +72,7 @@ class Tape:
         if code is Code.ABS and self.is_never_negative(arrays[0]):
             return arrays[0]
         full = np.broadcast_shapes(*(x.shape for x in arrays))
-        arrays = [_compressed(np.broadcast_to(x, full)) for x in arrays]
+        arrays = [_compressed(x.reshape((1,) * (len(full) - x.ndim) + x.shape)) for x in arrays]
         spread = np.broadcast_shapes(*(x.shape for x in arrays))
         unit = tuple(axis for axis, extent in enumerate(spread) if extent == 1)
         arrays = [x.squeeze(unit) if x.size > 1 else x.reshape(()) for x in arrays]
@@ -75,7 +84,8 @@ class Tape:
             shape = shape if whole is None else self.steps[whole].shape
             arrays = [x.reshape(shape) if x.ndim else x for x in arrays]
         step = self._record(Step(code, shape, tuple(map(self._step_of, arrays))))
-        return np.broadcast_to(self._cells(step).reshape(spread), full)
+        cells = self._cells(step).reshape(spread)
+        return cells if spread == full else np.broadcast_to(cells, full)
 
     def reduce(self, code: Code, cells: Cells, axes: Sequence[int]) -> Cells:
         """The SUM or LARGEST along these axes, which stay with size 1."""
@@ -96,20 +106,46 @@ class Tape:
         return self._cells(self._record(step)).reshape(cells.shape)
 
     def is_projected(self, cell: int) -> bool:
-        """Whether the cell's step depends on a product with `fn`."""
+        """Whether the cell's step depends on a product with stored weights."""
         return self._projected[self.owners[cell]]
+
+    def is_constant(self, cell: int) -> bool:
+        """Whether the cell's step is the same for every token."""
+        return self._constant[self.owners[cell]]
 
     def is_never_negative(self, cells: Cells) -> bool:
         """Whether the formula shows that, whatever its inputs and stored values are."""
         return all(self._never_negative[self.owners[cell]] for cell in cells.flat)
 
-    def arguments(self, step: int) -> list[Cells]:
-        """The cells that a step was made from, as they were before any TAKE."""
-        return [
+    def code(self, cell: int) -> Code:
+        """What the cell's step does."""
+        return self.steps[self.owners[cell]].code
+
+    def common_code(self, cells: Cells) -> Code | None:
+        """What their step does, if all these cells are of one step."""
+        first, last = int(cells.min()), int(cells.max())
+        return self.code(first) if self.owners[first] == self.owners[last] else None
+
+    def operands(self, cells: Cells) -> list[Cells]:
+        """For cells of one step, the cells that each was made from: an array for each argument.
+
+        A reduction gives the line that it combined, along a new last axis. A softmax gives its
+        argument, and then that argument's line.
+        """
+        number = self.owners[cells.flat[0]]
+        step, places = self.steps[number], cells - self.firsts[number]
+        arguments = [
             np.reshape(source.data, source.shape) if source.code is Code.TAKE else self._cells(one)
-            for one in self.steps[step].args
-            for source in [self.steps[one]]
+            for one, source in ((one, self.steps[one]) for one in step.args)
         ]
+        if step.code.arity:
+            return [np.broadcast_to(x, step.shape).ravel()[places] for x in arguments]
+        (whole,) = arguments
+        axes = step.data or [axis for axis, extent in enumerate(step.shape) if extent == 1]
+        kept = [1 if axis in axes else extent for axis, extent in enumerate(whole.shape)]
+        lines = np.moveaxis(whole, axes, range(-len(axes), 0)).reshape(*kept, -1)
+        lines = np.broadcast_to(lines, (*step.shape, lines.shape[-1])).reshape(step.size, -1)
+        return [whole.ravel()[places], lines[places]] if step.data else [lines[places]]
 
     def needs(self, results: Sequence[Cells]) -> np.ndarray:
         """For each cell, which of the `results` depend on it: bit i stands for results[i]."""
@@ -142,7 +178,9 @@ class Tape:
         rows = [*sums, *(cell for cell in rows if cell not in sums)]
         stored = wanted[Code.VALUES]
         values = [self.constant(cell) for cell in stored] or [0.0]
-        groups = self.m if needs[self.squares].any() or len(sums) > 1 else 1
+        each = self.shifted_squares if sums else self.squares
+        total = [int(self.all_shifted_squares if sums else self.all_squares)]
+        groups = self.m if needs[each].any() or len(sums) > 1 else 1
 
         steps: list[Step] = []
         places: dict[int, tuple[int, int]] = {}  # each cell's new step, and its place there
@@ -154,9 +192,8 @@ class Tape:
         if rows:
             add(Step(Code.PRODUCTS, (len(rows),)), rows)
         if wanted[Code.SQUARES]:
-            total = [int(self.all_squares)]
-            add(Step(Code.SQUARES, (groups,)), self.squares.tolist() if groups > 1 else total)
-            if groups > 1 and needs[self.all_squares]:
+            add(Step(Code.SQUARES, (groups,)), each.tolist() if groups > 1 else total)
+            if groups > 1 and needs[total].any():
                 add(Step(Code.SUM, (1,), (len(steps) - 1,)), total)
         if stored:
             add(Step(Code.VALUES, (len(stored),)), stored)
@@ -190,9 +227,10 @@ class Tape:
         if step not in self._known:
             taken = step.code is Code.TAKE
             sources = {self.owners[cell] for cell in step.data} if taken else step.args
-            projected = step.code is Code.PRODUCTS or any(self._projected[one] for one in sources)
             signs = [self._never_negative[one] for one in sources]
-            self._projected.append(projected)
+            self._projected.append(any(self._projected[one] for one in sources))
+            reads = step.code in (Code.PRODUCTS, Code.SQUARES)
+            self._constant.append(not reads and all(self._constant[one] for one in sources))
             self._never_negative.append(
                 step.code in (*_NEVER_NEGATIVE, Code.SQUARES, Code.LESS)
                 or (step.code in _KEEP_SIGN and all(signs))
@@ -212,7 +250,8 @@ class Tape:
     def _whole_step(self, cells: Cells) -> int | None:
         """The step that is exactly these cells, in order. Inputs are rearranged later: none is."""
         step = self.owners[cells.flat[0]]
-        whole = cells.ravel().tolist() == self._cells(step).ravel().tolist()
+        first = self.firsts[step]
+        whole = cells.ravel().tolist() == list(range(first, first + self.steps[step].size))
         return step if whole and self.steps[step].code not in _INPUTS else None
 
     def _step_of(self, cells: Cells, any_shape: bool = False) -> int:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from examples.small_model import hc_post, hc_pre
 from mhc_export.capture.rewrite import capture
+from mhc_export.gates.program import Code
 from testkit import spellings as sp
 from testkit.capturing import assert_equal_outputs, captured_exactly, names, traced
 
@@ -31,7 +32,7 @@ MUTATIONS = {
 
 @given(
     size=sp.sizes,
-    spelling=sp.spellings,
+    spelling=sp.spellings | sp.formulas,
     mutation=st.sampled_from(list(MUTATIONS)),
     place=st.floats(0, 1, exclude_max=True),
     tokens=st.sampled_from([(2, 5), (4, 4), (3,)]),
@@ -40,6 +41,7 @@ def test_one_changed_op_never_changes_the_result(size, spelling, mutation, place
     x = torch.randn(*tokens, *size, generator=torch.Generator().manual_seed(1))
     program = traced(sp.build(*size, [spelling], spelling), x, dynamic=0)
     graph = program.graph
+    graph.eliminate_dead_code()
     nodes = [
         node
         for node in list(graph.nodes)[:-2]
@@ -57,7 +59,11 @@ def test_one_changed_op_never_changes_the_result(size, spelling, mutation, place
     assume(source(x).isfinite().all())
     assert_equal_outputs(captured, source, x, tolerance=1e-4)
     if "clamp" in mutation and _depends_on_input(victim):
-        assert any(node.target is target for node in captured.program.graph.nodes)
+        programs = filter(None, (site.spec.op.program for site in captured.sites))
+        steps = [step for program in programs for step in program.steps]
+        bounds = {number for step in steps if step.code is Code.NUMBERS for number in step.data}
+        kept = any(node.target is target for node in captured.program.graph.nodes)
+        assert kept or bounds >= set(arguments)
 
 
 def _depends_on_input(node):
@@ -68,33 +74,42 @@ def _depends_on_input(node):
     return any(earlier.name == "input" for earlier in found)
 
 
-class ClampedLogits(sp.Block):
+class Sorted(sp.Block):
     def logits(self, streams):
         pre, post, comb = super().logits(streams)
-        return pre, post, comb.clamp(-1e4, 1e4)
+        return pre, post, torch.sort(comb, -1).values
 
 
-class OtherActivation(sp.Block):
+class Shrunk(sp.Block):
     def collapse(self, logits, streams):
-        return (F.softplus(logits).unsqueeze(-1) * streams).sum(-2)
+        return super().collapse(F.hardshrink(logits), streams)
 
 
-class ClampedGate(sp.Block):
-    def collapse(self, logits, streams):
-        return (logits.sigmoid().clamp_min(1e-30).unsqueeze(-1) * streams).sum(-2)
-
-
-class NormOfEachStream(sp.Block):
+class FunctionOfTheStreams(sp.Block):
     def logits(self, streams):
-        normed = F.rms_norm(streams, streams.shape[-1:], eps=1e-6).flatten(-2)
-        return F.linear(normed, self.weights[0]).split(self.rows, -1)
+        return super().logits(F.gelu(streams))
 
 
-class OddRound(sp.Block):
-    def gates(self, logits):
-        post, comb = super().gates(logits)
-        comb = comb / (comb.sum(-1, keepdim=True) + 1.001e-3)
-        return post, comb / (comb.sum(-2, keepdim=True) + 1e-3)
+class NormOfTheirMean(sp.Block):
+    def logits(self, streams):
+        inverse = streams.mean(-2).square().mean(-1, keepdim=True).rsqrt()
+        return (F.linear(streams.flatten(-2), self.weights[0]) * inverse).split(self.rows, -1)
+
+
+class HalfCentred(sp.Block):
+    def logits(self, streams):
+        normed = streams / streams.std(-1, keepdim=True)
+        return F.linear(normed.flatten(-2), self.weights[0]).split(self.rows, -1)
+
+
+class AfterAnUnknownOp(sp.Block):
+    """What comes before the streams is no cause."""
+
+    def forward(self, given):
+        return super().forward(torch.sort(given, -1).values)
+
+    def logits(self, streams):
+        return [part.floor() for part in super().logits(streams)]
 
 
 class AcrossTokens(sp.Block):
@@ -110,11 +125,12 @@ class RoundedLogits(sp.Block):
 @pytest.mark.parametrize(
     ("block", "reason", "code"),
     [
-        (ClampedLogits, "no clamp", "comb.clamp("),
-        (OtherActivation, "no softplus", "F.softplus("),
-        (ClampedGate, "no clamp_min", "clamp_min("),
-        (NormOfEachStream, "another operator", "F.rms_norm("),
-        (OddRound, "one eps", "comb / (comb.sum(-2"),
+        (Sorted, "no `sort`", "torch.sort(comb"),
+        (Shrunk, "no `hardshrink`", "F.hardshrink("),
+        (FunctionOfTheStreams, "each element of the streams", "F.gelu("),
+        (NormOfTheirMean, "different streams", "streams.mean(-2)"),
+        (HalfCentred, "with and without their mean", '"sum": lambda'),
+        (AfterAnUnknownOp, "no `floor`", "part.floor()"),
         (AcrossTokens, "across tokens", "part.mean("),
         (RoundedLogits, "rounds to torch.bfloat16", "bfloat16()"),
     ],
@@ -126,30 +142,65 @@ def test_a_near_miss_names_what_stopped_it(block, reason, code):
     (miss,) = captured.near_misses
     assert reason in miss.reason
     assert miss.module == "0"
-    assert "test_mutations.py:" in miss.source and code in miss.source
+    assert ".py:" in miss.source and code in miss.source
 
 
 def test_post_on_another_tensor_keeps_that_tensor():
     class Other(sp.Block):
         def post(self, x, streams, post, comb):
-            return super().post(x, streams.flip(-2), post, comb)
+            return super().post(x, streams.tanh(), post, comb)
 
     captured = captured_exactly(
         sp.build(4, 16, [sp.Spelling()], block=Other), torch.randn(2, 5, 4, 16)
     )
     assert names(captured) == ["MhcPreNorm", "MhcPost"]
+    assert not captured.near_misses
 
 
 def test_a_post_of_another_form_is_a_near_miss():
     class Other(sp.Block):
         def post(self, x, streams, post, comb):
-            return post.unsqueeze(-1) * x.unsqueeze(-2) - comb.mT @ streams
+            return (post.unsqueeze(-1) * x.unsqueeze(-2)).tanh() + comb.mT @ streams
 
     captured = captured_exactly(
         sp.build(4, 16, [sp.Spelling()], block=Other), torch.randn(2, 5, 4, 16)
     )
     assert names(captured) == ["MhcPreNorm"]
     assert "post gate" in captured.near_misses[0].reason
+
+
+@pytest.mark.parametrize("dynamic", [0, 2])
+def test_one_stream_is_a_near_miss(dynamic):
+    model = sp.build(1, 16, [sp.Spelling()])
+    captured = captured_exactly(model, torch.randn(2, 5, 1, 16), dynamic=dynamic)
+    (miss,) = captured.near_misses
+    assert "only one stream" in miss.reason and '"sum": lambda' in miss.source
+
+
+@pytest.mark.parametrize("dynamic", [0, 1])
+def test_channels_first_are_a_near_miss(dynamic):
+    from hyper_connections import hyper_connections_channel_first as code
+
+    expand, reduce = code.get_expand_reduce_stream_functions(4)
+    connection = code.HyperConnections(4, dim=24, branch=torch.nn.Conv2d(24, 24, 1))
+    model = torch.nn.Sequential(expand, connection, reduce).eval()
+    captured = captured_exactly(model, torch.randn(2, 24, 6, 7), dynamic=dynamic)
+    (miss,) = captured.near_misses
+    assert "channels first" in miss.reason and "mix_h = einsum(" in miss.source
+
+
+def test_several_inputs_of_a_sublayer_are_a_near_miss():
+    class Two(sp.Block):
+        def collapse(self, logits, streams):
+            first = super().collapse(logits, streams)
+            return first.tanh() * (logits.cos().unsqueeze(-1) * streams).sum(-2)
+
+    captured = captured_exactly(
+        sp.build(4, 16, [sp.Spelling()], block=Two), torch.randn(2, 5, 4, 16)
+    )
+    assert names(captured) == ["MhcPre", "MhcPost"]
+    (miss,) = captured.near_misses
+    assert "several inputs" in miss.reason and "logits.cos()" in miss.source
 
 
 def test_weights_that_are_inputs_are_a_near_miss():

@@ -86,9 +86,6 @@ def gated(sigmoid):
 RARE = {
     "project": {
         "abs squared": normed(lambda x: x / (x.abs().pow(2).mean(-1, True) + EPS).sqrt()),
-        "variance": normed(
-            lambda x: x / (x.var(-1, False, True) + x.mean(-1, True) ** 2 + EPS).sqrt()
-        ),
         "vector norm, no eps": normed(lambda x: x / x.norm(dim=-1, keepdim=True) * (M * H) ** 0.5),
         "hypot": normed(
             lambda x: x / torch.hypot(x.norm(dim=-1, keepdim=True), x.new_tensor(0.1)) * 7

@@ -8,12 +8,12 @@ from testkit.capturing import captured_exactly
 
 @given(
     size=sp.sizes,
-    blocks=st.lists(sp.spellings, min_size=2, max_size=2),
-    head=sp.spellings,
+    blocks=st.lists(sp.spellings | sp.formulas, min_size=2, max_size=2),
+    head=sp.spellings | sp.formulas,
     tokens=st.sampled_from([(2, 5), (3,), (4, 4), (1, 1), (3, 7)]),
     dynamic=st.booleans(),
 )
-def test_every_spelling_is_captured_whole(size, blocks, head, tokens, dynamic):
+def test_every_spelling_and_formula_is_captured_whole(size, blocks, head, tokens, dynamic):
     model = sp.build(*size, blocks, head)
     dynamic = len(tokens) * (dynamic and tokens != (1, 1))
     captured = captured_exactly(model, torch.randn(*tokens, *size), dynamic=dynamic)
@@ -24,4 +24,4 @@ def test_every_spelling_is_captured_whole(size, blocks, head, tokens, dynamic):
     assert kinds == ["Pre", *(["PostPre"] if fusable else ["Post", "Pre"]), "PostHead"]
     left = {str(n.target) for n in captured.program.graph.nodes if n.op == "call_function"}
     aten = {name.split(".")[1] for name in left if name.startswith("aten.")}
-    assert aten <= {"linear", "sin", "reshape", "squeeze", "to", "sym_size"}
+    assert aten <= {"linear", "sin", "reshape", "squeeze", "to", "sym_size", "add"}

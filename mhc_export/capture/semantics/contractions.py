@@ -8,7 +8,6 @@ from typing import Any
 from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.grid import Grid
 from mhc_export.capture.semantics.call import Call, rule
-from mhc_export.capture.semantics.reductions import summed
 
 
 @cache
@@ -40,7 +39,7 @@ def _einsum(call: Call, equation: str, operands: Sequence[Any]) -> Grid:
     product = reduce(call.mul, aligned)
     if not isinstance(product, Grid):
         raise NoMatchError("it multiplies constants")
-    return summed(product, range(len(result), len(product.dims))).reshape(call.shape)
+    return call.sum(product, range(len(result), len(product.dims))).reshape(call.shape)
 
 
 def _matmul(call: Call, a: Any, b: Any) -> Grid:
@@ -83,7 +82,7 @@ def _pointwise_convolution(call: Call) -> Grid:
 
 @rule("linalg_vecdot")
 def _vecdot(call: Call) -> Grid:
-    return summed(call.mul(call.args["x"], call.args["y"]), call.dims()).reshape(call.shape)
+    return call.sum(call.mul(call.args["x"], call.args["y"]), call.dims()).reshape(call.shape)
 
 
 @rule("tensordot", "inner")

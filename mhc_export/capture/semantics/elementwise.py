@@ -1,45 +1,139 @@
-"""Elementwise arithmetic."""
+"""Elementwise arithmetic, activations and comparisons."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from mhc_export.capture import algebra
-from mhc_export.capture.algebra import Expr, NoMatchError
-from mhc_export.capture.grid import (
-    Grid,
-)
-from mhc_export.capture.semantics.call import Call, power, rule
+import torch
 
-_UNARY: dict[str, Callable[[Expr], Expr]] = {
-    "neg": lambda x: x.scaled(-1),
-    "square": lambda x: x * x,
-    "sqrt": lambda x: algebra.power(x, 0.5),
-    "rsqrt": lambda x: algebra.power(x, -0.5),
-    "reciprocal": lambda x: algebra.power(x, -1),
-    "exp": algebra.exp,
-    "exp2": lambda x: algebra.exp(x.scaled(math.log(2))),
-    "abs": algebra.absolute,
-    "log": algebra.log,
-    "log_sigmoid": lambda x: algebra.log(algebra.sigmoid(x)),
-    "sigmoid": algebra.sigmoid,
-    "special_expit": algebra.sigmoid,
-    "tanh": lambda x: algebra.sigmoid(x.scaled(2)).scaled(2) - algebra.number(1),
+from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.grid import Grid, Operand
+from mhc_export.capture.semantics.call import Call, rule
+from mhc_export.gates.program import Code
+
+# Their results are truth values, held as 1 and 0.
+COMPARISONS = frozenset({"lt", "gt", "le", "ge"})
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_STEPS = {
+    "abs": Code.ABS, "exp": Code.EXP, "log": Code.LOG, "sqrt": Code.SQRT, "tanh": Code.TANH,
+    "sigmoid": Code.SIGMOID, "special_expit": Code.SIGMOID, "erf": Code.ERF, "sin": Code.SIN,
+    "cos": Code.COS, "maximum": Code.MAX, "minimum": Code.MIN,
+}  # fmt: skip
+
+
+def clamp(c: Call, x: Grid, low: Operand | None, high: Operand | None = None) -> Grid:
+    """`x` held between the bounds that are given."""
+    for code, bound in ((Code.MAX, low), (Code.MIN, high)):
+        endless = isinstance(bound, float) and bound == (
+            -math.inf if code is Code.MAX else math.inf
+        )
+        x = x if bound is None or endless else c.apply(code, x, bound)
+    return x
+
+
+def _above(c: Call, x: Grid, limit: float, then: Operand, otherwise: Operand) -> Grid:
+    return c.apply(Code.WHERE, c.apply(Code.LESS, limit, x), then, otherwise)
+
+
+def _elu(c: Call, x: Grid, alpha: float, scale: float = 1, input_scale: float = 1) -> Grid:
+    power = c.apply(Code.EXP, c.mul(clamp(c, x, None, 0.0), input_scale))
+    return c.mul(c.add(clamp(c, x, 0.0), c.mul(c.sub(power, 1.0), alpha)), scale)
+
+
+def _gelu(c: Call, x: Grid, approximate: str) -> Grid:
+    if approximate == "tanh":
+        inner = c.mul(c.add(x, c.mul(c.power(x, 3), 0.044715)), math.sqrt(2 / math.pi))
+        step = c.apply(Code.TANH, inner)
+    else:
+        step = c.apply(Code.ERF, c.mul(x, math.sqrt(0.5)))
+    return c.mul(c.mul(x, 0.5), c.add(step, 1.0))
+
+
+def _softplus(c: Call, x: Grid, beta: float, threshold: float) -> Grid:
+    scaled = c.mul(x, beta)
+    return _above(c, scaled, threshold, x, c.div(c.apply(Code.SOFTPLUS, scaled), beta))
+
+
+def _hardsigmoid(c: Call, x: Grid) -> Grid:
+    return c.div(clamp(c, c.add(x, 3.0), 0.0, 6.0), 6.0)
+
+
+def _log_sigmoid(c: Call, x: Grid) -> Grid:
+    return c.mul(c.apply(Code.SOFTPLUS, c.mul(x, -1)), -1)
+
+
+# Each takes the op's own arguments, of which the first comes from the streams.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "neg": lambda c, x: c.mul(x, -1),
+    "square": lambda c, x: c.mul(x, x),
+    "rsqrt": lambda c, x: c.power(x, -0.5),
+    "reciprocal": lambda c, x: c.div(1.0, x),
+    "exp2": lambda c, x: c.apply(Code.EXP, c.mul(x, math.log(2))),
+    "expm1": lambda c, x: c.sub(c.apply(Code.EXP, x), 1.0),
+    "log1p": lambda c, x: c.apply(Code.LOG, c.add(x, 1.0)),
+    "log2": lambda c, x: c.div(c.apply(Code.LOG, x), math.log(2)),
+    "sign": lambda c, x: c.sub(c.apply(Code.LESS, 0.0, x), c.apply(Code.LESS, x, 0.0)),
+    "relu": lambda c, x: clamp(c, x, 0.0),
+    "relu6": lambda c, x: clamp(c, x, 0.0, 6.0),
+    "leaky_relu": lambda c, x, slope: _above(c, x, 0.0, x, c.mul(x, slope)),
+    "threshold": lambda c, x, limit, value: _above(c, x, limit, x, value),
+    "elu": _elu,
+    "selu": lambda c, x: _elu(c, x, _SELU_ALPHA, _SELU_SCALE),
+    "celu": lambda c, x, alpha: _elu(c, x, alpha, 1, 1 / alpha),
+    "gelu": _gelu,
+    "silu": lambda c, x: c.mul(x, c.apply(Code.SIGMOID, x)),
+    "mish": lambda c, x: c.mul(x, c.apply(Code.TANH, c.apply(Code.SOFTPLUS, x))),
+    "softplus": _softplus,
+    "log_sigmoid": _log_sigmoid,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda c, x: c.mul(x, _hardsigmoid(c, x)),
+    "clamp_min": clamp,
+    "clamp_max": lambda c, x, high: clamp(c, x, None, high),
+    **dict.fromkeys(("clamp", "clip", "hardtanh"), clamp),
 }
 
 
-@rule(*_UNARY)
-def _unary(call: Call) -> Grid:
-    return call.grid().map(_UNARY[call.name])
+@rule(*_STEPS)
+def _step(call: Call) -> Grid:
+    return call.apply(_STEPS[call.name], *call.args.values())
+
+
+@rule(*_FUNCTIONS)
+def _function(call: Call) -> Grid:
+    return _FUNCTIONS[call.name](call, call.grid(), *list(call.args.values())[1:])
+
+
+@rule(*COMPARISONS)
+def _compare(call: Call) -> Grid:
+    a, b = call.args.values()
+    less = call.apply(Code.LESS, *((a, b) if call.name in ("lt", "ge") else (b, a)))
+    return less if call.name in ("lt", "gt") else call.sub(1.0, less)
+
+
+@rule("where")
+def _where(call: Call) -> Grid:
+    return call.apply(Code.WHERE, *call.args.values())
+
+
+@rule("masked_fill")
+def _masked_fill(call: Call) -> Grid:
+    x, mask, value = call.args.values()
+    return call.apply(Code.WHERE, mask, value, x)
 
 
 @rule("pow")
 def _pow(call: Call) -> Any:
-    if isinstance(base := call.args["input"], int | float) and base > 0:
-        return call.grid("exponent").map(lambda x: algebra.exp(x.scaled(math.log(base))))
-    if not isinstance(call.args["exponent"], int | float):
-        raise NoMatchError("its exponent is a tensor")
-    return power(call.grid(), call.args["exponent"])
+    base, exponent = call.args["input"], call.args["exponent"]
+    if isinstance(exponent, int | float):
+        return call.power(call.grid(), exponent)
+    if isinstance(base, Grid):
+        if call.recorder.tape.is_never_negative(call.recorder.cells(base.cells)):
+            return call.apply(Code.EXP, call.mul(call.apply(Code.LOG, base), exponent))
+    elif (torch.as_tensor(base) > 0).all():
+        logarithm = base.double().log() if isinstance(base, torch.Tensor) else math.log(base)
+        return call.apply(Code.EXP, call.mul(exponent, logarithm))
+    raise NoMatchError("its exponent is a tensor, and its base may be negative")
 
 
 @rule("add", "sub", "subtract", "rsub")
@@ -47,7 +141,7 @@ def _add(call: Call) -> Grid:
     a, b = call.args["input"], call.args["other"]
     if call.name == "rsub":
         a, b = b, a
-    return call.add(a, call.mul(b, call.args["alpha"] * (1 if call.name == "add" else -1)))
+    return call.add(a, call.mul(b, call.args["alpha"]), 1 if call.name == "add" else -1)
 
 
 @rule("mul", "multiply")
@@ -59,15 +153,22 @@ def _mul(call: Call) -> Grid:
 def _div(call: Call) -> Grid:
     if call.args.get("rounding_mode"):
         raise NoMatchError("it rounds to whole numbers")
-    return call.mul(call.args["input"], power(call.args["other"], -1))
+    return call.div(call.args["input"], call.args["other"])
 
 
 @rule("hypot")
 def _hypot(call: Call) -> Any:
-    return power(call.add(*(power(side, 2) for side in call.args.values())), 0.5)
+    return call.power(call.add(*(call.power(side, 2) for side in call.args.values())), 0.5)  # type: ignore[arg-type]
 
 
 @rule("addcmul")
 def _addcmul(call: Call) -> Grid:
     product = call.mul(call.args["tensor1"], call.args["tensor2"])
     return call.add(call.args["input"], call.mul(product, call.args["value"]))
+
+
+@rule("lerp")
+def _lerp(call: Call) -> Grid:
+    start, end, weight = call.args.values()
+    rest = call.sub(1.0, weight) if isinstance(weight, Grid) else 1 - call.power(weight, 1)
+    return call.add(call.mul(start, rest), call.mul(end, weight))

@@ -8,8 +8,9 @@ import torch
 
 from mhc_export.capture import algebra, aten
 from mhc_export.capture.algebra import NoMatchError
-from mhc_export.capture.grid import Axis, Factor, Grid, cell_array, concatenate, small
-from mhc_export.capture.semantics.call import Call, rule
+from mhc_export.capture.grid import Axis, Factor, Grid, concatenate, small
+from mhc_export.capture.recorder import expression_array
+from mhc_export.capture.semantics.call import TOO_MANY, Call, rule
 
 
 @rule(*aten.RESHAPES)
@@ -34,12 +35,12 @@ def _expanded(call: Call, grid: Grid, shape: Sequence[int]) -> Grid:
     for d, (old, new) in enumerate(zip(grid.shape, shape, strict=True)):
         if old == new:
             continue
-        if new == call.width != call.streams and grid.size(Axis.WIDTH) == 1:
+        if new == call.recorder.h != call.recorder.m and grid.size(Axis.WIDTH) == 1:
             grid = grid.with_dim(d, (Factor(Axis.WIDTH, new),), grid.cells)
         elif grid.cells.size * new <= call.max_cells:
             grid = grid.with_dim(d, small(new), grid.cells.repeat(new, d))
         else:
-            raise NoMatchError("it makes more copies than mHC has gates")
+            raise NoMatchError(TOO_MANY)
     return grid
 
 
@@ -114,6 +115,26 @@ def _flip(call: Call) -> Grid:
     return reduce(lambda g, d: g.take(d, range(g.shape[d])[::-1]), call.args["dims"], call.grid())
 
 
+@rule("roll")
+def _roll(call: Call) -> Grid:
+    if not call.args["dims"]:
+        raise NoMatchError("it mixes values across tokens")
+    grid = call.grid()
+    for shift, d in zip(call.args["shifts"], call.args["dims"], strict=True):
+        grid.along([d])  # refuses the token axes, whose stand-in sizes are huge
+        grid = grid.take(d, np.roll(range(grid.shape[d]), shift).tolist())
+    return grid
+
+
+@rule("tril", "triu")
+def _triangle(call: Call) -> Grid:
+    grid = call.grid()
+    if grid.shape[-2:] != grid.cells.shape[-2:]:
+        raise NoMatchError("it is not a matrix of gates")
+    kept = getattr(np, call.name)(np.ones(grid.shape[-2:]), call.args["diagonal"])
+    return Grid(np.where(kept, grid.cells, expression_array([algebra.number(0)])), grid.dims)
+
+
 @rule("cat", "concat", "concatenate", "stack")
 def _join(call: Call) -> Grid:
     d, parts = call.args["dim"], call.args["tensors"]
@@ -128,9 +149,10 @@ def _join(call: Call) -> Grid:
 def _diagonal(call: Call) -> Grid:
     grid, rank = call.grid(), len(call.shape)
     last_two = {call.args["dim1"] % rank, call.args["dim2"] % rank} == {rank - 2, rank - 1}
-    if call.args["offset"] or not last_two or grid.dims[-1] != small(call.streams):
-        raise NoMatchError("it is not an M × M diagonal matrix")
-    cells = np.where(np.eye(call.streams), grid.cells[..., None], cell_array([algebra.ABSENT]))
+    size = grid.cells.shape[-1]
+    if call.args["offset"] or not last_two or grid.dims[-1] != small(size):
+        raise NoMatchError("it is not a plain diagonal matrix of gates")
+    cells = np.where(np.eye(size), grid.cells[..., None], expression_array([algebra.number(0)]))
     return Grid(cells, (*grid.dims, grid.dims[-1]))
 
 

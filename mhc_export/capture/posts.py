@@ -1,0 +1,306 @@
+"""Finds each POST, and each collapse by a gate from elsewhere: sums of gate × stream products.
+
+Walking back from a sum gives the tensors that could be its operands. Each assignment of roles that
+their sizes allow is executed symbolically, and the gates are read off as the streams' coefficients.
+"""
+
+import itertools
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.fx import Node
+
+from mhc_export.capture import algebra, aten
+from mhc_export.capture.algebra import Expr, NoMatchError, Source, Term
+from mhc_export.capture.facts import Facts
+from mhc_export.capture.match import (
+    Constant,
+    Input,
+    Match,
+    axis_order,
+    make_spec,
+    module_of,
+    settle,
+    token_axes,
+)
+from mhc_export.capture.probe import probe
+from mhc_export.capture.reading import Reading, Readings
+from mhc_export.capture.region import Geometry, Region
+from mhc_export.spec import Gate, Kind, Mix, Op, Recipe, Slot
+from mhc_export.tensors import STREAM_DTYPES
+
+_ANCHORS = aten.GATHERS | aten.PERMUTES | aten.CONTRACTIONS | {"addcmul"}
+_ACCUMULATORS = ("addcmul", "addmm", "baddbmm")  # their first argument is added
+_MAX_NODES = 4096  # M = 16 spelled as loops over i and j takes half of this
+_MAX_LEAVES = 4
+_MAX_ASSIGNMENTS = 256
+
+
+@dataclass(frozen=True)
+class Cone:
+    """A sum of products of two, and the layout changes around them."""
+
+    anchor: Node
+    nodes: set[Node]
+    leaves: set[Node]  # where the walk back from the anchor ended
+    operands: list[Node]  # roots, earliest first
+
+
+@dataclass(frozen=True, eq=False)
+class Post:
+    """R'[j] = post[j] · (x + bias) + Σ_i C[i, j] · R[i], with its gates as expressions."""
+
+    cone: Cone
+    region: Region
+    post: list[Expr]
+    comb: list[Expr] | None  # row-major; None for the identity
+    bias: Constant | None
+    tokens: tuple[object, ...]
+
+    @property
+    def streams(self) -> Node:
+        """The root of R."""
+        return self.region.seeds[Slot.RESIDUAL]
+
+    def match(self, gates: Mapping[Slot, Input], transposed: bool = False) -> Match:
+        """The op, given where its gates come from. It has not been probed."""
+        facts, anchor, seeds = self.region.facts, self.cone.anchor, self.region.seeds
+        output, dtype = settle(facts, anchor, _dtype(seeds))
+        op = Op(Kind.POST, Mix.DEEPSEEK if self.comb else Mix.IDENTITY)
+        return Match(
+            make_spec(op, Recipe(), self.region.geometry, dtype),
+            self.tokens,
+            {**seeds, **gates},
+            {Slot.RESIDUAL_OUT: output},
+            {Slot.RESIDUAL_OUT: anchor},
+            frozenset([Slot.COMB] if transposed else []),
+            module_of(anchor),
+            bias=self.bias,
+            order=axis_order(facts, self.region.values[anchor], self.tokens),
+        )
+
+
+@dataclass
+class Sums:
+    """Every POST, and every collapse by a gate from elsewhere, with indexes."""
+
+    posts: list[Post] = field(default_factory=list)
+    own: dict[Reading, Post] = field(default_factory=dict)  # whose gates are made from their R
+    alone: dict[Post, Match] = field(default_factory=dict)  # the others, whose gates are tensors
+    collapses: dict[Node, Match] = field(default_factory=dict)  # by their streams
+    by_gate: dict[Node, Match] = field(default_factory=dict)  # those two kinds, by their gates
+    inside: set[Node] = field(default_factory=set)  # the nodes of each POST and of its own gates
+    outputs: set[Node] = field(default_factory=set)  # each R', also after its cast
+
+
+def find_sums(facts: Facts, readings: Readings) -> Sums:
+    """Adds a reading of any streams that turn out to have gates with no projection."""
+    sums = Sums()
+    streams = {reading.root: reading.region.geometry for reading in readings if reading.has_gates}
+    collapsed = {reading.root for reading in readings if reading.gated}
+    for node in facts.graph.nodes:
+        if aten.name(node) not in _ANCHORS or node in sums.inside or not facts.numel(node):
+            continue
+        if not (cone := _cone(facts, node, streams)):
+            continue
+        match = None
+        if found := _find_post(facts, cone, readings, streams):
+            post, source = found
+            if isinstance(source, Match):
+                match = sums.alone[post] = source
+            else:
+                sums.own[source] = post
+            anchor = post.cone.anchor
+            outputs = {anchor, settle(facts, anchor, _dtype(post.region.seeds))[0]}
+            streams |= {n: replace(post.region.geometry, dtype=aten.dtype(n)) for n in outputs}
+            sums.posts.append(post)
+            sums.outputs |= outputs
+            sums.inside |= post.region.interior([anchor])
+        elif not any(root in collapsed or root in sums.collapses for root in cone.operands) and (
+            match := _match_collapse(facts, cone, streams)
+        ):
+            sums.collapses[match.node(Slot.RESIDUAL)] = match
+        if match:
+            sums.by_gate |= {match.node(s): match for s in match.inputs if not s.is_stream}
+    return sums
+
+
+def _cone(facts: Facts, anchor: Node, streams: Container[Node]) -> Cone | None:
+    """Walk back from `anchor`, but not past known `streams`."""
+    seen: set[tuple[Node, bool]] = set()
+    leaves: set[Node] = set()
+    pending, multiplies = [(anchor, False)], False
+    while pending:
+        node, factor = entry = pending.pop()
+        if entry in seen or facts.is_fixed(node):
+            continue
+        seen.add(entry)
+        word = "" if node in streams and node is not anchor else aten.name(node)
+        inputs = aten.data_inputs(node)
+        if word in aten.MOVES:
+            pending.append((inputs[0], factor))
+        elif not factor and (word in aten.GATHERS or (word and _only_scales(facts, node))):
+            pending += [(argument, False) for argument in inputs]
+        elif not factor and word in aten.PRODUCTS:
+            pending += [(a, word not in _ACCUMULATORS or a is not node.args[0]) for a in inputs]
+            multiplies = True
+        else:
+            leaves.add(node)
+        if len(leaves) > _MAX_LEAVES or len(seen) > _MAX_NODES:
+            return None
+    operands = {facts.root(node) for node, factor in seen if factor or node in leaves}
+    floats = [n for n in operands if facts.numel(n) and aten.dtype(n).is_floating_point]
+    if len(floats) < 2 or not multiplies:
+        return None
+    ordered = sorted(floats, key=facts.order.__getitem__)
+    return Cone(anchor, {node for node, _ in seen}, leaves, ordered)
+
+
+def _only_scales(facts: Facts, node: Node) -> bool:
+    """Whether it multiplies the result of a product by one fixed number."""
+    if aten.name(node) not in aten.SCALINGS:
+        return False
+    varying = [n for n in aten.data_inputs(node) if n not in facts.constants or facts.numel(n) > 1]
+    if len(varying) != 1 or (aten.name(node) == "div" and varying[0] is not node.args[0]):
+        return False
+    return aten.name(aten.origin(varying[0])) in aten.PRODUCTS
+
+
+def _find_post(
+    facts: Facts, cone: Cone, readings: Readings, streams: Container[Node]
+) -> tuple[Post, Reading | Match] | None:
+    """A POST with the reading that its gates come from, or else as an op of its own."""
+    for geometry in _geometries(facts, cone):
+        for seeds in _assignments(facts, cone, geometry, (Slot.RESIDUAL, Slot.X)):
+            root = seeds[Slot.RESIDUAL]
+            static = len(cone.leaves) == 2
+            reading = readings.get(root, geometry, read=static)
+            if reading and (post := _own_post(cone, reading, seeds[Slot.X], streams)):
+                return post, reading
+    if found := match_alone(facts, cone, readings.gates):
+        post, _ = found
+        # Gates may be made from the streams' squares alone.
+        reading = readings.get(post.streams, post.region.geometry, read=True)
+        if reading and (own := _own_post(cone, reading, post.region.seeds[Slot.X], streams)):
+            return own, reading
+    return found
+
+
+def _own_post(cone: Cone, reading: Reading, x: Node, streams: Container[Node]) -> Post | None:
+    parent, facts = reading.region, reading.region.facts
+    seeds = {**parent.seeds, Slot.X: x}
+    try:
+        region = Region(facts, parent.geometry, seeds, cone.nodes, parent=parent, kept=cone.leaves)
+        post = _read_post(cone, region)
+    except NoMatchError:
+        return None
+    # The sublayer's bias may be added last.
+    (user, *others) = facts.consumers(cone.anchor) or [cone.anchor]
+    longer = aten.name(user) == "add" and not others and user is not cone.anchor
+    wider = _cone(facts, user, streams) if longer else None
+    if wider and wider.leaves == cone.leaves:
+        return _own_post(wider, reading, x, streams) or post
+    return post
+
+
+def match_alone(facts: Facts, cone: Cone, gates: Container[Node]) -> tuple[Post, Match] | None:
+    """A POST whose gates are tensors of the graph.
+
+    With no C it is too common a formula, and counts only if its gate is one of `gates`.
+    """
+    for geometry in _geometries(facts, cone):
+        for op in (Op(Kind.POST), Op(Kind.POST, Mix.IDENTITY)):
+            for seeds in _assignments(facts, cone, geometry, op.inputs):
+                if not op.has_comb and seeds[Slot.POST] not in gates:
+                    continue
+                with suppress(NoMatchError):
+                    region = Region(
+                        facts, replace(geometry, dtype=_dtype(seeds)), seeds, cone.nodes
+                    )
+                    post, given = _read_post(cone, region), region.symbols.get(Slot.COMB)
+                    turned = given and region.geometry.transposed(given)
+                    if post.post == region.symbols[Slot.POST] and post.comb in (given, turned):
+                        match = post.match({}, transposed=post.comb != given)
+                        probe(region, [match])
+                        return post, match
+    return None
+
+
+def _read_post(cone: Cone, region: Region) -> Post:
+    facts, geometry, m = region.facts, region.geometry, region.geometry.m
+    grid = region.values.get(cone.anchor)
+    if not region.is_grid(cone.anchor) or not geometry.fits(grid, Slot.RESIDUAL, dense=False):
+        raise NoMatchError("it is not a tensor of streams")
+    roles = [*((Source.STREAM, i) for i in range(m)), (Source.SUBLAYER, 0)]
+    columns, rests = zip(*(algebra.coefficients(x, roles) for x in grid.cells.flat), strict=True)
+    post, comb = [column[m] for column in columns], [c[i] for i in range(m) for c in columns]
+    if not any(x.terms for x in post) or not any(x.terms for x in comb):
+        raise NoMatchError("it lacks the streams or the sublayer's output")
+    bias = None
+    if any(rest.terms for rest in rests):
+        weights = next(term.weights for rest in rests for term in rest.terms)
+        if not weights or list(rests) != [x * Expr({Term(weights=weights): 1.0}) for x in post]:
+            raise NoMatchError("it adds something other than the sublayer's bias")
+        bias = Constant.made_from(facts, region.recorder.vector(weights), region.constants)
+    identity = comb == [algebra.number(i == j) for i in range(m) for j in range(m)]
+    shaped = [*facts.views[region.seeds[Slot.RESIDUAL]], *facts.in_order(cone.nodes)]
+    tokens = token_axes(facts, shaped, geometry)
+    axis_order(facts, grid, tokens)  # refuses a layout that the op's output cannot be given
+    return Post(cone, region, post, None if identity else comb, bias, tokens)
+
+
+def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) -> Match | None:
+    """Σ_i pre[i] · R[i] over known streams, as a HEAD whose gate is an input."""
+    op, anchor = Op(Kind.HEAD, gate=Gate.DELAYED), cone.anchor
+    for root in cone.operands:
+        geometry = streams.get(root)
+        if not geometry or facts.numel(anchor) != geometry.tokens * geometry.h:
+            continue
+        for seeds in _assignments(facts, cone, geometry, op.inputs):
+            if seeds[Slot.RESIDUAL] is not root:
+                continue
+            region = Region(facts, geometry, seeds, cone.nodes)
+            if region.weights(anchor) != region.symbols[Slot.PRE]:
+                continue
+            with suppress(NoMatchError):
+                output, dtype = settle(facts, anchor, geometry.dtype)
+                match = Match(
+                    make_spec(op, Recipe(), geometry, dtype),
+                    token_axes(facts, [*facts.views[root], *facts.in_order(cone.nodes)], geometry),
+                    seeds,
+                    {Slot.HIDDEN: output},
+                    {Slot.HIDDEN: anchor},
+                    module=module_of(anchor),
+                )
+                probe(region, [match])
+                return match
+    return None
+
+
+def _geometries(facts: Facts, cone: Cone) -> list[Geometry]:
+    numel = facts.numel(cone.anchor)
+    whole = (node for node in facts.in_order(cone.nodes) if facts.numel(node) == numel)
+    return [Geometry(numel // (m * h), m, h, torch.float32) for m, h in facts.stream_sizes(whole)]
+
+
+def _assignments(
+    facts: Facts, cone: Cone, geometry: Geometry, slots: Sequence[Slot]
+) -> Iterator[dict[Slot, Node]]:
+    choices = []
+    for slot in slots:
+        cells, width = geometry.layout(slot)
+        numel = geometry.tokens * cells * width
+        choices.append([node for node in cone.operands if facts.numel(node) == numel])
+    distinct = (nodes for nodes in itertools.product(*choices) if len(set(nodes)) == len(nodes))
+    for nodes in itertools.islice(distinct, _MAX_ASSIGNMENTS):
+        yield dict(zip(slots, nodes, strict=True))
+
+
+def _dtype(seeds: Mapping[Slot, Node]) -> torch.dtype:
+    """That of the op's streams: fp32, unless all that it is given have the same."""
+    dtypes = {aten.dtype(node) for slot, node in seeds.items() if slot.is_stream}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return torch.float32 if dtypes <= STREAM_DTYPES.keys() else torch.float64

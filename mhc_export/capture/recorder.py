@@ -1,0 +1,244 @@
+"""Puts a region's arithmetic on a tape, and keeps the weights that its sums over the width use."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mhc_export.capture import algebra
+from mhc_export.capture.algebra import Expr, NoMatchError, Source, Stream, Term
+from mhc_export.gates.evaluate import evaluate
+from mhc_export.gates.program import Code, Program, ProgramError
+from mhc_export.gates.tape import Cells, Tape
+
+NOT_LINEAR = "it applies a function to each element of the streams, and not to their projection"
+_CENTRED_AND_NOT = "it uses the streams both with and without their mean"
+
+
+class Part(NamedTuple):
+    """What a row of `fn` has for one stream: a number times a product of stored vectors."""
+
+    stream: Stream
+    weights: tuple[int, ...]
+    coefficient: float
+
+
+class Generated(NamedTuple):
+    """A gate program with its parameters, in fp64."""
+
+    program: Program
+    fn: Tensor
+    base: Tensor
+
+
+def expression_array(expressions: Sequence[Expr]) -> np.ndarray:
+    """A one-dimensional array of these expressions."""
+    return np.fromiter(expressions, dtype=object, count=len(expressions))
+
+
+class Recorder:
+    """For `m` streams of width `h`."""
+
+    def __init__(self, m: int, h: int) -> None:
+        self.m, self.h, self.tape = m, h, Tape(m)
+        self.rows: dict[int, tuple[Part, ...]] = {}  # by the cell that has the row's product
+        self._row_cells: dict[tuple[Part, ...], int] = {}
+        self._weights: list[Tensor] = []
+        self._weight_numbers: dict[tuple[int, ...], int] = {}
+        self._group_sums: dict[Source, list[int]] = {}
+
+    def weight(self, vector: Tensor) -> Expr:
+        """The value of a stored vector [H] at h."""
+        key = (vector.data_ptr(), vector.stride(0), vector.dtype.itemsize)
+        if key not in self._weight_numbers:
+            self._weight_numbers[key] = len(self._weights)
+            self._weights.append(vector)
+        return Expr({Term(weights=(self._weight_numbers[key],)): 1.0})
+
+    def stored(self, values: Tensor) -> np.ndarray:
+        """Expressions for a small stored tensor."""
+        if not values.isfinite().all():
+            raise NoMatchError("it uses a constant that is NaN or infinite")
+        return self.expressions(self.tape.values(values.double().numpy()))
+
+    def unknown(self, count: int) -> list[Expr]:
+        """Values of a token that no program can compute, such as gates from elsewhere."""
+        return list(self.expressions(self.tape.products(count, projected=False)))
+
+    def vector(self, weights: Sequence[int], factor: float = 1.0) -> Tensor:
+        """The product of these stored vectors and a number."""
+        result = torch.full((self.h,), factor, dtype=torch.float64)
+        for weight in weights:
+            result *= self._weights[weight]
+        return result
+
+    def row(self, cell: int) -> Tensor:
+        """The row of `fn`, as [M, H], whose product with the streams is in this cell."""
+        row = torch.zeros(self.m, self.h, dtype=torch.float64)
+        for (source, index), weights, coefficient in self.rows[cell]:
+            vector = self.vector(weights, coefficient)
+            row[index] += vector
+            if source is Source.LESS_OWN_MEAN:
+                row[index] -= vector.mean()
+            elif source is Source.LESS_MEAN:
+                row -= vector.mean() / self.m
+        return row
+
+    def is_projected(self, x: Expr) -> bool:
+        """Whether it depends on a product of the streams with stored weights."""
+        return any(
+            (term.summed and bool(term.weights)) or any(map(self.tape.is_projected, term.cells))
+            for term in x.terms
+        )
+
+    def is_constant(self, x: Expr) -> bool:
+        """Whether it is the same for every token and h."""
+        return all(not t.streams and all(map(self.tape.is_constant, t.cells)) for t in x.terms)
+
+    def constants(self, gate: Sequence[Expr]) -> Tensor:
+        """The values, as [M, 1], of a gate that `is_constant`."""
+        program, _, base = self.finish([gate])
+        return evaluate(program, base.new_zeros(1), base.new_zeros(1), base)[0]
+
+    def sum_over_width(self, x: Expr) -> Expr:
+        """The sum over h, which must be of a kind that the kernels take."""
+        parts = []
+        for term, coefficient in x.terms.items():
+            if any(map(self.tape.is_projected, term.cells)):
+                raise NoMatchError("it projects the streams after they have been gated")
+            if len(set(term.streams)) > 1:
+                raise NoMatchError("it multiplies different streams with each other")
+            if len(term.streams) > 2 or (len(term.streams) == 2 and term.weights):
+                raise NoMatchError("it sums a power of the streams other than their plain squares")
+            if not term.varies:
+                parts.append(Expr({term: coefficient * self.h}))
+            elif term.streams:
+                parts.append(Expr({term._replace(summed=True): coefficient}))
+            else:
+                (stored,) = self.stored(self.vector(term.weights).sum()[None])
+                parts.append(Expr({Term(term.cells): coefficient}) * stored)
+        return algebra.total(parts)
+
+    def less_mean(self, stream: Expr, other: Expr) -> Expr | None:
+        """`stream` + `other` as one factor, if that is a stream less a mean, as in a LayerNorm."""
+        if len(stream.terms) != 1 or len(other.terms) not in (1, self.m):
+            return None
+        ((term, factor),) = stream.terms.items()
+        if len(term.streams) != 1 or term != Term(streams=((Source.STREAM, term.streams[0][1]),)):
+            return None
+        index, own = term.streams[0][1], len(other.terms) == 1
+        group = [index] if own else range(self.m)
+        shares = [other.terms.get(Term((), ((Source.STREAM, i),), (), True), 0.0) for i in group]
+        if all(math.isclose(-s * len(group) * self.h, factor, rel_tol=1e-12) for s in shares):
+            source = Source.LESS_OWN_MEAN if own else Source.LESS_MEAN
+            return algebra.of_stream(source, index).scaled(factor)
+        return None
+
+    def expressions(self, cells: Cells) -> np.ndarray:
+        """The tape's cells as expressions."""
+        expressions = [algebra.of_cell(cell) for cell in cells.ravel().tolist()]
+        return expression_array(expressions).reshape(cells.shape)
+
+    def cells(self, expressions: np.ndarray) -> Cells:
+        """Cells that hold these values of a token. It records the steps that are missing."""
+        shape, flat = expressions.shape, expressions.ravel().tolist()
+        if min(known := [x.cell for x in flat]) >= 0:
+            return np.reshape(known, shape)
+        # All elements are computed together, so shorter formulas are padded with 0 and 1.
+        sums = [list(self._products(x)) for x in flat]
+        result = None
+        for place in range(max(1, *map(len, sums))):
+            products = [one[place] if place < len(one) else (0.0, []) for one in sums]
+            numbers = np.reshape([number for number, _ in products], shape)
+            factors = []
+            for depth in range(max(len(cells) for _, cells in products)):
+                one = int(self.tape.numbers(1.0))
+                chosen = [cells[depth] if depth < len(cells) else one for _, cells in products]
+                factors.append(np.reshape(chosen, shape))
+            if not factors or (numbers != 1).any():
+                factors.append(self.tape.numbers(numbers))
+            product = factors[0]
+            for factor in factors[1:]:
+                product = self.tape.apply(Code.MUL, product, factor)
+            result = product if result is None else self.tape.apply(Code.ADD, result, product)
+        assert result is not None
+        return result
+
+    def _products(self, x: Expr) -> Iterator[tuple[float, list[int]]]:
+        """`x` as a sum of numbers times cells. Sums over h with the same factors are one row."""
+        rows: dict[tuple[int, ...], list[Part]] = defaultdict(list)
+        squares: dict[tuple[tuple[int, ...], Source, float], list[int]] = defaultdict(list)
+        for term, coefficient in x.terms.items():
+            if term.varies:
+                raise NoMatchError(NOT_LINEAR)
+            if not term.summed:
+                yield coefficient, list(term.cells)
+            elif len(term.streams) == 1:
+                rows[term.cells].append(Part(term.streams[0], term.weights, coefficient))
+            else:
+                source, index = term.streams[0]
+                squares[term.cells, source, coefficient].append(index)
+        for cells, parts in rows.items():
+            shared = parts[0].coefficient if len({part.coefficient for part in parts}) == 1 else 1.0
+            row = tuple(part._replace(coefficient=part.coefficient / shared) for part in parts)
+            yield shared, [*cells, self._row_cell(row)]
+        for (cells, source, coefficient), indexes in squares.items():
+            for cell in self._squares(source, indexes):
+                yield coefficient, [*cells, cell]
+
+    def _row_cell(self, row: tuple[Part, ...]) -> int:
+        if row not in self._row_cells:
+            (cell,) = self.tape.products(1, any(part.weights for part in row)).tolist()
+            self._row_cells[row], self.rows[cell] = cell, row
+        return self._row_cells[row]
+
+    def _squares(self, source: Source, indexes: list[int]) -> list[int]:
+        """Cells that add up to the sum of these streams' squares."""
+        tape, whole = self.tape, len(indexes) == self.m
+        if source is Source.STREAM:
+            return [int(tape.all_squares)] if whole else tape.squares[indexes].tolist()
+        own = source is Source.LESS_OWN_MEAN
+        if not (own or whole):
+            raise NoMatchError(_CENTRED_AND_NOT)
+        # Kernels subtract a value near the mean, and the program takes off what is left of it.
+        sums, count = np.array(self._sums(source)), self.h if own else self.m * self.h
+        excess = tape.apply(Code.DIV, tape.apply(Code.MUL, sums, sums), count)
+        shifted = tape.shifted_squares if own else tape.all_shifted_squares
+        exact = tape.apply(Code.MAX, tape.apply(Code.SUB, shifted, excess), 0.0)
+        return exact[indexes if own else [0]].tolist()
+
+    def _sums(self, source: Source) -> list[int]:
+        """The leading rows of a centred program: the sum of each group of streams."""
+        if source not in self._group_sums:
+            groups = self.m if source is Source.LESS_OWN_MEAN else 1
+            self._group_sums[source] = self.tape.products(groups, projected=False).tolist()
+        return self._group_sums[source]
+
+    def finish(self, gates: Sequence[Sequence[Expr]]) -> Generated:
+        """The program for pre, and then post and C if there are any."""
+        results = [self.cells(expression_array(gate).reshape(self.m, -1)) for gate in gates]
+        needs = self.tape.needs(results)
+        sources = {part.stream[0] for cell in self.rows if needs[cell] for part in self.rows[cell]}
+        sources |= {source for source, cells in self._group_sums.items() if needs[cells].any()}
+        if needs[self.tape.squares].any() or needs[self.tape.all_squares]:
+            sources.add(Source.STREAM)
+        if len(sources) > 1:
+            raise NoMatchError(_CENTRED_AND_NOT)
+        sums = self._sums(*sources) if sources - {Source.STREAM} else []
+        try:
+            program, rows, values = self.tape.finish(results, sums)
+        except ProgramError as error:
+            raise NoMatchError(str(error)) from error
+        fn = torch.zeros(program.rows, self.m, self.h, dtype=torch.float64)
+        for index, cell in enumerate(rows):
+            if index < len(sums):
+                fn[index].view(len(sums), -1)[index] = 1
+            elif cell in self.rows:
+                fn[index] = self.row(cell)
+            else:
+                raise NoMatchError("it reads a tensor that was never filled")
+        return Generated(program, fn.flatten(1), torch.tensor(values, dtype=torch.float64))
