@@ -8,19 +8,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, Reading, read_mhc
+from mhc_export.diagnosis.static_sites import StaticSites
 from mhc_export.nn.modules import HyperConnection, HyperHead
-from mhc_export.nn.static import GatedFusion, StaticMix
+from mhc_export.nn.static import FusionGate, GatedFusion, StaticMix
 from mhc_export.spec import Slot
 from mhc_export.trace.loaded import Loaded
 
 
 def holds(model: nn.Module, *classes: type) -> bool:
+    """Whether any part of the model is of one of these classes."""
     return any(isinstance(module, classes) for module in model.modules())
 
 
 def run_hooked(
     loaded: Loaded, inputs: Sequence[Tensor], read: Reader | None = None, change: Change = UNCHANGED
 ) -> tuple[Tensor, ...]:
+    """A `Runner` for a model whose sites are all static."""
     with watching(loaded.module, read, change):
         return loaded.run(*inputs)
 
@@ -29,18 +32,13 @@ def run_hooked(
 def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) -> Iterator[None]:
     """Hooks for one forward pass. `change` reaches static blocks and fusions only."""
     names = Names()
+    static = StaticSites(read, change, names)
 
     def after_block(path: str, block: StaticMix, _: Any, streams: Tensor) -> Tensor:
-        name = names.next(path)
-        if read:
-            read(Reading(name, StaticMix.__name__, streams, comb=block.matrix))
-        return change.streams(name, streams)
+        return static.block(path, block.matrix, streams)
 
-    def before_fusion(path: str, fusion: GatedFusion, args: Any, kwargs: Any) -> Any:
-        name, streams = names.next(path), [*args, *kwargs.values()][0]
-        if read:
-            read(Reading(name, GatedFusion.__name__, streams, pre=fusion.gate(streams)))
-        return (change.streams(name, streams),), {}
+    def before_fusion(path: str, _: GatedFusion, args: Any, kwargs: Any) -> Any:
+        return (static.fusion(path, [*args, *kwargs.values()][0]),), {}
 
     def after_mhc(path: str, site: Any, args: Any, kwargs: Any, result: Any) -> None:
         name, streams = names.next(path), [*args, *kwargs.values()][0]
@@ -56,6 +54,8 @@ def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) 
             elif isinstance(module, GatedFusion):
                 before = partial(before_fusion, path)
                 hook = module.register_forward_pre_hook(before, with_kwargs=True)
+            elif isinstance(module, FusionGate):
+                hook = module.register_forward_hook(lambda *call: static.fusion_gate(call[-1]))
             elif isinstance(module, HyperConnection | HyperHead):
                 hook = module.register_forward_hook(partial(after_mhc, path), with_kwargs=True)
             else:

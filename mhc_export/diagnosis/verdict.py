@@ -73,7 +73,9 @@ def _about_likeness(snapshot: Snapshot, histories: Sequence[History]) -> Iterato
     if snapshot.collapsed or (last.cosine or 0) > HEALTHY[1]:
         yield (
             "To keep streams apart in training, add mhc_export.nn.orthogonality_loss, "
-            "with init_near_identity and stream_optimizer."
+            "with init_near_identity and stream_optimizer. If the model was grown, grow it with "
+            "grow_mhc(..., spread=0.9), and give stream_optimizer gate_lr=1e-2: streams that "
+            "start as copies do not part at the rates of fine-tuning."
         )
     elif last.effective_streams is not None and last.effective_streams < 1.1:
         yield "The last streams lie on one line all the same: some are opposite, or zero."

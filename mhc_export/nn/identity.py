@@ -61,6 +61,7 @@ def stream_optimizer(
     *,
     mixing_rate: float = 0.2,
     pull: float = 0.1,
+    gate_lr: float | None = None,
     optimizer: Callable[..., Optimizer] = AdamW,
     **settings: Any,
 ) -> Optimizer:
@@ -68,6 +69,18 @@ def stream_optimizer(
 
     They decay towards the identity, not towards zero: `pull` acts as AdamW's `weight_decay` does.
     The groups are the other weights, then every A, then the weights of every HyperConnection.
+
+    Args:
+        model: holds a StaticMix or a HyperConnection.
+        lr: the rate of all other weights.
+        mixing_rate: the share of their rate at which A, and the rows that make C, learn.
+        pull: the strength of their decay.
+        gate_lr: takes the place of `lr` for every HyperConnection. In a grown model they are new,
+            and would barely move at the rate that suits the pretrained weights.
+        optimizer: its class, which is also given `settings`.
+
+    Raises:
+        ValueError: the model has no such block.
     """
     mixers = _mixers(model)
     static = [m for m in mixers if isinstance(m, StaticMix) and m.matrix.requires_grad]
@@ -78,7 +91,7 @@ def stream_optimizer(
     groups = [
         {"params": [weight for weight in model.parameters() if weight not in special]},
         {"params": matrices, "lr": lr * mixing_rate, "weight_decay": 0.0},
-        {"params": gates, "weight_decay": 0.0},
+        {"params": gates, "lr": lr if gate_lr is None else gate_lr, "weight_decay": 0.0},
     ]
     result = optimizer(groups, lr=lr, **settings)
     before: list[Tensor] = []

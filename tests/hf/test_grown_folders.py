@@ -8,8 +8,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from examples.grow_pretrained import grow_and_tune
 from mhc_export import InputError, LoadOptions
 from mhc_export import nn as mhc
+from mhc_export.diagnosis import verdict
+from mhc_export.diagnosis.live import live_signals
+from mhc_export.diagnosis.report import Snapshot
 from mhc_export.loading import load
 
 IDS = torch.tensor([[5, 1, 7, 30, 2, 9]])
@@ -95,3 +99,15 @@ def test_a_missing_weight_is_named(dropped, message, tmp_path):
     save_file({k: v.clone() for k, v in load_file(file).items() if dropped not in k}, file)
     with pytest.raises(InputError, match=message):
         mhc.load_grown(tmp_path)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_recipe_parts_the_streams_and_is_advised_where_it_was_left_out(plain):
+    torch.manual_seed(0)
+    sizes = DECODER | {"num_hidden_layers": 4, "initializer_range": 0.2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    grow_and_tune(model, torch.randint(40, (8, 6)), 20, plain)
+    last = live_signals(model, IDS)[-1]
+    assert last.cosine > 0.99 if plain else last.cosine < 0.7
+    advice = " ".join(verdict.advice(Snapshot("", None, (last,)), "user", (), ()))
+    assert ("spread=0.9" in advice) == plain

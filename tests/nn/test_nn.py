@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from examples import train_streams
 from mhc_export import diagnose, export
 from mhc_export import nn as mhc
+from mhc_export.nn.orthogonality import overlap
 from mhc_export.runtimes import Backend, open_runner
 from tests.diagnosis import built
 from tests.diagnosis.built import WIDTH
@@ -130,6 +131,29 @@ def test_growing_mhc_keeps_the_function_and_parts_the_streams():
         assert (model(built.features()) - before).norm() < 0.02 * before.norm()
     assert layers[-1].shape[-2:] == (4, WIDTH)
     assert 1e-3 < layers[-1].std(-2).mean() < 0.1
+
+
+@pytest.mark.parametrize("streams", [2, 3, 4])
+def test_a_spread_parts_the_streams_and_keeps_the_function(streams):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(built.Residual() for _ in range(6))), built.features()
+    before = model(x)
+    mhc.grow_mhc(model, streams, WIDTH, noise=0, spread=0.9)
+    with mhc.record_streams(model) as layers:
+        assert_close(model(x), before, atol=1e-3, rtol=0)
+    assert overlap(layers[-1]) < 0.8
+    with pytest.raises(ValueError, match="grown already"):
+        mhc.grow_mhc(model, streams, WIDTH)
+
+
+def test_the_gates_can_have_a_rate_of_their_own():
+    connection, block = model = mixers()
+    optimizer = mhc.stream_optimizer(model, 0.01, gate_lr=1, pull=0, optimizer=torch.optim.SGD)
+    before = connection.base.detach().clone()
+    sum(weight.sum() for weight in model.parameters()).backward()
+    optimizer.step()
+    assert_close(before - connection.base, torch.tensor([1.0] * 8 + [0.2] * 16))
+    assert_close(block.norm.weight, torch.full((8,), 0.99))
 
 
 def test_growing_a_static_model_keeps_the_function_and_parts_the_streams():
