@@ -18,7 +18,6 @@ from mhc_export.failures import first_line
 from mhc_export.progress import log, step
 from mhc_export.trace.infer import stream_dtype
 from mhc_export.trace.loaded import Loaded
-from mhc_export.trace.programs import runnable
 from mhc_export.trace.tracing import Traced, trace_loaded
 from mhc_export.trees import map_tensors
 
@@ -44,18 +43,14 @@ def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Lo
     result = replace(_with_inputs(traced, target), program=program)
     program.example_inputs = (result.example, {})
 
-    judge, dtypes = traced.forward, [tensor.dtype for tensor in traced.example]
-    if torch.finfo(source).eps > torch.finfo(target).eps:
-        # The original rounds more coarsely than its conversion, so its graph judges, in fp32.
-        module = runnable(retyped(traced.program, source, torch.float32))
-        judge, dtypes = module.forward, [t.dtype for t in _cast(traced.example, torch.float32)]
-        result = replace(result, module=module)
+    dtypes = [tensor.dtype for tensor in traced.example]
 
     def forward(*tensors: Tensor) -> Any:
-        outputs = judge(*map(Tensor.to, tensors, dtypes))
+        """The original code, by which the converted graph is judged."""
+        outputs = traced.forward(*map(Tensor.to, tensors, dtypes))
         return map_tensors(lambda _, tensor: _cast([tensor], target)[0], outputs)
 
-    return replace(result, forward=forward, converted=runnable(program).forward)
+    return replace(result, forward=forward)
 
 
 def _with_inputs(loaded: Any, dtype: torch.dtype) -> Any:

@@ -9,6 +9,7 @@ from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
 from mhc_export.loading import load, trace
 from mhc_export.options import LoadOptions
+from mhc_export.parity.oracle import Oracle
 from mhc_export.spec import DType
 from tests.checkpoint.saved_models import Function, assert_graph_matches, block, is_mapped
 
@@ -77,7 +78,9 @@ def test_widening_code_that_names_its_dtype():
     model = Function(lambda self, x: self.linear(x.bfloat16()), linear=nn.Linear(6, 6).bfloat16())
     traced = trace(model, options=LoadOptions(dtype=DType.FP32))
     assert traced.run(*traced.example)[0].dtype == torch.float32
-    assert_graph_matches(traced, seq=3)
+    inputs = traced.sample({"seq": 3})
+    (wide,) = Oracle(traced).expected(inputs)  # the bf16 code, computed in fp32
+    torch.testing.assert_close(traced.program.module(check_guards=False).forward(*inputs)[0], wide)
 
 
 def test_weights_too_large_for_fp16_are_named():
