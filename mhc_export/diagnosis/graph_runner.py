@@ -14,7 +14,8 @@ from mhc_export import reference
 from mhc_export.capture.observe import Tap, run_observed
 from mhc_export.capture.result import Captured
 from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, Reading, read_mhc
-from mhc_export.nn.static import FusionGate, GatedFusion, StaticMix, StreamNorm
+from mhc_export.diagnosis.static_sites import StaticSites
+from mhc_export.nn.static import FusionGate, StreamNorm
 from mhc_export.spec import Kind, Mix, Op, Slot, Spec
 
 
@@ -33,11 +34,11 @@ class GraphRunner:
         taps: dict[Node, Tap] = {}
         for path, nodes in self._blocks:
             matrix = self._stored.get(f"{path}.matrix".lstrip("."))
-            taps[nodes[-1]] = partial(run.block, path, matrix)
+            taps[nodes[-1]] = partial(run.static.block, path, matrix)
         for path, nodes in self._fusions:
             streams = next(n for node in nodes for n in node.all_input_nodes if _is_data(n))
             taps[streams] = partial(run.fusion, path, taps.get(streams))
-            taps[nodes[-1]] = run.fusion_gate
+            taps[nodes[-1]] = run.static.fusion_gate
         # A model may write to its inputs.
         return run_observed(self.program, [tensor.clone() for tensor in inputs], run.op, taps)
 
@@ -65,7 +66,7 @@ class _Pass:
         self.modules, self.read, self.change, self.names = modules, read, change, Names()
         # Streams that a lone PRE read, and what they were changed to. Their POST reads them too.
         self.swap: tuple[Tensor, Tensor] | None = None
-        self.fusing: Reading | None = None
+        self.static = StaticSites(read, change, self.names)
 
     def op(self, node: Node, spec: Spec, inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         op, recipe = spec.op, self.change.recipe(spec.recipe)
@@ -99,18 +100,6 @@ class _Pass:
                 return new
         return streams
 
-    def block(self, path: str, matrix: Tensor | None, streams: Tensor) -> Tensor:
-        name = self.names.next(path)
-        if self.read:
-            self.read(Reading(name, StaticMix.__name__, streams, comb=matrix))
-        return self.change.streams(name, streams)
-
     def fusion(self, path: str, earlier: Callable[[Any], Tensor] | None, streams: Tensor) -> Tensor:
-        streams = earlier(streams) if earlier else streams
-        self.fusing = Reading(self.names.next(path), GatedFusion.__name__, streams)
-        return self.change.streams(self.fusing.name, streams)
-
-    def fusion_gate(self, weights: Tensor) -> Tensor:
-        if self.read and self.fusing:
-            self.read(self.fusing._replace(pre=weights))
-        return weights
+        """The node before a fusion may be a block's output, which has a tap of its own."""
+        return self.static.fusion(path, earlier(streams) if earlier else streams)
