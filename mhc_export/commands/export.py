@@ -8,7 +8,6 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from mhc_export.capture.finite import refuse_non_finite
 from mhc_export.capture.result import Captured, near_miss_lines
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands.export_report import ExportReport
@@ -70,7 +69,6 @@ def export(
     traced = trace(model, inputs, options)
     try:
         captured = capture(traced.program)
-        refuse_non_finite(captured)
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
             raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")

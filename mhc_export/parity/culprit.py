@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mhc_export.capture import rewrite
 from mhc_export.capture.match import module_of
 from mhc_export.capture.observe import run_observed
-from mhc_export.capture.result import Captured
+from mhc_export.capture.result import Captured, source_of
 from mhc_export.onnx.builder import Builder
 from mhc_export.parity.comparison import Pair, Run, inputs_at
 from mhc_export.parity.distance import worst_error
@@ -100,8 +99,7 @@ def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culpri
         later.insert(0, node := node.all_input_nodes[0])
     sites = {site.node for site in captured.sites}
     site = next((n.name for n in later if n.name in sites), None)
-    source = rewrite._near_miss(node, "").source
-    return Culprit(node.name, str(node.target), module_of(node), source, site)
+    return Culprit(node.name, str(node.target), module_of(node), source_of(node), site)
 
 
 def _differing(outputs: list[Node], errors: dict[Node, float], threshold: float) -> set[Node]:

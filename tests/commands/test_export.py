@@ -113,7 +113,7 @@ def test_inline_writes_standard_ops_only(tmp_path):
 def test_strict_refuses_a_near_miss(tmp_path, capsys):
     source = tmp_path / "odd.py"
     text = inspect.getsource(small_model)
-    source.write_text(text.replace("torch.sigmoid(", "torch.tanh("))
+    source.write_text(text.replace("torch.sigmoid(", "torch.floor("))
     torch.save(small_model.plain_model().state_dict(), tmp_path / "model.pt")
     arguments = ["--model", f"{source}:plain_model", "--out", str(tmp_path / "model.onnx")]
     assert run([str(tmp_path / "model.pt"), "--strict", *arguments]) == 2
