@@ -155,7 +155,7 @@ def _build(architecture, config, seed, dtype):
         torch.manual_seed(seed)
         model = architecture(config)
         for name, tensor in model.state_dict().items():
-            tensor.copy_(_draw(name, tensor, config.get_text_config()))
+            tensor.copy_(draw(name, tensor, config.get_text_config()))
     if dtype is not torch.float32:  # as from a folder: some parameters stay in fp32
         model = architecture.from_pretrained(
             None, config=config, state_dict=model.state_dict(), dtype=dtype
@@ -163,7 +163,8 @@ def _build(architecture, config, seed, dtype):
     return model.eval()
 
 
-def _draw(name, tensor, config):
+def draw(name, tensor, config):
+    """Random values for the weight `name`, of the size that a trained one has."""
     leaf = name.rpartition(".")[2].removeprefix("hc_")
     if leaf == "tid2eid":
         return torch.rand(len(tensor), config.n_routed_experts).argsort()[:, : tensor.shape[1]]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DummyLayer, DynamicCompressedLayer, LinearAttentionLayer
 
-from mhc_export.hf.selection import last, with_rows
+from mhc_export.hf.selection import full_groups, last, with_rows
 
 
 def traceable(layer: Any, past: int, window: int | None) -> Any:
@@ -82,7 +82,8 @@ class _Attention(DynamicCompressedLayer):
     ) -> Tensor:
         counts, earlier = attention_mask, self.compressed_states[name]
         capacity = (self.past + query_length + group_size - 1) // group_size
-        closed = counts.select(1, counts.shape[1] - query_length - 1).unsqueeze(1) // group_size
+        before = counts.select(1, counts.shape[1] - query_length - 1).unsqueeze(1)
+        closed = full_groups(before, group_size)
         grown = torch.cat((earlier, torch.zeros_like(states)), 1)
         grown = with_rows(grown, closed + torch.arange(states.shape[1]), states)
         self.compressed_states[name] = grown.index_select(1, torch.arange(capacity))

@@ -132,10 +132,14 @@ def _random_inputs(
 
 
 def position_limit(model: Any) -> int | None:
-    """The longest sequence that a table of learned positions allows."""
+    """The longest sequence that a table of positions allows. None if there is no table."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     for name, module in model.named_modules():
         positional = any(word in name for word in ("position", "wpe"))
-        if positional and isinstance(module, nn.Embedding) and module.num_embeddings == limit:
-            return limit if module.padding_idx is None else limit - module.padding_idx - 1
-    return None
+        if positional and isinstance(module, nn.Embedding):
+            if module.num_embeddings == limit and module.padding_idx is not None:
+                return limit - module.padding_idx - 1
+            if module.num_embeddings - getattr(module, "offset", 0) == limit:
+                return limit
+    tables = [table for name, table in model.named_buffers() if name.endswith("embed_positions")]
+    return limit if any(len(table) == limit for table in tables) else None

@@ -1,4 +1,4 @@
-"""Mixtures of experts, in a form whose memory does not grow by an expert's weights a token.
+"""Mixtures of experts, as rows that are sorted by expert and multiplied in one op.
 
 transformers' own loop has shapes that depend on values, and its `batched_mm` copies the chosen
 weights for every token: 300 MB a token for DeepSeek V4 Flash.
@@ -21,36 +21,53 @@ def mixture(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Each token's chosen experts, applied to it and summed with their weights."""
-    top_k = top_k_index.shape[-1]
-    experts = top_k_index.flatten()
+    chosen = top_k_index.flatten()
+    counts, slots, order = _sorted(chosen, len(module.down_proj))
+    owners = chosen.index_select(0, order)
 
     def project(rows: Tensor, name: str) -> Tensor:
-        rows = expert_linear(rows, getattr(module, name), experts, int(not module.is_transposed))
-        return rows + getattr(module, f"{name}_bias")[experts] if module.has_bias else rows
+        weight, transpose = getattr(module, name), int(not module.is_transposed)
+        rows = expert_linear(rows, weight, counts, owners, transpose)
+        return rows + getattr(module, f"{name}_bias")[owners] if module.has_bias else rows
 
-    rows = hidden_states.unsqueeze(1).expand(-1, top_k, -1).flatten(0, 1)
+    rows = hidden_states.index_select(0, order.div(top_k_index.shape[1], rounding_mode="trunc"))
     if module.has_gate:
         rows = module._apply_gate(project(rows, "gate_up_proj"))
     else:
         rows = module.act_fn(project(rows, "up_proj"))
     rows = project(rows, "down_proj")
     if module.has_post_expert_norm:
-        rows = module._apply_post_expert_norm(rows, experts)
-    weighted = rows.unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
-    return weighted.sum(1).to(hidden_states.dtype)
+        rows = module._apply_post_expert_norm(rows, owners)
+    by_token = torch.nn.functional.embedding(slots.view_as(top_k_index), rows)
+    return (by_token * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
-def _allocate(rows: Tensor, weight: Tensor, experts: Tensor, transpose: int) -> Tensor:
+def _sorted(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A counting sort: each expert's count, each choice's place, and the choice in each place.
+
+    ONNX sorts only with TopK, which TensorRT limits to 3840 entries.
+    """
+    column = chosen.unsqueeze(1)
+    hits = (column == torch.arange(experts)).long()
+    counts = hits.sum(0)
+    slots = (hits.cumsum(0) + (counts.cumsum(0) - counts - 1)).gather(1, column).squeeze(1)
+    return counts, slots, chosen.scatter(0, slots, torch.arange(chosen.shape[0]))
+
+
+def _allocate(rows: Tensor, weight: Tensor, counts: Tensor, owners: Tensor, transpose: int) -> Any:
     return rows.new_empty(rows.shape[0], weight.shape[1 if transpose else 2])
 
 
-def _by_expert(rows: Tensor, weight: Tensor, experts: Tensor, transpose: int) -> Tensor:
-    """Row i times `weight[experts[i]]`, or its transpose."""
-    result = _allocate(rows, weight, experts, transpose)
-    for expert in experts.unique().tolist():
-        chosen, matrix = experts == expert, weight[expert]
-        result[chosen] = rows[chosen] @ (matrix.T if transpose else matrix)
-    return result
+def _by_expert(
+    rows: Tensor, weight: Tensor, counts: Tensor, owners: Tensor, transpose: int
+) -> Tensor:
+    """Row i times `weight[owners[i]]`, or its transpose. `owners` is sorted, with these counts."""
+    products = [_allocate(rows[:0], weight, counts, owners, transpose)]
+    for expert, own in enumerate(rows.split(counts.tolist())):
+        if len(own):
+            matrix = weight[expert].to(rows.dtype)
+            products.append(own @ (matrix.T if transpose else matrix))
+    return torch.cat(products)
 
 
 expert_linear = torch.library.custom_op("mhc_hf::expert_linear", _by_expert, mutates_args=())

@@ -43,8 +43,9 @@ FAMILIES = {
         Maths(Mix.IDENTITY, head=Gate.OWN),
         {"hc_magnitude": float},
         {
-            r"hc_attn_layer\.hc_pre\.hc_": "attn_hc.",
-            r"hc_mlp_layer\.hc_pre\.hc_": "ffn_hc.",
+            r"hc_pre\.": "",
+            r"hc_attn_layer\.hc_": "attn_hc.",
+            r"hc_mlp_layer\.hc_": "ffn_hc.",
             r"hc_head\.hc_head_": "hc_head.",
         },
     ),

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import AttentionInterface, masking_utils
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from mhc_export.hf import experts, linear_attention, rotary, selection, unguarded
+from mhc_export.hf import experts, linear_attention, rotary, selection, shared_keys, unguarded
 from mhc_export.patching import replaced, replaced_entry
 from mhc_export.torch_internals.symbolic import size_oblivious
 
@@ -32,18 +32,17 @@ FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
     "deepseek_v4": {
         "build_selection_mask": selection.build_selection_mask,
         "create_compression_mask": selection.recent_counts,
+        "eager_attention_forward": shared_keys.attention,
         "prepare_compression_groups": selection.prepare_compression_groups,
         "select_topk_indices": selection.select_topk_indices,
     },
-    "hy_v4": {**_HY, "HYV4Attention.expand_kv": selection.expand_kv},
+    "hy_v4": _HY,
     "hy_v4_vl": {
         **_HY,
-        "HYV4VLAttention.expand_kv": selection.expand_kv,
         "HYV4VLRotaryEmbedding.recomposition_frequencies": rotary.interleaved,
     },
     "glm5_next": {
         **_HYBRID,
-        "Glm5NextTextAttention.expand_kv": selection.expand_kv,
         "causal_conv1d_forward": linear_attention.causal_convolution,
         "chunk_kimi_delta_attention": linear_attention.delta_attention,
     },
@@ -61,10 +60,16 @@ def exportable(model: nn.Module) -> Iterator[None]:
 
     Raises UnavailableError if a function to replace is not as in the tested transformers.
     """
-    homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    homes = {kind.__module__ for kind in kinds}
     targets = [
         (masking_utils, "build_selection_mask", selection.build_selection_mask),
         (ALL_EXPERTS_FUNCTIONS, "get_interface", experts.get_interface),
+    ]
+    targets += [
+        (kind, "expand_kv", selection.expand_kv)  # every latent attention has a copy of it
+        for kind in kinds
+        if "expand_kv" in vars(kind) and kind.__module__.startswith("transformers.models.")
     ]
     for name, table in FUNCTIONS.items():
         if (home := f"transformers.models.{name}.modeling_{name}") in homes:

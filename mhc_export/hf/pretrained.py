@@ -11,10 +11,9 @@ from transformers import PreTrainedModel
 
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.grown import mhc_weight_names
-from mhc_export.checkpoint.state_dicts import listed
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
-from mhc_export.failures import first_line
+from mhc_export.failures import first_line, listed
 from mhc_export.hf import sizes
 from mhc_export.hf.config import architectures, silenced, skeleton
 from mhc_export.patching import replaced

@@ -59,7 +59,7 @@ def prepare_compression_groups(
     batch, length, width = states.shape
     groups, span = (length + group_size - 1) // group_size, (1 + overlap_groups) * group_size
     before, after = _around_new_tokens(counts, length)
-    real, closed = after > before, before[:, :1] // group_size
+    real, closed = after > before, full_groups(before[:, :1], group_size)
 
     # No token reaches the last slot, so padding writes its zeros there.
     slots = torch.where(real, before - (closed - overlap_groups) * group_size, -1)
@@ -69,7 +69,7 @@ def prepare_compression_groups(
         window = window + pad(tail, (0, 0, 0, groups * group_size))
 
     members = torch.arange(span)
-    still_open = (counts[:, -1:] // group_size - closed) * group_size + members
+    still_open = (full_groups(counts[:, -1:], group_size) - closed) * group_size + members
     return (
         window[:, torch.arange(groups).unsqueeze(1) * group_size + members],
         window.gather(1, still_open.unsqueeze(-1).expand(-1, -1, width)),
@@ -111,7 +111,7 @@ def select_compression_indices(
     counts = attention_mask
     before, after = _around_new_tokens(counts, scores.shape[1])
     visible = torch.where(after > before, after, 0).unsqueeze(-1)
-    complete, members = visible // group_size, torch.arange(group_size)
+    complete, members = full_groups(visible, group_size), torch.arange(group_size)
 
     scores = scores.masked_fill(torch.arange(scores.shape[-1]) >= complete, -torch.inf)
     groups = select_topk_indices(scores, budget // group_size)
@@ -129,13 +129,18 @@ def select_compression_indices(
 
 
 def expand_kv(self: Any, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor]:
-    """The method of HY's and GLM's attention, without its writes into an empty tensor."""
+    """A latent attention's keys and values, without writes into an empty tensor."""
     widths = (self.qk_nope_head_dim, self.v_head_dim)
     heads = self.kv_b_proj(kv_nope.squeeze(1)).unflatten(-1, (-1, sum(widths))).transpose(1, 2)
     keys, values = heads.split(widths, -1)
     if k_rot.shape[-1]:
         keys = torch.cat((keys, k_rot.expand(-1, keys.shape[1], -1, -1)), -1)
     return keys, values
+
+
+def full_groups(counts: Tensor, group_size: int) -> Tensor:
+    """`counts // group_size`. No count is negative, so ONNX's one Div will do."""
+    return counts.div(group_size, rounding_mode="trunc")
 
 
 def last(tensor: Tensor, count: int, axis: int) -> Tensor:

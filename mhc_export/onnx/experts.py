@@ -93,7 +93,7 @@ def _one_at_a_time(
     transposed: bool,
 ) -> ir.Value:
     """A Scan's steps must agree in shape, so the rows go into equal blocks of one expert each."""
-    source, slots = _blocks(b, counts, owners, len(bands[0]))
+    block_owners, source, slots = _blocks(b, counts, owners, len(bands[0]))
     first = bands[0][0]
     interleaved = first.shape[1] > first.codes.shape[1]
     if interleaved and transposed:  # the even columns, then the odd: cheaper here than in weights
@@ -112,19 +112,19 @@ def _one_at_a_time(
         planes = packed.decoded(body, codes, scales, band[0])
         matrices.append(packed.rounded(body, _joined(body, planes, 1), stack))
     if transposed:
-        products = [_typed(body.Gemm(block, matrix, transB=1), rows) for matrix in matrices]
+        products = [body.Gemm(block, matrix, transB=1) for matrix in matrices]
     else:
         products = [body.MatMul(block, _typed(_joined(body, matrices, 0), stack))]
-    product = _typed(_joined(body, products, 1), rows, None, None)
-    # TensorRT's parser fails on a Scan that has no state.
-    outputs = [_typed(body.Neg(state), state, 1), product]
+    # TensorRT's parser fails on a Scan that has no state, and its builder on one that scans out a
+    # Concat. So the bands' products are joined afterwards.
+    outputs = [_typed(body.Neg(state), state, 1), *(_typed(p, rows, None, None) for p in products)]
     graph = ir.Graph([state, block, owner], outputs, nodes=body.nodes, name=f"{stack.name}.body")
 
     blocks = _typed(b.Gather(rows, source), rows)
-    block_owners = b.Gather(owners, b.Gather(source, b.constant("value_int", 0), axis=1))
     scanned = [b.constant("value_floats", (0.0,)), blocks, block_owners]
-    _, result = b.node("Scan", scanned, 2, body=graph, num_scan_inputs=2)
-    result = _typed(b.Flatten(_typed(result, rows), axis=2), rows)
+    _, *results = b.node("Scan", scanned, len(outputs), body=graph, num_scan_inputs=2)
+    result = _typed(_joined(b, [_typed(part, rows) for part in results], 2), rows)
+    result = _typed(b.Flatten(result, axis=2), rows)
     if interleaved and not transposed:
         order = torch.tensor(_evens_first(first.shape[1])).argsort().tolist()
         result = _typed(b.Gather(result, b.ints(*order), axis=1), rows)
@@ -133,23 +133,26 @@ def _one_at_a_time(
 
 def _blocks(
     b: Builder, counts: ir.Value, owners: ir.Value, experts: int
-) -> tuple[ir.Value, ir.Value]:
-    """The row in each slot [blocks, size], and the slot of each row.
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The expert of each block, the row in each slot [blocks, size], and the slot of each row.
 
     With P rows and E experts a block holds ceil(P / E) rows, so there are under 2P slots in all,
-    and at most min(P, 2E) blocks. No shape depends on the routing.
+    and at most min(P, 2E) blocks. No shape depends on the routing. Spare slots hold any row.
     """
-    zero, one = (b.constant("value_int", value) for value in (0, 1))
-    count, choices = b.Shape(owners), b.ints(experts)
-    size = b.Div(b.Add(count, b.ints(experts - 1)), choices)
+    zero, one, last = (b.constant("value_int", value) for value in (0, 1, experts - 1))
+    count, choices = b.Squeeze(b.Shape(owners), b.ints(0)), b.constant("value_int", experts)
+    size = b.Div(b.Add(count, last), choices)
     spare = b.Sub(size, one)
     blocks = b.Div(b.Add(count, b.Mul(choices, spare)), size)
-    gaps = b.Sub(b.Mul(b.Div(b.Add(counts, spare), size), size), counts)
-    every = b.Range(zero, b.Squeeze(count, b.ints(0)), one)
-    slots = b.Add(every, b.Gather(b.CumSum(gaps, zero, exclusive=1), owners))
-    # Empty slots repeat row 0. A block's first slot is empty only if all of the block is.
-    source = b.ScatterElements(b.Expand(b.ints(0), b.Mul(blocks, size)), slots, every)
-    return b.Reshape(source, b.Concat(blocks, size, axis=0)), slots
+    room = b.Mul(b.Div(b.Add(counts, spare), size), size)  # each expert's slots
+    shifts = b.CumSum(b.Sub(room, counts), zero, exclusive=1)  # from its rows to its slots
+
+    starts = b.Unsqueeze(b.Mul(b.Range(zero, blocks, one), size), b.ints(1))
+    passed = b.Cast(b.GreaterOrEqual(starts, b.CumSum(room, zero)), to=ir.DataType.INT64)
+    chosen = b.Min(b.ReduceSum(passed, b.ints(1), keepdims=0), last)
+    firsts = b.Sub(starts, b.Unsqueeze(b.Gather(shifts, chosen), b.ints(1)))
+    source = b.Min(b.Add(firsts, b.Range(zero, size, one)), b.Sub(count, one))
+    return chosen, source, b.Add(b.Range(zero, count, one), b.Gather(shifts, owners))
 
 
 def _chosen(

@@ -5,7 +5,6 @@ few runtimes have.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed, table_of
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.weights import Weight
 
 _ROUNDING = "_rounded"
 
@@ -50,14 +50,13 @@ def packed_parts(weight: ir.Value) -> Sequence[Packed]:
 
 def tensor_of(weight: ir.Value) -> Tensor | None:
     """The model's own tensor behind an initializer. None for any other value."""
-    raw = getattr(weight.const_value, "raw", None)
-    return raw if isinstance(raw, Tensor) else None
+    return weight.const_value.raw if isinstance(weight.const_value, Weight) else None
 
 
 def add_weight(source: ir.Value, suffix: str, tensor: Tensor) -> ir.Value:
-    """A new initializer that is named after `source`, and is streamed to the file as that is."""
-    name, kind = f"{source.name}.{suffix}", type(source.const_value)
-    stored: Any = kind(tensor, name)  # type: ignore[call-arg,misc]
+    """A new initializer that is named after `source`."""
+    name = f"{source.name}.{suffix}"
+    stored = Weight(tensor, name)
     value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
     assert source.graph is not None
     source.graph.register_initializer(value)

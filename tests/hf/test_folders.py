@@ -155,3 +155,18 @@ def test_a_model_that_takes_no_tokens_asks_for_inputs():
     config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
     with pytest.raises(InputError, match=r"pixel_values.*--sample-inputs"):
         load(transformers.ViTModel(config))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "longest"),
+    [
+        ("gpt2", {}, 40),
+        ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 32}, 40),  # its table has two rows more
+        ("gptj", {"rotary_dim": 4}, 40),  # its table is a buffer
+        ("roberta", {"pad_token_id": 1}, 38),
+        ("llama", {}, None),
+    ],
+)
+def test_a_table_of_positions_limits_the_length(kind, settings, longest):
+    model = tiny_hf.decoder(kind, 1, max_position_embeddings=40, **settings)
+    assert load(model).ranges["seq"] == (1, longest)

@@ -69,7 +69,7 @@ def test_wrong_mhc_weights_are_named(changes, message, tmp_path):
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
     folder = saved(tiny_hf.deepseek_v4(), tmp_path / "model")
     edit_weights(folder, {"model.layers.1.hc_attn_scale": torch.tensor([1, torch.nan, 1])})
-    with pytest.raises(InputError, match=r"NaN .* model\.layers\.1\.attn_hc\.scale"):
+    with pytest.raises(InputError, match=r"model\.layers\.1\.attn_hc\.scale holds NaN"):
         export(folder, None, tmp_path / "mhc.onnx", ONLY)
 
 

@@ -1,8 +1,8 @@
 """Each exportable form against the code of transformers that it stands in for."""
 
 from importlib import import_module
+from types import SimpleNamespace
 
-import onnxruntime
 import pytest
 import torch
 import transformers
@@ -13,9 +13,8 @@ from transformers.models.glm5_next import modeling_glm5_next as glm
 from transformers.models.hy_v4 import modeling_hy_v4 as hy
 
 from mhc_export.errors import UnavailableError
-from mhc_export.hf import experts, linear_attention, patches, selection
+from mhc_export.hf import experts, linear_attention, patches, selection, shared_keys
 from mhc_export.hf.patches import exportable
-from mhc_export.hf.translations import expert_linear
 from testkit import tiny_hf
 
 SEEDS = st.integers(0, 1000)
@@ -73,6 +72,17 @@ def test_linear_attention(length, normed):
     )
 
 
+@given(SEEDS, st.integers(1, 5), st.integers(1, 9))
+def test_attention_with_sinks(seed, length, total):
+    torch.manual_seed(seed)
+    module = SimpleNamespace(sinks=torch.randn(3), num_key_value_groups=3, training=False)
+    mask = (torch.rand(2, 1, length, total) < 0.5) * torch.finfo().min  # hides whole rows too
+    given = (module, torch.randn(2, 3, length, 4), *torch.randn(2, 2, 1, total, 4), mask, 0.4)
+    torch.testing.assert_close(
+        shared_keys.attention(*given), deepseek.eager_attention_forward(*given)
+    )
+
+
 def test_experts_with_biases_and_transposed_weights():
     torch.manual_seed(0)
     config = transformers.GptOssConfig(
@@ -84,37 +94,6 @@ def test_experts_with_biases_and_transposed_weights():
     weights, chosen = torch.rand(7, 5).topk(2)
     given = (torch.randn(7, 8), chosen, weights)
     torch.testing.assert_close(experts.mixture(module, *given), module(*given))
-
-
-@pytest.fixture(scope="module")
-def expert_session():
-    import onnx
-
-    function = expert_linear.to_function_proto()
-    node = onnx.helper.make_node(
-        function.name, ["rows", "weight", "chosen"], ["out"], domain=function.domain, transpose=1
-    )
-    kinds = {"rows": 1, "weight": 1, "chosen": 7, "out": 1}
-    *inputs, output = (onnx.helper.make_tensor_value_info(*item, None) for item in kinds.items())
-    model = onnx.helper.make_model(
-        onnx.helper.make_graph([node], "experts", inputs, [output]),
-        opset_imports=[*function.opset_import, onnx.helper.make_opsetid(function.domain, 1)],
-        functions=[function],
-        ir_version=10,
-    )
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-
-
-@given(SEEDS, st.integers(1, 70), st.integers(1, 9), st.sampled_from([0, 1, 8]))
-def test_blocks_of_experts_hold_any_routing(expert_session, seed, count, choices, skew):
-    torch.manual_seed(seed)
-    chosen = (torch.rand(count) ** skew * choices).long().clamp_max(choices - 1)
-    feeds = {"rows": torch.randn(count, 4), "weight": torch.randn(choices, 3, 4), "chosen": chosen}
-    (result,) = expert_session.run(None, {name: value.numpy() for name, value in feeds.items()})
-    expected = torch.einsum("poi,pi->po", feeds["weight"][chosen], feeds["rows"])
-    torch.testing.assert_close(torch.from_numpy(result), expected)
 
 
 def test_nothing_stays_patched_after_a_failure():
