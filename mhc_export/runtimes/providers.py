@@ -65,7 +65,7 @@ def _without_weights(model: ir.Model) -> bytes:
     for value in list(model.graph.initializers.values()):
         if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL_TENSOR:
             del model.graph.initializers[str(value.name)]
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             value.const_value = None
             if not value.is_graph_input():
                 model.graph.inputs.append(value)
