@@ -125,8 +125,9 @@ class Contenders:
 
     def _compiled(self, backend: str, module: Workload, inputs: Mapping[str, Tensor]) -> Repeat:
         """One graph for these very shapes, which is the compiler's best case."""
+        self._looped(module, self.workload.inputs(1))(1)  # Dynamo cannot fill a cached_property
         # Dynamo keeps graphs by code object. A new one leaves those of other contenders alone.
-        function = FunctionType(_call.__code__.replace(), {})
+        function = FunctionType(_call.__code__.replace(), globals())
         compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
         repeat = self._looped(partial(compiled, module), inputs)
         try:
