@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
 
 from mhc_export.capture.result import near_miss_lines
 from mhc_export.compiling import GraphReport, reports, weights
-from mhc_export.compiling.live_capture import capture_live
+from mhc_export.compiling.live_capture import IN_PLACE, capture_live
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 from mhc_export.progress import log
@@ -50,7 +50,8 @@ def _rewrite(module: GraphModule, example_inputs: Sequence[Any]) -> GraphReport:
     inputs = module.graph.find_nodes(op="placeholder")
     chosen = [_is_weight(*pair) for pair in zip(inputs, example_inputs, strict=True)]
     if not any(chosen):
-        return GraphReport()
+        held = next(module.parameters(), None) is not None
+        return GraphReport(skipped="its weights are built in, as with freezing" if held else "")
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     tensors = [value for value in values if isinstance(value, Tensor)]
     if any(tensor.grad_fn is not None for tensor in tensors):
@@ -59,15 +60,21 @@ def _rewrite(module: GraphModule, example_inputs: Sequence[Any]) -> GraphReport:
         return GraphReport(skipped="it holds tensors that are not plain CPU or CUDA tensors")
 
     tracer = _Retracer(module)
-    try:
-        traced = tracer.to_aten()
-    except (RuntimeError, AssertionError, NotImplementedError) as error:
-        return GraphReport(skipped=f"it cannot be traced to ATen ({first_line(error)})")
-    places = zip(traced.graph.find_nodes(op="placeholder"), example_inputs, chosen, strict=True)
-    try:
-        graph, report = capture_live(traced, {n.name: t.shape for n, t, weight in places if weight})
-    except InputError as error:
-        return GraphReport(skipped=f"its mHC is past the kernels' limits ({error})")
+    # Writes in place are traced away only if they are in the way, since that also takes operators
+    # apart. Under autocast it would cast twice.
+    autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or "autocast" in module.code
+    for functional in (False,) if autocast else (False, True):
+        try:
+            traced = tracer.to_aten(functional)
+        except (RuntimeError, AssertionError) as error:
+            return GraphReport(skipped=f"it cannot be traced to ATen ({first_line(error)})")
+        places = zip(traced.graph.find_nodes(op="placeholder"), example_inputs, chosen, strict=True)
+        try:
+            graph, report = capture_live(traced, {n.name: t.shape for n, t, use in places if use})
+        except InputError as error:
+            return GraphReport(skipped=f"its mHC is past the kernels' limits ({error})")
+        if report.skipped != IN_PLACE:
+            break
     if graph:
         for number in tracer.floats:
             float(number)  # makes Dynamo guard on the value that was assumed
@@ -97,12 +104,17 @@ class _Retracer(Interpreter):
         # With dynamic=True even an eps is an input. These were taken at their present values.
         self.floats: list[torch.SymFloat] = []
 
-    def to_aten(self) -> GraphModule:
+    def to_aten(self, functional: bool) -> GraphModule:
         """The graph, with the same inputs in the same order."""
         values = [traced_value(node) for node in self.graph.find_nodes(op="placeholder")]
         mode = next(value.fake_mode for value in values if isinstance(value, FakeTensor))
         with mode, traceback.preserve_node_meta(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            return make_fx(lambda *given: self.run(*given), pre_dispatch=True)(*values)
+            traced = make_fx(lambda *given: self.run(*given), pre_dispatch=not functional)(*values)
+            if not functional:
+                return traced
+            # A second trace, as some operators write in place only once they are taken apart.
+            run = torch.func.functionalize(Interpreter(traced).run)
+            return make_fx(lambda *given: run(*given))(*values)
 
     def run_node(self, node: Node) -> Any:
         value = node.meta.get("example_value")

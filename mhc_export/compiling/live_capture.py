@@ -15,6 +15,7 @@ from mhc_export.capture.tidy import tidied_graph
 from mhc_export.compiling import GraphReport, weights
 from mhc_export.runtimes.torch_kernels import kernel_overload
 
+IN_PLACE = "its mHC may depend on a write in place"
 _COMPUTED = (
     "a parameter or an eps would have to be computed from the model's weights on every call. "
     "Export computes them once"
@@ -46,7 +47,7 @@ def capture_live(
             return None, GraphReport(near_misses=tuple(left_out) or first.near_misses)
         second = first and _attempt(module, draws[1])
         if not (first and second):
-            return None, GraphReport(skipped="its mHC may depend on a write in place")
+            return None, GraphReport(skipped=IN_PLACE)
         if list(map(_outline, first.graph.nodes)) != list(map(_outline, second.graph.nodes)):
             break
         finder = weights.Finder(*draws)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mhc_export.compiling import backend, reports
-from testkit import spellings, tiny_hf
+from testkit import forms, spellings, tiny_hf
 from testkit.spellings import Spelling
 
 M, H = 2, 8
@@ -96,6 +96,36 @@ def test_layers_that_share_a_graph_keep_their_own_weights(no_inductor):
     model = _model(block=Broken)
     _assert_equal(torch.compile(model, backend="mhc"), model)
     assert _captured() == ["MhcPreNorm", "MhcPost", "MhcHead"]  # one graph serves both blocks
+
+
+class InPlace(spellings.Block):
+    def post(self, x, streams, post, comb):
+        mixed = comb.mT @ streams
+        mixed += post.unsqueeze(-1) * x.unsqueeze(-2)
+        return mixed
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_post_that_writes_in_place(no_inductor, dynamic):
+    model = _model(block=InPlace)
+    _assert_equal(torch.compile(model, backend="mhc", dynamic=dynamic), model)
+    assert _captured() == WHOLE
+
+
+def test_generated_gates(no_inductor):
+    model, x = forms.FORMS["EpsOutside"](M, H, 1).eval(), torch.randn(3, 5, H)
+    compiled = torch.compile(model, backend="mhc")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), model(x))
+        _change_weights(model)
+    assert reports[0].sites[0].spec.op.program
+
+
+def test_frozen_weights_are_reported(no_inductor):
+    model = _model()
+    with torch._inductor.config.patch(freezing=True):
+        _assert_equal(torch.compile(model, backend="mhc"), model)
+    assert "freezing" in reports[0].skipped
 
 
 class StoredEps(spellings.Block):
