@@ -21,7 +21,7 @@ STREAMS, BATCH, LENGTH, RATE = 4, 2, 64, 5e-5
 
 
 def grow_and_tune(model: nn.Module, windows: Tensor, steps: int, plain: bool = False) -> None:
-    """`windows` holds rows of token ids."""
+    """Grow `model` in place, and train it on `windows`, which holds rows of token ids."""
     depth = model.config.num_hidden_layers
     blocks = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
     mhc.grow_mhc(blocks, STREAMS, model.config.hidden_size, spread=0.0 if plain else 0.9)
@@ -39,10 +39,12 @@ def grow_and_tune(model: nn.Module, windows: Tensor, steps: int, plain: bool = F
 
 @torch.no_grad()
 def loss_on(model: nn.Module, tokens: Tensor) -> float:
+    """The model's loss on these rows, in nats a token."""
     return model(tokens, labels=tokens).loss.item()
 
 
 def main() -> None:
+    """Grow, tune, save, open again, and diagnose."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help="a transformers folder or a hub id")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the grown model")

@@ -27,6 +27,8 @@ DEPTH, WIDTH, HEADS, LENGTH, BATCH, BYTES, RATE = 12, 32, 2, 32, 16, 256, 3e-3
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with no residual connection of its own."""
+
     def __init__(self) -> None:
         super().__init__()
         self.project, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
@@ -38,12 +40,15 @@ class Attention(nn.Module):
 
 
 def sublayer(layer: int) -> nn.Module:
+    """Attention and an MLP, in turns."""
     if layer % 2 == 0:
         return Attention()
     return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH))
 
 
 class MhcLayer(nn.Module):
+    """mHC around one sublayer."""
+
     def __init__(self, layer: int, streams: int) -> None:
         super().__init__()
         self.connection = mhc.HyperConnection(streams, WIDTH)
@@ -55,6 +60,8 @@ class MhcLayer(nn.Module):
 
 
 class Model(nn.Module):
+    """A byte-level language model, with static mixing or mHC."""
+
     def __init__(self, mixing: str, streams: int, depth: int = DEPTH, shared: int = 0) -> None:
         super().__init__()
         self.streams = streams
@@ -73,6 +80,7 @@ class Model(nn.Module):
 
 
 def next_byte_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The cross entropy of predicting each byte from those before it."""
     return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
@@ -88,6 +96,7 @@ def read_text(path: Path | None) -> tuple[Tensor, Tensor]:
 
 
 def train(model: Model, way: str, text: tuple[Tensor, Tensor], steps: int, seed: int, log: Path):
+    """Train in one of the three ways, while a monitor writes `log`."""
     windows, held_out = text
     if way == "plain":
         optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
@@ -113,6 +122,7 @@ def train(model: Model, way: str, text: tuple[Tensor, Tensor], steps: int, seed:
 
 
 def diagnosed(model: Model, held_out: Tensor, log: Path) -> DiagnoseReport:
+    """Diagnose a trained model, and write its report beside its log."""
     return mhc_export.diagnose(
         [model, log],
         held_out,
@@ -140,6 +150,7 @@ def summary(reports: list[DiagnoseReport]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run every combination that is asked for, and print a table of them."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, required=True, help="a folder for logs and reports")
     parser.add_argument("--mixing", choices=("static", "mhc"), default="static")

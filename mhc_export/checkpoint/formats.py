@@ -20,6 +20,8 @@ _KINDS = "Give a torch.save or torch.export.save file, a .safetensors file or a 
 
 
 class Format(Enum):
+    """The kinds of file that can hold a model or example inputs."""
+
     PICKLE = auto()  # torch.save
     LEGACY_PICKLE = auto()  # torch.save before zip files, which cannot be memory-mapped
     PROGRAM = auto()  # torch.export.save
@@ -46,6 +48,7 @@ def head(path: Path, size: int) -> bytes:
 
 
 def format_of(path: Path) -> Format:
+    """The kind of a file. Raises InputError, with the cause, if it is none that we read."""
     start = head(path, 64)
     if start.startswith(b"PK"):
         return _zip_format(path)
@@ -79,6 +82,7 @@ def zip_records(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 def escapes(name: str) -> bool:
+    """Whether a path from an archive or an index would lead out of its folder."""
     relative = PurePosixPath(name.replace("\\", "/"))
     return relative.is_absolute() or ".." in relative.parts or name[1:2] == ":"
 

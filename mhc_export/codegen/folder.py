@@ -25,6 +25,7 @@ def check(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write `files`, and remove those of an earlier run that are unedited and no longer wanted."""
     check(folder, files)
     old = _recorded(folder)
     new = {name: _entry(name, content) for name, content in files.items()}

@@ -20,6 +20,7 @@ _CHUNK = 1 << 22  # elements of the output that are compared at a time, in fp64
 
 
 def changes(sites: Sequence[SiteSignals], scope: Ablations) -> Iterator[Change]:
+    """The ablations that `scope` asks for, at these sites."""
     if scope == Ablations.NONE or not sites:
         return
     yield Change("average")
@@ -48,6 +49,7 @@ class Ablator:
         mask: np.ndarray | None,
         wanted: Sequence[Change],
     ) -> None:
+        """Run one batch with each wanted change, and compare with its unchanged `outputs`."""
         self.batches += 1
         with step("Ablating", len(wanted) + 1) as advance:
             for change in (UNCHANGED, *wanted):
@@ -93,9 +95,11 @@ class Ablator:
                 sums["tokens"] += len(old)
 
     def metric(self, change: Change = UNCHANGED) -> float | None:
+        """The mean of the user's metric under one change, or None if there is no metric."""
         return self._ratio(change, "metric", "rows")
 
     def results(self, sites: Sequence[SiteSignals]) -> Iterator[Ablation]:
+        """The effect of each change, over all batches so far."""
         indices: dict[str | None, int] = {site.name: index for index, site in enumerate(sites)}
         for change in [change for change in self._sums if change is not UNCHANGED]:
             squared = self._ratio(change, "change", "size")

@@ -35,10 +35,28 @@ def diagnose(
     batch_size: int = Settings.batch_size,
     ablation_batches: int = Settings.ablation_batches,
 ) -> DiagnoseReport:
-    """Measure the streams of one or more checkpoints, and read any training logs among them.
+    """Find out whether a model's streams have collapsed into one, and what fp16 would cost.
 
-    `inputs` is one call of the model, which is split into batches. `batches` takes its place with
-    any number of calls, such as a DataLoader's. `metric` is a function or "FILE.py:NAME".
+    Args:
+        models: one or more models as `export` takes them, or logs of `mhc_export.nn.Monitor`.
+            The verdict is about the last model or, if there is none, the last log.
+        inputs: one call of the model, which is split into batches. None finds an example.
+        options: how to load the models.
+        batches: any number of calls, such as a DataLoader's, in place of `inputs`.
+        html: a file or folder for a report with plots.
+        ablations: "none", "model", "sites" or "full", from the fewest to the most.
+        metric: judges ablations too. A function of (outputs, inputs), or "FILE.py:NAME".
+        logits: whether the output is logits. None decides by its name and width.
+        batch_size: the rows of `inputs` to run at a time.
+        ablation_batches: how many of the batches each ablation runs on.
+
+    Returns:
+        The signals of each site, with a verdict and advice. Collapse is not an error.
+
+    Raises:
+        InputError: a model or log cannot be read or run, a model has no streams, or `html`
+            cannot be written.
+        UnavailableError: a package that the model or the plots need is missing.
     """
     sources: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
     if not sources:
@@ -128,7 +146,10 @@ def _measure(
 
 
 def training_steps(names: Sequence[str]) -> list[int] | None:
-    """If the names differ in one number alone, those numbers: a shell lists 1000 before 200."""
+    """The step of each checkpoint, if their names differ in one number alone.
+
+    It gives their order, as a shell lists 1000 before 200.
+    """
     pieces = [re.split(r"([0-9]{1,18})", name) for name in names]
     if len({len(parts) for parts in pieces}) > 1:
         return None

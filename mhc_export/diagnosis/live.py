@@ -17,7 +17,10 @@ from mhc_export.trees import flat_name, map_tensors, tensors_in
 
 
 def live_signals(model: nn.Module, inputs: Any) -> tuple[SiteSignals, ...]:
-    """Our own modules are read where they are. Other mHC is traced, as `diagnose` does."""
+    """Measure each site on one call, leaving the model as it was.
+
+    Our own modules are read through hooks. Other mHC is traced, as `diagnose` does.
+    """
     model = unwrapped(model)
     if not hooks.holds(model, StaticMix, HyperConnection):
         from mhc_export.diagnosis.diagnose import diagnose

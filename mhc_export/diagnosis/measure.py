@@ -21,6 +21,7 @@ _ORIGINS = {
 
 
 def measure(subject: Subject, settings: Settings) -> Measured:
+    """Run the model on all its batches, reading every site, and then run the ablations."""
     try:
         return _measure(subject, settings)
     except InputError as error:

@@ -14,9 +14,18 @@ from mhc_export.progress import log
 
 
 class Monitor:
-    """Every `every` steps, runs `model` on `inputs` and appends each site's signals to `path`.
+    """Logs how alike a model's streams are while it trains, for `diagnose` to plot.
 
     It makes a pass of its own, in eval mode, so it leaves training exactly as it would be.
+
+    Args:
+        model: the model that is being trained.
+        inputs: one call of it, such as a held-out batch.
+        path: the log. An earlier one is continued.
+        every: the number of steps between two records.
+
+    Raises:
+        InputError: `path` cannot be written, or is a file of another kind.
     """
 
     def __init__(
@@ -29,7 +38,7 @@ class Monitor:
         self._collapsed = False
 
     def step(self, step: int, **metrics: SupportsFloat) -> Snapshot | None:
-        """Call it at each training step. `metrics`, such as the loss, are logged too."""
+        """Log a record if one is due. Call it at each step, with `metrics` such as the loss."""
         return None if step % self.every else self.record(step, **metrics)
 
     def record(self, step: int, **metrics: SupportsFloat) -> Snapshot:

@@ -49,18 +49,21 @@ _LIKENESS = LinearSegmentedColormap.from_list(
 
 
 class Plot(NamedTuple):
+    """A drawn figure, with the text that goes with it."""
+
     title: str
     caption: str
     svg: bytes
 
 
 def by_site(report: DiagnoseReport) -> list[Plot]:
+    """Plots of the report's signals from the first site to the last."""
     with matplotlib.rc_context(_STYLE):
         return [*_streams(report), *_mixing(report.sites), *_deployment(report.sites)]
 
 
 def over_training(history: History) -> Plot:
-    """The mean cosine, by step and site."""
+    """A heat map of the mean cosine, by step and site."""
     snapshots = history.snapshots
     cosines = np.full((max(len(s.sites) for s in snapshots), len(snapshots)), np.nan)
     for column, snapshot in enumerate(snapshots):

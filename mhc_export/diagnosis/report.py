@@ -10,7 +10,10 @@ FP16_MAX = 65504.0
 
 @dataclass(frozen=True)
 class SiteSignals:
-    """Means over tokens, unless said otherwise. Training logs store these fields."""
+    """What was measured at one site: means over tokens, unless said otherwise.
+
+    Training logs store these fields.
+    """
 
     name: str
     kind: str  # the op, or the module's class
@@ -76,7 +79,7 @@ class History:
 
 @dataclass(frozen=True)
 class Ablation:
-    """How the output changes."""
+    """How the output changes when the streams are averaged or dropped, or Sinkhorn is cut."""
 
     action: str  # "average", "keep" or "rounds"
     number: int | None  # the stream that is kept, or the round count
@@ -88,12 +91,15 @@ class Ablation:
 
     @property
     def title(self) -> str:
+        """What was done, in a few words."""
         titles = {"average": "average", "keep": "keep stream {}", "rounds": "Sinkhorn rounds: {}"}
         return titles[self.action].format(self.number)
 
 
 @dataclass
 class Measured:
+    """What running one model showed, before it is put into words."""
+
     sites: tuple[SiteSignals, ...]
     inputs: str
     notes: list[str] = field(default_factory=list)
@@ -103,7 +109,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class DiagnoseReport:
-    """About the last checkpoint or, if only logs were given, the last record of the last log."""
+    """What `diagnose` found in the last checkpoint, or else in the last record of the last log."""
 
     collapsed: bool
     first_collapsed_site: int | None  # an index into `sites`

@@ -12,6 +12,8 @@ Metric = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
 
 
 class Ablations(StrEnum):
+    """How many ablations to run. Each choice includes those before it."""
+
     NONE = "none"
     MODEL = "model"  # at all sites together
     SITES = "sites"  # also: average the streams at each site alone
@@ -20,6 +22,8 @@ class Ablations(StrEnum):
 
 @dataclass(frozen=True)
 class Settings:
+    """The choices that reach the measuring. `diagnose` describes each."""
+
     ablations: Ablations = Ablations.SITES
     metric: Metric | None = None
     logits: bool | None = None

@@ -41,6 +41,7 @@ class Signals:
             self._sites[reading.name].add(reading, keep)
 
     def results(self) -> tuple[SiteSignals, ...]:
+        """The signals of each site that was read, in the model's order."""
         return tuple(totals.result() for totals in self._sites.values())
 
 
@@ -63,7 +64,7 @@ def kept_tokens(mask: np.ndarray | None, tokens: tuple[int, ...]) -> np.ndarray 
 
 
 def number(value: float) -> float | None:
-    """Seven digits are all that fp32 holds, and they keep logs short."""
+    """A value for a report or a log: to the seven digits of fp32, or None if it is not finite."""
     return float(f"{value:.7g}") if math.isfinite(value) else None
 
 

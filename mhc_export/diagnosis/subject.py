@@ -30,6 +30,8 @@ _RANDOM_BATCHES = 8
 
 
 class Subject:
+    """The model under diagnosis, with the inputs that it is to run on."""
+
     def __init__(
         self, model: Model, inputs: Any, batches: Iterable[Any] | None, options: LoadOptions
     ) -> None:
@@ -48,7 +50,7 @@ class Subject:
         self._static = hooks.holds(module, StaticMix) and not hooks.holds(module, HyperConnection)
 
     def batches(self, rows: int) -> Iterator[tuple[Batch, Runner]]:
-        """It can be gone through once."""
+        """Each batch of at most `rows` rows, with a way to run it. It can be gone through once."""
         loaded = self.loaded
         if self._batched:
             found: Iterable[Batch] = chain([loaded.example], map(self._flat, self._more))

@@ -10,12 +10,15 @@ _MAX_RECORDS = 12
 
 
 class Table(NamedTuple):
+    """A table of text, which the terminal and the HTML page both show."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
 
 
 def of(report: DiagnoseReport) -> Iterator[Table]:
+    """The tables that present a report."""
     yield from map(_history, report.histories)
     yield _streams(report)
     if len((mixing := _mixing(report)).columns) > 1:

@@ -25,6 +25,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".log")
 
 
 def is_log(source: object) -> bool:
+    """Whether this is the path of a training log, as opposed to a model."""
     if not isinstance(source, str | os.PathLike):
         return False
     path = user_path(source)
@@ -71,6 +72,7 @@ class LogWriter:
                     file.write(b"" if file.read(1) == b"\n" else b"\n")
 
     def append(self, snapshot: Snapshot) -> None:
+        """Add one record to the end of the log."""
         record = {
             "format": FORMAT,
             "version": VERSION,

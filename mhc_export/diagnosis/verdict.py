@@ -20,6 +20,7 @@ _SAFE_HEADROOM = 8
 
 
 def fp16_headroom(sites: Sequence[SiteSignals]) -> float | None:
+    """How many times larger the streams could be before they overflow fp16."""
     if not all(site.finite for site in sites):
         return 0.0
     peak = max(site.peak or 0 for site in sites)
@@ -27,6 +28,7 @@ def fp16_headroom(sites: Sequence[SiteSignals]) -> float | None:
 
 
 def verdict(snapshot: Snapshot) -> str:
+    """One sentence that says whether, and from where, the streams are collapsed."""
     sites, first = snapshot.sites, snapshot.first_collapsed_site
     if broken := [index for index, site in enumerate(sites) if not site.finite]:
         return f"NOT FINITE: the streams hold NaN or infinity at {_site(sites, broken[0])}."
@@ -50,6 +52,7 @@ def verdict(snapshot: Snapshot) -> str:
 def advice(
     snapshot: Snapshot, inputs: str, ablations: Sequence[Ablation], histories: Sequence[History]
 ) -> Iterator[str]:
+    """Sentences on what else stands out, and what to do about it."""
     if inputs == "random":
         yield "Random inputs say little about a trained model. Give real ones with --sample-inputs."
     yield from _about_likeness(snapshot, histories)

@@ -33,7 +33,7 @@ def record_streams(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def overlap(streams: Tensor, mask: Tensor | None = None) -> Tensor:
-    """For each pair of streams, the absolute value of their mean cosine; averaged over pairs."""
+    """How alike streams are: the absolute value of each pair's mean cosine, averaged over pairs."""
     m = streams.shape[-2]
     if mask is not None:
         streams = streams[mask.bool()]
@@ -46,9 +46,16 @@ def overlap(streams: Tensor, mask: Tensor | None = None) -> Tensor:
 def orthogonality_loss(
     layers: Sequence[Tensor], weight: float = 0.05, skip: float = 1 / 3, mask: Tensor | None = None
 ) -> Tensor:
-    """`weight` × the mean `overlap` of the layers' streams, each weighted by its depth.
+    """A loss that keeps streams apart: the mean `overlap` of the layers, weighted by their depth.
 
-    The first `skip` of the layers are left free. `mask` is true for the tokens that count.
+    Args:
+        layers: each layer's streams [..., M, H], as `record_streams` collects them.
+        weight: scales the result.
+        skip: the share of the layers, from the first, that are left free.
+        mask: true for the tokens that count.
+
+    Raises:
+        ValueError: there are no layers, or they carry no gradient.
     """
     if isinstance(layers, Tensor) or not layers or not 0 <= skip < 1:
         raise ValueError("Give a list with each layer's streams, and a skip from 0 to below 1.")

@@ -13,8 +13,9 @@ class StreamNorm(nn.LayerNorm):
 
 
 class StaticMix(nn.Module):
-    """x'[i] = LayerNorm(x[i] + Σ_j A[i, j] · F_j(x[j])), on streams [..., M, H].
+    """A block that runs a sublayer on each stream, and mixes the results by a learned matrix.
 
+    x'[i] = LayerNorm(x[i] + Σ_j A[i, j] · F_j(x[j])), on streams [..., M, H].
     `make_sublayer` builds one F_j. With `shared`, one F serves every stream.
     """
 
@@ -29,7 +30,7 @@ class StaticMix(nn.Module):
         self.norm = StreamNorm(width)
 
     def forward(self, streams: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Further arguments, such as a mask, go to each F_j."""
+        """The next streams. Further arguments, such as a mask, go to each F_j."""
         if streams.shape[-2:] != (self.streams, self.width):
             raise ValueError(
                 f"StaticMix takes [..., {self.streams}, {self.width}], not {list(streams.shape)}. "
@@ -44,13 +45,17 @@ class StaticMix(nn.Module):
         return self.norm(streams + mixed.movedim(0, -2))
 
     def extra_repr(self) -> str:
+        """The sizes, for printing the model."""
         return f"streams={self.streams}, width={self.width}"
 
 
 def static_layers(
     make_sublayer: Callable[[int], nn.Module], depth: int, streams: int, width: int, shared: int = 0
 ) -> nn.Sequential:
-    """`depth` blocks, of which the first `shared` share their F. `make_sublayer` gets the layer."""
+    """A stack of `depth` StaticMix blocks, of which the first `shared` share their F.
+
+    `make_sublayer` is given the layer's number.
+    """
 
     def block(layer: int) -> StaticMix:
         return StaticMix(lambda: make_sublayer(layer), streams, width, shared=layer < shared)
@@ -59,24 +64,26 @@ def static_layers(
 
 
 class FusionGate(nn.Linear):
-    """[..., M, H] → softmax(Linear(vec(x))), as [..., M, 1]."""
+    """The share that each stream has in a GatedFusion."""
 
     def forward(self, streams: Tensor) -> Tensor:
+        """[..., M, H] → softmax(Linear(vec(x))), as [..., M, 1]."""
         return super().forward(streams.flatten(-2)).softmax(-1).unsqueeze(-1)
 
 
 class GatedFusion(nn.Module):
-    """Σ_i softmax(Linear(vec(x)))[i] · x[i]: [..., M, H] → [..., H]."""
+    """Collapses the streams into one, by a weighted mean that depends on the token."""
 
     def __init__(self, streams: int, width: int) -> None:
         super().__init__()
         self.gate = FusionGate(streams * width, streams)
 
     def forward(self, streams: Tensor) -> Tensor:
+        """Σ_i softmax(Linear(vec(x)))[i] · x[i]: [..., M, H] → [..., H]."""
         return (self.gate(streams) * streams).sum(-2)
 
     def entropy_loss(self, streams: Tensor, weight: float = 0.01) -> Tensor:
-        """`weight` × (ln M − the gate's mean entropy): least when every stream is used."""
+        """A loss that is least when every stream is used: `weight` × (ln M − the mean entropy)."""
         shares = self.gate(streams).float().squeeze(-1)
         logs = shares.clamp_min(torch.finfo(shares.dtype).tiny).log()
         return weight * (math.log(shares.shape[-1]) + (shares * logs).sum(-1).mean())

@@ -27,6 +27,8 @@ _NEEDS_VALUES = (GuardOnDataDependentSymNode, DataDependentOutputException)
 
 @dataclass(frozen=True)
 class DryRun:
+    """What a run on fake tensors showed."""
+
     error: Exception | None
     steps: int  # how many operators ran
     limits: tuple[int | None, ...]  # for each input, the shortest table that it indexes

@@ -17,10 +17,12 @@ _POSITIONS = re.compile(r"(^|[._])pos(ition)?s?($|[._])", re.IGNORECASE)
 
 
 def is_mask(name: str) -> bool:
+    """Whether an input's name says that it is a mask."""
     return bool(_MASK.search(name))
 
 
 def is_positions(name: str) -> bool:
+    """Whether an input's name says that it holds the positions of tokens."""
     return bool(_POSITIONS.search(name))
 
 
