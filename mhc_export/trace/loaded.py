@@ -30,8 +30,6 @@ class Loaded:
     example_origin: Origin
     # Valid inputs for a size of every named axis, and a seed.
     sampler: Sampler
-    # The model as exported, if it was converted and `forward` is the more precise original.
-    converted: Callable[..., Any] | None = None
     # Limits that are known before tracing.
     ranges: Mapping[str, Range] = field(default_factory=dict)
     # Sizes to trace at, for axes where the choice matters.
