@@ -29,7 +29,7 @@ EXAMPLE_NAMES = ("example_inputs", "example_input", "example_input_array", "samp
 MAX_NESTING = 4
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net")
-_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|callbacks|loops", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|callbacks|loops|_extra_state$", re.IGNORECASE)
 _BOOKKEEPING = re.compile(r"(\w+_)?(steps?|epochs?|iter|iterations?|updates|loss|lr)|n_averaged")
 _FOLDER_PATTERNS = (
     "model.safetensors.index.json",

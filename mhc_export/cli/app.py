@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.errors import INTERNAL_ERROR_STATUS, MhcError, UnavailableError
+from mhc_export.errors import INTERNAL_ERROR_STATUS, InputError, MhcError, UnavailableError
 from mhc_export.files import keeping_inputs
 from mhc_export.progress import log
 
@@ -30,6 +30,7 @@ COMMANDS = (
     "package",
 )
 _INTERRUPTED = 128 + signal.SIGINT
+_BAD_PATHS = (errno.EACCES, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG)
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 _HELP = """Export mHC models to ONNX, with fused kernels for ONNX Runtime and TensorRT.
@@ -101,26 +102,25 @@ def run(arguments: Sequence[str]) -> int:
         log.error("error: %s", error, exc_info=debug)
         return error.exit_status
     except Exception as error:
-        log.error(_unexpected(error, debug), exc_info=debug)
-        return _status_of(error)
+        status, message = _unforeseen(error, debug)
+        log.error("%s", message, exc_info=debug)
+        return status
     finally:
         log.removeHandler(handler)
     return 0
 
 
-def _status_of(error: Exception) -> int:
-    """A full disk or too little memory is something missing. The rest are faults of ours."""
-    lacking = isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES
-    return UnavailableError.exit_status if lacking else INTERNAL_ERROR_STATUS
-
-
-def _unexpected(error: Exception, debug: bool) -> str:
+def _unforeseen(error: Exception, debug: bool) -> tuple[int, str]:
+    """The status and message for a failure that no code of ours put into words."""
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-    if _status_of(error) != INTERNAL_ERROR_STATUS:
-        return f"error: this machine ran short of memory or disk space ({cause})."
+    if isinstance(error, OSError) and error.errno in _BAD_PATHS and error.filename:
+        return InputError.exit_status, f"error: {error.filename}: {error.strerror}."
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES:
+        message = f"error: this machine ran short of memory or disk space ({cause})."
+        return UnavailableError.exit_status, message
     frame = traceback.extract_tb(error.__traceback__)[-1]
     how = "this traceback" if debug else "the traceback that --debug prints"
-    return (
+    return INTERNAL_ERROR_STATUS, (
         f"internal error: {cause}\n  at {frame.filename}:{frame.lineno}\n"
         f"This is a fault in mhc-export. Please report it, with {how}."
     )

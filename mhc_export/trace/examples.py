@@ -58,6 +58,8 @@ def from_example(
     found = tensors_in(bound.arguments)
     if not found:
         raise InputError("the example inputs hold no tensor.")
+    if any(tensor.is_meta for tensor in found.values()):
+        raise InputError("the example inputs hold a tensor without data. Give real ones.")
     spread = {n for n, p in bound.signature.parameters.items() if p.kind is p.VAR_KEYWORD}
     names = tuple(flat_name(path[1:] if path[0] in spread else path) for path in found)
     example = tuple(tensor.detach().cpu() for tensor in found.values())

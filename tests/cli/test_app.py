@@ -39,3 +39,8 @@ def test_a_failure_that_is_not_the_inputs_is_not_called_so(
     monkeypatch.setattr("mhc_export.cli.doctor.command", command)
     assert run(["doctor"]) == status
     assert message in capsys.readouterr().err
+
+
+def test_a_path_that_the_system_refuses_is_bad_input(capsys):
+    assert run(["inspect", "x" * 300]) == 2
+    assert "too long" in capsys.readouterr().err
