@@ -17,7 +17,3 @@ def refuse_broken_weights(facts: Facts, nodes: Iterable[Node]) -> None:
                 f"the mHC weight {path} holds NaN or infinite values. "
                 "Use a checkpoint from before the training diverged."
             )
-
-
-def refuse_non_finite(captured: object) -> None:
-    """Nothing is left to do: `capture` refuses such weights."""

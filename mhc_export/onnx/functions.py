@@ -1,11 +1,13 @@
 """The portable body of each op: standard ONNX ops that follow `mhc_export.reference`.
 
-A body is generic in dtype, M, H and the leading axes, which it flattens into one token axis T.
-It computes in fp32, since ONNX Runtime's CPU provider has no bf16 arithmetic.
+A body is generic in dtype and the leading axes, which it flattens into one token axis T. It
+computes in fp32, since ONNX Runtime's CPU provider has no bf16 arithmetic. For a few tokens its
+time is that of its number of nodes, so whatever can be is made of constants, which runtimes fold.
 """
 
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import OPSET, Builder
@@ -20,6 +22,8 @@ PROGRAM = "program"
 
 _KINDS = {float: ir.AttributeType.FLOAT, int: ir.AttributeType.INT}
 _FLOAT = ir.DataType.FLOAT
+# Up to this M, one small product gives each cell of C its sum and the eps, in place of two nodes.
+_MOST_STREAMS_FOR_PRODUCTS = 8
 
 
 def attribute_type(name: str) -> ir.AttributeType:
@@ -27,9 +31,12 @@ def attribute_type(name: str) -> ir.AttributeType:
     return _KINDS[ATTRIBUTE_TYPES[name]]
 
 
-def function(op: Op, opset: int = OPSET) -> ir.Function:
-    """The model-local function that stock runtimes run for `op`."""
-    body = _Body(op)
+def function(op: Op, opset: int = OPSET, sizes: tuple[int, int] | None = None) -> ir.Function:
+    """The model-local function that stock runtimes run for `op`.
+
+    It is for any M and H, unless `sizes` gives them, which makes it faster.
+    """
+    body = _Body(op, sizes)
     outputs = body.outputs()
     for slot, value in outputs.items():
         value.name = slot.value
@@ -49,8 +56,8 @@ def function(op: Op, opset: int = OPSET) -> ir.Function:
 class _Body:
     """The stages of one op. Sizes are one-element int64 tensors, made on first use."""
 
-    def __init__(self, op: Op) -> None:
-        self.op = op
+    def __init__(self, op: Op, sizes: tuple[int, int] | None) -> None:
+        self.op, self.sizes = op, sizes
         self.b = Builder("v")
         self.given = {slot: ir.Value(name=slot.value) for slot in op.inputs}
         self.residual = self.given[Slot.RESIDUAL]
@@ -77,10 +84,12 @@ class _Body:
 
     @cached_property
     def h(self) -> ir.Value:
-        return self.b.Shape(self.residual, start=-1)
+        return self.b.ints(self.sizes[1]) if self.sizes else self.b.Shape(self.residual, start=-1)
 
     @cached_property
     def m(self) -> ir.Value:
+        if self.sizes:
+            return self.b.ints(self.sizes[0])
         if not self.op.equal:
             return self.b.Shape(self.residual, start=-2, end=-1)
         if self.op.has_post:
@@ -142,18 +151,16 @@ class _Body:
     def gates(self, streams: ir.Value) -> dict[Slot, ir.Value]:
         """pre and post as [T, M], and C as [T, M, M]."""
         op, b, m = self.op, self.b, self.m
-        flat = b.Flatten(streams, axis=1)
-        z = b.Div(b.Gemm(flat, self.given[Slot.FN], transB=1), self.rms(flat, "rms_eps"))
-        parts = [[z], [self.given[Slot.SCALE]], [self.given[Slot.BASE]]]
+        flat, scale = b.Flatten(streams, axis=1), self.given[Slot.SCALE]
+        products = b.Gemm(flat, self.given[Slot.FN], transB=1)
+        z = b.Div(products, self.rms(flat, "rms_eps"))
+        rows = [m, m, *([b.Mul(m, m)] if op.sinkhorn else [])][: op.groups]
         if op.groups > 1:
-            rows = b.Concat(m, m, *([b.Mul(m, m)] if op.sinkhorn else []), axis=0)
-            parts = [
-                list(b.node("Split", [whole, sizes], op.groups, axis=-1))
-                for (whole,), sizes in zip(
-                    parts, (rows, b.ints(*[1] * op.groups), rows), strict=True
-                )
-            ]
-        logits = [b.Add(b.Mul(part, scale), base) for part, scale, base in zip(*parts, strict=True)]
+            each = (b.Expand(b.Gather(scale, b.ints(i)), count) for i, count in enumerate(rows))
+            scale = b.Concat(*each, axis=0)
+        logits = [b.Add(b.Mul(z, scale), self.given[Slot.BASE])]
+        if op.groups > 1:
+            logits = list(b.node("Split", [*logits, b.Concat(*rows, axis=0)], op.groups, axis=-1))
         gates = {}
         if op.gate is Gate.OWN or Slot.PRE_OUT in op.outputs:
             gates[Slot.PRE_OUT] = b.Add(b.Sigmoid(logits[0]), self.attribute("pre_eps"))
@@ -164,32 +171,42 @@ class _Body:
             gates[Slot.COMB_OUT] = self.sinkhorn(self.by_token(logits[2], m, m), op.sinkhorn)
         return gates
 
-    def sinkhorn(self, logits: ir.Value, form: Sinkhorn) -> ir.Value:
-        """Rounds run on [M, M, T], so that every sum and division is vectorised over tokens."""
-        b = self.b
+    def sinkhorn(self, comb: ir.Value, form: Sinkhorn) -> ir.Value:
+        """C from its logits, both [T, M, M]."""
+        b, m = self.b, self.sizes[0] if self.sizes else 0
         if form.start == "softmax":
-            logits = b.Add(b.Softmax(logits, axis=-1), self.attribute("softmax_eps"))
+            comb = b.Add(b.Softmax(comb, axis=-1), self.attribute("softmax_eps"))
         elif form.start == "exp":
-            logits = b.Exp(logits)
-        comb = b.Transpose(logits, perm=[1, 2, 0])
+            comb = b.Exp(comb)
         eps = None if form.start == "log" else self.attribute("sinkhorn_eps")
+        adders = []  # for each axis, the matrix that gives each cell the sum along that axis
+        if eps is not None and 0 < m <= _MOST_STREAMS_FOR_PRODUCTS:
+            pair = np.ones((m, m), np.float32), np.eye(m, dtype=np.float32)
+            adders = [b.Constant(value=ir.tensor(np.kron(*pair[::step]))) for step in (1, -1)]
+
+        def normalise(b: Builder, comb: ir.Value, axis: int) -> ir.Value:
+            if eps is None:
+                return b.LogSoftmax(comb, axis=axis)
+            if adders:
+                return b.Div(comb, b.Gemm(comb, adders[axis], eps))
+            return b.Div(comb, b.Add(b.ReduceSum(comb, b.ints(axis)), eps))
+
+        def round_(b: Builder, comb: ir.Value) -> list[ir.Value]:
+            return [normalise(b, normalise(b, comb, axes[0]), axes[1])]
+
+        # Without the products, tokens go last, so that each sum is vectorised over them.
+        comb = b.Flatten(comb, axis=1) if adders else b.Transpose(comb, perm=[1, 2, 0])
         rounds = self.attribute("sinkhorn_iters")
         axes = [1, 0] if form.rows_first else [0, 1]
         if form.skipped_steps:
-            comb = _normalise(b, comb, axes[0], eps)
+            comb = normalise(b, comb, axes[0])
             axes.reverse()
             rounds = b.Sub(rounds, b.constant("value_int", 1))
-
-        def round_(inner: Builder, comb: ir.Value) -> list[ir.Value]:
-            return [_normalise(inner, _normalise(inner, comb, axes[0], eps), axes[1], eps)]
-
         (comb,) = loop(b, rounds, [comb], round_)
-        if form.start == "log":
-            comb = b.Exp(comb)
+        comb = self.by_token(comb, self.m, self.m) if adders else b.Transpose(comb, perm=[2, 0, 1])
+        comb = b.Exp(comb) if form.start == "log" else comb
         transposed = b.Cast(self.attribute("transpose_comb"), to=ir.DataType.BOOL)
-        return b.Where(
-            transposed, b.Transpose(comb, perm=[2, 1, 0]), b.Transpose(comb, perm=[2, 0, 1])
-        )
+        return b.Where(transposed, b.Transpose(comb, perm=[0, 2, 1]), comb)
 
     def collapse(self, streams: ir.Value, own: ir.Value | None) -> ir.Value:
         """[T, 1, H]."""
@@ -204,10 +221,3 @@ class _Body:
         wide = b.Cast(hidden, to=_FLOAT)
         normed = b.Mul(b.Div(wide, self.rms(wide, "norm_eps")), self.given[Slot.NORM_WEIGHT])
         return b.CastLike(normed, self.residual)
-
-
-def _normalise(b: Builder, comb: ir.Value, axis: int, eps: ir.Value | None) -> ir.Value:
-    """Divide by the sums over `axis`; with no eps, in the log domain."""
-    if eps is None:
-        return b.LogSoftmax(comb, axis=axis)
-    return b.Div(comb, b.Add(b.ReduceSum(comb, b.ints(axis)), eps))

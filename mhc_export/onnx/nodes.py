@@ -78,8 +78,11 @@ def mhc_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 def add_functions(model: ir.Model) -> None:
     """Give `model` the portable body of each mHC op that it uses."""
-    for op in dict.fromkeys(spec_of(node).op for node in mhc_nodes(model)):
-        body = function(op, model.opset_imports[""])
+    sizes: dict[Op, set[tuple[int, int]]] = {}
+    for spec in map(spec_of, mhc_nodes(model)):
+        sizes.setdefault(spec.op, set()).add((spec.size.m, spec.size.h))
+    for op, used in sizes.items():
+        body = function(op, model.opset_imports[""], used.pop() if len(used) == 1 else None)
         model.functions[body.identifier()] = body
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
 

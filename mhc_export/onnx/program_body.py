@@ -87,7 +87,8 @@ class _Writer:
             case Code.PRODUCTS:
                 return b.Gemm(self.fn, b.Flatten(self.groups, axis=1), transB=1)
             case Code.SQUARES:
-                return b.Transpose(b.ReduceSumSquare(self.groups, b.ints(2), keepdims=0))
+                squares = b.Mul(self.groups, self.groups)  # ReduceSumSquare takes twice as long
+                return b.Transpose(b.ReduceSum(squares, b.ints(2), keepdims=0))
             case Code.VALUES:
                 return b.Unsqueeze(self.base, b.ints(1))
             case Code.NUMBERS:

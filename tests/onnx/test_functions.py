@@ -1,5 +1,7 @@
 """The portable function bodies, against fp64."""
 
+from itertools import cycle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,13 +13,18 @@ from mhc_export.parity.cases import TYPICAL, hard_cases, make_inputs
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import OPS, DType, Recipe, Size, Spec
 from mhc_export.tensors import to_numpy, to_torch
+from testkit.programs import SAMPLES, ops_of, sample
 from tools import write_ops_page
 
 DISTINCT = Recipe(1e-5, 2e-3, 1.5, 3e-3, 4e-3, 5e-3, 3, 1, 6e-3)
 
 
-def assert_right(spec, tokens, cases, folder):
-    storage.save(nodes.site_model(spec), folder / "site.onnx")
+def assert_right(spec, tokens, cases, folder, any_size=False):
+    model = nodes.site_model(spec)
+    if any_size:  # as in a file that uses one op at several sizes
+        body = function(spec.op)
+        model.functions[body.identifier()] = body
+    storage.save(model, folder / "site.onnx")
     runner = open_runner(folder / "site.onnx", Backend.PORTABLE, threads=1)
     for case in cases:
         inputs = make_inputs(spec, (tokens,), case)
@@ -34,13 +41,21 @@ def test_every_op_with_every_attribute_distinct(tmp_path):
 
 @given(
     st.sampled_from(list(OPS.values())),
-    st.builds(Size, st.integers(1, 8), st.integers(1, 70), st.sampled_from(DType)),
+    st.builds(Size, st.integers(1, 10), st.integers(1, 70), st.sampled_from(DType)),
     st.sampled_from([1, 2, 20]),
     st.integers(0, 9),
+    st.booleans(),
 )
-def test_any_size_on_hard_inputs(tmp_path_factory, op, size, rounds, tokens):
+def test_any_size_on_hard_inputs(tmp_path_factory, op, size, rounds, tokens, any_size):
     spec = Spec(op, size, Recipe(sinkhorn_iters=rounds))
-    assert_right(spec, tokens, hard_cases(spec), tmp_path_factory.mktemp("site"))
+    assert_right(spec, tokens, hard_cases(spec), tmp_path_factory.mktemp("site"), any_size)
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(zip(SAMPLES, cycle(DType))))
+def test_generated_ops(name, dtype, tmp_path):
+    for op, tokens in zip(ops_of(sample(name, 3, 40)), (7, 1, 0), strict=False):
+        spec = Spec(op, Size(3, 40, dtype))
+        assert_right(spec, tokens, hard_cases(spec), tmp_path, any_size=tokens == 1)
 
 
 @pytest.mark.parametrize("name", ["MhcPre", "MhcPreExp", "MhcPreLog"])
