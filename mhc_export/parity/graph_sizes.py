@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -25,6 +25,7 @@ _THRESHOLDS = {
 }
 
 Sizes = dict[str, int]
+Factors = tuple[int, ...]
 
 
 class Cost(NamedTuple):
@@ -46,35 +47,41 @@ class GraphSizes:
             for axis, size in zip(axes, value.shape, strict=True)
             if isinstance(axis, str) and expression(size).is_Symbol
         }
-        # The work for each element, by shape. Layers repeat the same few shapes.
-        self._work: Counter[tuple[Any, ...]] = Counter()
-        self._tensors: set[tuple[Any, ...]] = set()
+        # A tensor's elements are a number times some dynamic sizes, which are kept by their index.
+        self._dynamic: dict[Any, int] = {}
+        self._work: Counter[Factors] = Counter()
+        self._largest: Counter[Factors] = Counter()
+        self._outputs: Counter[Factors] = Counter()
+        self._costs: dict[frozenset[tuple[str, int]], Cost] = {}
+        self._shapes = {node: _shape(node) for node in self._graph.nodes}
         for node in self._graph.nodes:
             if node.op == "call_function" and not getattr(node.target, "is_view", False):
                 self._add(node)
-        self._outputs = [_shape(n) for n in self._graph.output_node().all_input_nodes]
+        for node in self._graph.output_node().all_input_nodes:
+            factors, number = self._factored(self._shapes[node], {})
+            self._outputs[factors] += number
 
     def cost(self, sizes: Sizes) -> Cost:
         """What a run at `sizes` takes, apart from the fixed price of each node and weight."""
-        known: dict[Any, int] = {}
-
-        def elements(shape: tuple[Any, ...], resized: Mapping[int, int]) -> int:
-            for size in set(shape) - known.keys():
-                known[size] = self._value(size, sizes)
-            return math.prod(resized.get(size, known[size]) for size in shape)
-
-        return Cost(
-            sum(count * elements(shape, self._resized) for shape, count in self._work.items()),
-            max((elements(shape, self._resized) for shape in self._tensors), default=0),
-            sum(elements(shape, {}) for shape in self._outputs),
-        )
+        key = frozenset(sizes.items())
+        if key not in self._costs:
+            values = [self._value(size, sizes) for size in self._dynamic]
+            work, largest, outputs = (
+                [
+                    number * math.prod(values[i] for i in factors)
+                    for factors, number in terms.items()
+                ]
+                for terms in (self._work, self._largest, self._outputs)
+            )
+            self._costs[key] = Cost(sum(work), max(largest, default=0), sum(outputs))
+        return self._costs[key]
 
     def edges(self, others: Sizes) -> dict[str, set[int]]:
         """For each axis, the lengths of its windows, chunks and top-k, given the `others`."""
         found: defaultdict[str, set[int]] = defaultdict(set)
         positions: dict[Node, set[str]] = {}  # integers that count along some axes
-        for node in self._graph.nodes:
-            name, shape = _name(node), _shape(node)
+        for node, shape in self._shapes.items():
+            name = _name(node)
             counted = set().union(*(positions.get(n, ()) for n in node.all_input_nodes))
             if name in ("arange", "cumsum", "tril", "triu"):
                 counted |= self._axes_in(*shape[-1:])
@@ -87,26 +94,32 @@ class GraphSizes:
             if name == "topk":
                 for axis, length in self._full_at(node, others):
                     found[axis].add(length)
-        for size in {size for node in self._graph.nodes for size in _shape(node)}:
+        for size in {size for shape in self._shapes.values() for size in shape}:
             for axis in self._axes_in(size):
                 found[axis] |= set(_constants(size))
         return {axis: {n for n in lengths if 1 < n < _FAR} for axis, lengths in found.items()}
 
     def _add(self, node: Node) -> None:
-        name, shape = _name(node), _shape(node)
-        operands = [_shape(source) for source in node.all_input_nodes]
-        if not self._axes_in(*shape) and all(isinstance(size, int) for size in shape):
-            return
-        if name == "scaled_dot_product_attention":
-            self._work[(*shape, operands[1][-2])] += 2
-            shape = (*shape[:-1], operands[1][-2])
-            self._work[shape] += 3 * _ELEMENT
+        name, shape = _name(node), self._shapes[node]
+        operands = [self._shapes[source] for source in node.all_input_nodes]
+        depth: Sequence[Any] = (0,)  # the multiply-adds of each element, as a product
+        if name == "scaled_dot_product_attention":  # counted by its scores
+            shape, depth = (*shape[:-1], operands[1][-2]), (4, shape[-1])
         elif name in _PRODUCTS and operands:
-            self._work[(*shape, *operands[name in ("addmm", "baddbmm")][-1:])] += 1
+            depth = operands[name in ("addmm", "baddbmm")][-1:]
         elif name.startswith("conv") and len(operands) > 1:
-            self._work[(*shape, *operands[1][1:])] += 1
-        self._work[shape] += _ELEMENT
-        self._tensors.add(shape)
+            depth = operands[1][1:]
+        factors, number = self._factored(shape, self._resized)
+        if factors:
+            self._largest[factors] = max(self._largest[factors], number)
+            self._work[factors] += number * _ELEMENT
+            factors, number = self._factored((*shape, *depth), self._resized)
+            self._work[factors] += number
+
+    def _factored(self, shape: Sequence[Any], resized: Mapping[int, int]) -> tuple[Factors, int]:
+        dynamic = (size for size in shape if not isinstance(size, int))
+        indices = sorted(self._dynamic.setdefault(size, len(self._dynamic)) for size in dynamic)
+        return tuple(indices), math.prod(resized.get(n, n) for n in shape if isinstance(n, int))
 
     def _full_at(self, topk: Node, others: Sizes) -> Iterator[tuple[str, int]]:
         """The last lengths at which a top-k keeps all its scores, if they are padded or not."""
@@ -121,8 +134,10 @@ class GraphSizes:
             yield axis, bisect.bisect_right(range(_FAR), count + padding, 1, key=scores) - 1  # type: ignore[operator]
 
     def _axes_in(self, *sizes: Any) -> set[str]:
+        """The axes to vary to change these sizes. For batch × length, the length is enough."""
         symbols = (s for size in sizes if not isinstance(size, int) for s in size.free_symbols)
-        return {self._axes[symbol] for symbol in symbols if symbol in self._axes}
+        axes = {self._axes[symbol] for symbol in symbols if symbol in self._axes}
+        return axes - {"batch"} or axes
 
     def _value(self, size: Any, sizes: Sizes) -> int:
         """A size that depends on values, such as an expert's tokens, counts as the longest axis."""

@@ -27,7 +27,7 @@ _SAMPLED = 32  # how many of those to draw inputs for
 
 # In multiply-adds: what export may spend, and what each run costs before its first token.
 _BUDGET, _BUDGET_PER_NODE, _BUDGET_PER_WEIGHT = 10**9, 16 * 10**6, 16
-_RUN_PER_NODE, _RUN_PER_WEIGHT = 10**6, 4
+_RUN_PER_NODE, _RUN_PER_WEIGHT = 15 * 10**5, 4
 # In elements: export's largest tensor is a share of the weights, between these limits.
 _LEAST_MEMORY, _MOST_MEMORY, _WEIGHTS_SHARE = 1 << 24, 1 << 27, 256
 
