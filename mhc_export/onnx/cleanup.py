@@ -7,37 +7,56 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
+from mhc_export.onnx import carriers, experts, packed
 from mhc_export.onnx.builder import OPSET
-from mhc_export.onnx.precision import folding_rounds, widen_undefined
+from mhc_export.onnx.precision import folding_rounds, narrow_types
+from mhc_export.onnx.shortcuts import take_shortcuts
+from mhc_export.onnx.weights import NAMELESS, expose_matrices
 from mhc_export.spec import DOMAIN
 
 
 def simplify(model: ir.Model) -> None:
-    """One round of constant folding that leaves weights alone, then the cheap clean-ups.
+    """Make the graph small, lay out its weights, and give each node types that runtimes have."""
+    weights = {v for v in model.graph.initializers.values() if not v.meta.get(NAMELESS)}
+    _fold(model)
+    _merge_repeats(model, weights)
+    take_shortcuts(model.graph, weights)
+    _merge_repeats(model, weights)
+    if narrow_types(model) or any(map(carriers.lacks_type, model.graph.all_nodes())):
+        # Values from inside onnxscript's functions have no type yet.
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    experts.expand(model)
+    packed.keep_packed(model)
+    expose_matrices(model)
+    carriers.carry(model)
+    common.OutputFixPass()(model)
+
+
+def _fold(model: ir.Model) -> None:
+    """One round of constant folding that leaves weights alone.
 
     onnxscript's own optimiser also runs pattern rules, which take most of its time and which
     runtimes repeat when they load the file.
     """
-    weights = set(model.graph.initializers.values())
+    stored = set(model.graph.initializers.values())
 
     def should_fold(node: ir.Node) -> bool | None:
-        return False if weights.intersection(node.inputs) or folding_rounds(node) else None
+        return False if stored.intersection(node.inputs) or folding_rounds(node) else None
 
     version_converter.convert_version(model, OPSET)  # inlines functions too
     common.CommonSubexpressionEliminationPass()(model)
     optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
-    common.RemoveUnusedNodesPass()(model)
-    widen_undefined(model)
     ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
         common.IdentityEliminationPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
     )(model)
+
+
+def _merge_repeats(model: ir.Model, weights: set[ir.Value]) -> None:
     _share_constants(model.graph, weights)
-    ir.passes.Sequential(
-        common.CommonSubexpressionEliminationPass(),
-        common.RemoveUnusedNodesPass(),
-        common.OutputFixPass(),
-    )(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    common.RemoveUnusedNodesPass()(model)
 
 
 def _share_constants(graph: ir.Graph, weights: set[ir.Value]) -> None:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from mhc_export.capture.result import Captured
 from mhc_export.failures import quiet
-from mhc_export.onnx import cleanup, experts, packed
+from mhc_export.onnx import cleanup
 from mhc_export.onnx.conditions import Conditions, conditions_of
 from mhc_export.onnx.nodes import add_functions
 from mhc_export.onnx.translate import translate
@@ -22,8 +22,6 @@ def convert(traced: Traced, captured: Captured) -> tuple[ir.Model, Conditions]:
         model = translate(captured, traced.translations)
         with quiet():
             cleanup.simplify(model)
-        experts.expand(model)
-        packed.keep_packed(model)
         conditions = conditions_of(traced)
         cleanup.name(model, traced.input_names, traced.output_names, conditions.axis_names)
         for value, axes in zip(model.graph.inputs, traced.axes, strict=True):

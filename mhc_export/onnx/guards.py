@@ -20,6 +20,7 @@ from mhc_export.options import Range
 from mhc_export.progress import log
 
 _INT, _REAL = ir.DataType.INT64, ir.DataType.DOUBLE
+_NAMED_ONE_BY_ONE = 3  # inputs that share an axis. More, as in a cache, get one guard in all
 _FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
     "Equality": "Equal",
     "LessThan": "LessOrEqual",
@@ -84,12 +85,9 @@ def _range_checks(
 def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str, ir.Value]) -> None:
     uses = [use for use in source.uses() if use.node.graph is not None]
     shape, guarded = b.Shape(source), source
+    longer = b.Add(shape, b.ints(*(int(not isinstance(size, int)) for size in source.shape or ())))
     for text, holds in checks.items():
-        broken = b.Cast(b.Not(holds), to=_INT)
-        growth = [
-            broken if i in _axes(source) else b.ints(0) for i in range(len(source.shape or ()))
-        ]
-        guarded = b.Reshape(guarded, b.Add(shape, b.Concat(*growth, axis=0)), allowzero=1)
+        guarded = b.Reshape(guarded, b.Where(holds, shape, longer), allowzero=1)
         guarded.type, guarded.shape = source.type, source.shape
         b.nodes[-1].name = f"{MARK} {text}"
     if len(graph):
@@ -117,6 +115,11 @@ class _Sizes:
     def agreements(self) -> Iterator[tuple[str, ir.Value]]:
         """Runtimes do not compare axes that share a name."""
         for axis, ((first, _), *others) in self.places.items():
+            if len(others) > _NAMED_ONE_BY_ONE:
+                sizes = [self.evaluate(symbol(axis)), *(self.size(*place) for place in others)]
+                text = f"the axis {axis} to have one size in all inputs"
+                yield text, self.b.Equal(self.b.Min(*sizes), self.b.Max(*sizes))
+                continue
             for value, index in others:
                 text = f"axis {index} of {value.name} to equal {axis} of {first.name}"
                 yield text, self.b.Equal(self.evaluate(symbol(axis)), self.size(value, index))

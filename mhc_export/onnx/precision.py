@@ -1,4 +1,4 @@
-"""Moves 16-bit arithmetic to fp32, for runtimes and ops that lack it."""
+"""Moves 16-bit arithmetic to fp32, for runtimes that lack it, and keeps constants exact."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -6,11 +6,9 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
+from onnx_ir.passes.common import NameFixPass
 
-from mhc_export.onnx.builder import OPSET
 from mhc_export.spec import DOMAIN
 
 NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
@@ -51,7 +49,7 @@ def exact_scalars(model: ir.Model) -> Iterator[None]:
             tensor = node.attributes.get_tensor("value")
             if tensor is not None and _EXACT in tensor.meta:
                 node.attributes["value"] = ir.AttrTensor("value", tensor.meta[_EXACT])
-                _cast_output(node.outputs[0], inner=_FLOAT, outer=tensor.dtype)
+                cast_output(node.outputs[0], inner=_FLOAT, outer=tensor.dtype)
 
 
 def folding_rounds(node: ir.Node) -> bool:
@@ -65,38 +63,6 @@ def _rounds(values: Any, dtype: ir.DataType) -> bool:
     exact = np.asarray(values, np.float64)
     with np.errstate(over="ignore"):
         return not np.array_equal(exact.astype(dtype.numpy()).astype(np.float64), exact)
-
-
-def widen_undefined(model: ir.Model) -> None:
-    """Compute in fp32 where ONNX does not define an op for a 16-bit type, such as Sin for bf16."""
-    for node in list(model.graph.all_nodes()):
-        if node.op_type == "DFT":  # in fp32, ONNX Runtime's loses three digits at odd lengths
-            like = ir.node("CastLike", [None, node.inputs[0]])
-            _cast_input(node, 0, ir.DataType.DOUBLE)
-            result = node.outputs[0]
-            node.append(like)
-            like.outputs[0].type, like.outputs[0].shape = result.type, result.shape
-            result.replace_all_uses_with(like.outputs[0], replace_graph_outputs=True)
-            like.replace_input_with(0, result)
-            result.type = ir.TensorType(ir.DataType.DOUBLE)
-    if not narrow_types(model):
-        return
-    # Values from inside onnxscript's functions have no type yet.
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    for node in list(model.graph.all_nodes()):
-        narrow = _narrow_inputs(node)
-        if not narrow or node.domain:
-            continue
-        formal = onnx.defs.get_schema(node.op_type, OPSET).inputs
-        if any(
-            f"tensor({dtype.name.lower()})" not in formal[min(index, len(formal) - 1)].types
-            for index, dtype in narrow.items()
-        ):
-            for index in narrow:
-                _cast_input(node, index, _FLOAT)
-            for value in node.outputs:
-                if value.dtype in NARROW:
-                    _cast_output(value, inner=_FLOAT, outer=value.dtype)
 
 
 def widen(model: ir.Model, keep_mhc: bool) -> None:
@@ -113,13 +79,13 @@ def widen(model: ir.Model, keep_mhc: bool) -> None:
             weights and node.op_type in (*LOOKUPS, "Reshape")
         ):
             for index in narrow.keys() - set(weights):
-                _cast_input(node, index, narrow[index])
+                cast_input(node, index, narrow[index])
             for value in node.outputs:
                 if value.dtype in NARROW:
-                    _cast_output(value, inner=value.dtype, outer=_FLOAT)
+                    cast_output(value, inner=value.dtype, outer=_FLOAT)
         else:
             for index in weights:
-                _cast_input(node, index, _FLOAT)
+                cast_input(node, index, _FLOAT)
             _retype(node.outputs)
             _widen_attributes(node)
     NameFixPass()(model)
@@ -153,13 +119,14 @@ def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
     return ir.node("Cast", [value], {"to": dtype}, outputs=[result])
 
 
-def _cast_input(node: ir.Node, index: int, dtype: ir.DataType) -> None:
+def cast_input(node: ir.Node, index: int, dtype: ir.DataType) -> None:
+    """`node` now gets its input at `index` as `dtype`."""
     cast = _cast(node.inputs[index], dtype)  # type: ignore[arg-type]
     node.prepend(cast)
     node.replace_input_with(index, cast.outputs[0])
 
 
-def _cast_output(value: ir.Value, inner: ir.DataType, outer: ir.DataType) -> None:
+def cast_output(value: ir.Value, inner: ir.DataType, outer: ir.DataType) -> None:
     """Its node now gives `value` as `inner`, and its users get `outer`, under its name."""
     cast = _cast(value, outer)
     result = cast.outputs[0]

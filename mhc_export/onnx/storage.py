@@ -88,14 +88,6 @@ def variant(model: ir.Model, original: Path) -> Iterator[Path]:
         yield file
 
 
-def check_target(path: Path) -> None:
-    """Refuse an output that cannot be written, or that must not be replaced."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: is not a regular file. Give a file name such as model.onnx.")
-    with staging_dir(path):
-        pass
-
-
 def _write(model: ir.Model, path: Path, data: str | None = None) -> None:
     """Write in place: weights go to the file `data` beside `path`, or else into `path`."""
     if data is None and any(_external_tensors(model)):

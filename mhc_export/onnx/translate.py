@@ -19,7 +19,7 @@ from mhc_export.onnx.lowering import lowered, untranslatable
 from mhc_export.onnx.nodes import make_node
 from mhc_export.onnx.operators.recording import record
 from mhc_export.onnx.precision import exact_scalars
-from mhc_export.onnx.weights import Weight
+from mhc_export.onnx.weights import LARGEST_NAMELESS, NAMELESS, Weight
 from mhc_export.ops import OP_OF_TARGET, overload
 from mhc_export.torch_internals.exporter import (
     ConversionError,
@@ -110,6 +110,8 @@ def _bind(graph: ir.Graph, program: ExportedProgram) -> None:
             value.const_value = Weight(
                 torch.view_as_real(tensor) if tensor.is_complex() else tensor, spec.target
             )
+            unsaved = spec.target not in program.state_dict or spec.persistent is False
+            value.meta[NAMELESS] = unsaved and tensor.numel() <= LARGEST_NAMELESS
             graph.register_initializer(value)
 
 

@@ -1,12 +1,28 @@
-"""How a model's weights are stored in its file."""
+"""How a model's weights are stored in its file.
 
-from typing import BinaryIO
+PyTorch keeps a linear layer's matrix as [outputs, inputs]. Quantisers, and runtimes that repack
+weights, only see a matrix that `MatMul` reads directly, so it is stored the other way round.
+"""
 
-from onnx_ir.tensor_adapters import TorchTensor
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
-from mhc_export.checkpoint.deferred import pieces
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from torch import Tensor
+
+from mhc_export.checkpoint.deferred import Deferred, pieces
+from mhc_export.onnx.builder import Builder
 
 TRANSPOSED = ".T"  # ends the name of a matrix that is stored transposed
+# Marks a small tensor that no state dict holds, such as a table of rotary frequencies. Equal ones
+# are stored once.
+NAMELESS = "mhc_export.nameless"
+LARGEST_NAMELESS = 4096  # elements
+
+_BLOCK = 1 << 18  # elements that are transposed at a time, which then stay in the cache
+_LEAST_COLUMNS = 64  # of a block, so that whole cache lines are read
 
 
 def origin(name: str) -> tuple[str, bool]:
@@ -21,3 +37,83 @@ class Weight(TorchTensor):
         """Write the elements in row-major order."""
         for piece in pieces(self.raw):
             TorchTensor(piece).tofile(file)
+
+
+class _Transposed(ir.LazyTensor):
+    """The transpose of a matrix. Writing it holds only a few of its rows in memory."""
+
+    def __init__(self, matrix: Tensor, name: str) -> None:
+        shape = ir.Shape(matrix.shape[::-1])
+        super().__init__(self._whole, from_torch_dtype(matrix.dtype), shape, name=name)
+        self._matrix = matrix
+
+    def tofile(self, file: Any) -> None:
+        for block in self._blocks():
+            TorchTensor(block).tofile(file)
+
+    def _whole(self) -> TorchTensor:
+        return TorchTensor(torch.cat(list(self._blocks())))
+
+    def _blocks(self) -> Iterator[Tensor]:
+        matrix = self._matrix
+        bands: Any = matrix.parts if isinstance(matrix, Deferred) else [matrix.detach()]
+        if not all(isinstance(b, Tensor) and b.shape[1:] == matrix.shape[1:] for b in bands):
+            bands = [matrix.contiguous()]
+        step = max(_BLOCK // len(matrix), _LEAST_COLUMNS)
+        for columns in zip(*(band.split(step, 1) for band in bands), strict=True):
+            # torch transposes quickly only what is contiguous.
+            yield torch.cat([band.to(matrix.dtype) for band in columns]).T.contiguous()
+
+
+def expose_matrices(model: ir.Model) -> None:
+    """Make `MatMul` read each linear layer's matrix directly.
+
+    A matrix that something else reads too, such as a tied embedding, is stored once and as it is.
+    """
+    graph = model.graph
+    for index, weight in enumerate(list(graph.initializers.values())):
+        stored = weight.const_value
+        if not isinstance(stored, Weight) or len(stored.shape) != 2 or not stored.size:
+            continue
+        for number, node in enumerate(weight.consumers()):
+            if _is_linear(node, weight):
+                _as_matmul(Builder(f"linear{index}_{number}_"), node)
+        readers = weight.consumers()
+        if readers and all(map(_transposes, readers)) and not weight.is_graph_output():
+            turned = _Transposed(stored.raw, f"{weight.name}{TRANSPOSED}")
+            value = ir.val(turned.name, turned.dtype, turned.shape, const_value=turned)
+            graph.register_initializer(value)
+            for node in readers:
+                node.outputs[0].replace_all_uses_with(value)
+                node.graph.remove(node, safe=True)  # type: ignore[union-attr]
+            del graph.initializers[weight.name]  # type: ignore[arg-type]
+
+
+def _is_linear(node: ir.Node, weight: ir.Value) -> bool:
+    scaled = any(node.attributes.get_float(name, 1) != 1 for name in ("alpha", "beta"))
+    plain = node.op_type == "Gemm" and not scaled and not node.attributes.get_int("transA")
+    return plain and node.inputs[1] is weight
+
+
+def _as_matmul(b: Builder, gemm: ir.Node) -> None:
+    """The 4-bit quantiser passes over `Gemm`. Runtimes fuse the two nodes again."""
+    x, matrix, *bias = gemm.inputs
+    assert matrix is not None and gemm.graph is not None
+    if gemm.attributes.get_int("transB"):
+        matrix = b.Transpose(matrix, perm=[1, 0])
+    result = b.MatMul(x, matrix)
+    result = b.Add(result, *bias) if any(bias) else result
+    for node in b.nodes:
+        node.outputs[0].type = gemm.inputs[1].type  # type: ignore[union-attr]
+        node.meta.update(gemm.meta)
+    ir.convenience.replace_nodes_and_values(
+        gemm.graph, gemm, [gemm], b.nodes, gemm.outputs, [result]
+    )
+
+
+def _transposes(node: ir.Node) -> bool:
+    swaps = node.op_type == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (
+        1,
+        0,
+    )
+    return swaps and not node.outputs[0].is_graph_output()

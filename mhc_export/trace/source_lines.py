@@ -1,5 +1,6 @@
 """Makes tracing record the line that computes each node."""
 
+import re
 from contextlib import AbstractContextManager
 from traceback import StackSummary
 from typing import Any
@@ -7,12 +8,22 @@ from typing import Any
 from mhc_export.failures import is_model_code
 from mhc_export.torch_internals.symbolic import recorded_frames
 
+# Libraries that spell tensor operations for the user, whose line is the one that calls them.
+_HELPERS = re.compile(r"[/\\](einops|einx|torch_einops_utils)[/\\]")
+
 
 def innermost_lines() -> AbstractContextManager[Any]:
-    """By itself torch records only methods named `forward`, and not the functions they call."""
+    """A context in which each node gets the innermost line of the model's own code.
+
+    By itself torch records only methods named `forward`, and not the functions they call.
+    """
 
     def innermost(stack: StackSummary) -> StackSummary:
-        own = (frame for frame in reversed(stack) if is_model_code(frame.filename))
+        own = (frame for frame in reversed(stack) if _is_own(frame.filename))
         return StackSummary.from_list([next(own, stack[-1])])
 
     return recorded_frames(innermost)
+
+
+def _is_own(filename: str) -> bool:
+    return is_model_code(filename) and not _HELPERS.search(filename)

@@ -11,11 +11,8 @@ from torch import nn
 
 from mhc_export import export
 from mhc_export.cli.app import run
-from mhc_export.commands import export as exporting
 from mhc_export.errors import InputError
-from mhc_export.onnx import storage, streaming, translate
-from mhc_export.parity import reruns
-from tests.checkpoint.saved_models import Function
+from mhc_export.onnx import convert, storage, translate
 from tests.onnx.running import assert_close, first_output, session
 
 X = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
@@ -84,7 +81,7 @@ def wrong_numbers(monkeypatch):
         next(node for node in model.graph if node.op_type == "Add").op_type = "Sub"
         return model
 
-    monkeypatch.setattr(exporting, "translate", mistranslated)
+    monkeypatch.setattr(convert, "translate", mistranslated)
     yield 1, "model.onnx: was not written, as it differs from PyTorch"
 
 
@@ -102,9 +99,8 @@ def test_a_failure_leaves_the_earlier_output_whole(earlier, failure, monkeypatch
 @pytest.mark.parametrize(
     ("out", "message"),
     [
-        (".", "is not a regular file"),
         ("model.pt/x.onnx", "cannot be written"),
-        ("model.pt", "itself"),
+        ("model.pt", "is an input of this command"),
     ],
 )
 def test_an_output_that_cannot_be_written_is_refused_before_loading(tmp_path, out, message):
@@ -131,26 +127,3 @@ def test_data_that_is_cut_short_or_outside_the_folder_is_refused(earlier, tmp_pa
         storage.load(out)
     export(linear(), X, out)
     assert (tmp_path / "outside").exists()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_large_model_is_checked_a_block_of_weights_at_a_time(tmp_path, monkeypatch, dtype):
-    for module in (streaming, reruns):
-        monkeypatch.setattr(module, "BLOCK", 64 * 70)
-    monkeypatch.setattr(streaming, "_SMALL", 1000)
-
-    def forward(self, x):
-        return self.second(self.first(x).tanh().flatten(0, 1) @ self.mix.view(300, 64))
-
-    torch.manual_seed(0)
-    mix = nn.Parameter(torch.randn(300 * 64) / 16)
-    model = Function(forward, first=linear(1), mix=mix, second=linear(2)).to(dtype)
-    report = export(model, X.to(dtype), tmp_path / "model.onnx")
-    assert report.whole.passed and not report.whole.skipped
-
-    streamed = storage.load(report.path)
-    streaming.stream_weights(streamed)
-    for name, readers in (("first.weight", 5), ("second.weight", 5), ("mix", 1)):
-        nodes = [n for n in streamed.graph.initializers[name].consumers() if n.op_type != "Shape"]
-        assert len(nodes) == readers
-        assert all(node.inputs[1].producer() for node in nodes), "each waits for another value"

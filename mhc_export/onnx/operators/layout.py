@@ -8,11 +8,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops.core import aten_index
 from torch import Tensor
 from torch.nn import functional
 
 from mhc_export.onnx.operators.recording import record
-from mhc_export.torch_internals.symbolic import statically_known_true
+from mhc_export.torch_internals.symbolic import is_never_negative, statically_known_true
 
 op: Any = opset18
 aten = torch.ops.aten
@@ -56,6 +57,14 @@ def _reshape(x: Any, shape: Sequence[Any]) -> Any:
     return op.Reshape(x, _vector(shape), allowzero=1)
 
 
+def _index(x: Any, indices: Sequence[Any]) -> Any:
+    """With one index this is a `Gather`, where onnxscript transposes twice."""
+    (axis, index), *others = ((i, index) for i, index in enumerate(indices) if index is not None)
+    if others or index.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+        return aten_index(x, indices)
+    return op.Gather(x, index, axis=axis)
+
+
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """PyTorch passes over a tensor of shape [0], whatever the rank of the others."""
     rank = max(tensor.ndim for tensor in tensors)
@@ -83,10 +92,24 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
 
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
     """With a negative width PyTorch still copies from what it cuts off. ONNX cuts first."""
-    if mode == "constant" or not any(isinstance(width, int) and width < 0 for width in pad):
+    if mode == "constant":
+        return _pad_integers(x, pad, value or 0)
+    if not any(isinstance(width, int) and width < 0 for width in pad):
         return NotImplemented
     grown = functional.pad(x, [torch.sym_max(width, 0) for width in pad], mode)
     return functional.pad(grown, [torch.sym_min(width, 0) for width in pad])
+
+
+def _pad_integers(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
+    """The CUDA provider's `Pad` takes no integers, but its `Concat` does."""
+    if x.dtype not in (torch.int32, torch.int64) or not all(map(is_never_negative, pad)):
+        return NotImplemented
+    for place, width in enumerate(pad):
+        if not isinstance(width, int) or width:
+            axis = x.ndim - 1 - place // 2
+            border = x.new_full((*x.shape[:axis], width, *x.shape[axis + 1 :]), value)
+            x = torch.cat((x, border) if place % 2 else (border, x), axis)
+    return x.clone()
 
 
 def _scatter(
@@ -117,6 +140,7 @@ def _nonzero(x: Tensor) -> Any:
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.split_with_sizes.default: _split,
+    aten.index.Tensor: _index,
     aten.reshape.default: _reshape,
     aten.sym_numel.default: lambda x: op.Size(x),
 }
@@ -131,6 +155,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.copy.default: _copy,
     aten.roll.default: _roll,
     aten.pad.default: _pad,
+    aten.constant_pad_nd.default: _pad_integers,
     aten.nonzero.default: _nonzero,
     # ONNX's TopK puts the first of equal elements first.
     aten.sort.stable: lambda x, *, stable, dim=-1, descending=False: x.sort(dim, descending),

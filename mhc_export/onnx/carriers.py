@@ -1,0 +1,65 @@
+"""Runs a node in another element type where ONNX or the CUDA provider lacks the node's own.
+
+Without a kernel, a bf16 node keeps the whole file from loading, and any other sends its tensors
+through the host. The lists here hold for ONNX Runtime 1.24 and later, and a test compares them
+with the kernels that the provider has.
+"""
+
+import onnx
+import onnx_ir as ir
+
+from mhc_export.onnx.precision import cast_input, cast_output
+
+_Type = ir.DataType
+
+# The standard ops that have a bf16 kernel. Any other runs in fp32.
+TAKE_BF16 = frozenset(
+    """
+    Abs Add Cast Concat Div Erf Exp Expand Flatten Gather GatherElements GatherND Gemm Identity
+    LayerNormalization MatMul Max Min Mod Mul Neg Pow ReduceSum Relu Reshape ScatterElements
+    ScatterND Shape Sigmoid Sign Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile Transpose
+    Trilu Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+# For other types: a wider one, which holds the same values.
+CARRIERS = {
+    ("Clip", _Type.INT32): _Type.INT64,
+    ("GatherND", _Type.INT32): _Type.INT64,
+    ("Tile", _Type.BOOL): _Type.INT32,
+    ("Where", _Type.BOOL): _Type.INT32,
+    ("DFT", _Type.FLOAT): _Type.DOUBLE,  # in fp32 ONNX Runtime's loses digits at odd lengths
+}
+_NO_ARITHMETIC = ("CastLike", "If", "Loop", "Scan")
+
+
+def carry(model: ir.Model) -> None:
+    """Put casts around each such node. Its inputs and outputs must have known types."""
+    for node in list(model.graph.all_nodes()):
+        if node.domain or node.op_type in _NO_ARITHMETIC:
+            continue
+        schema = onnx.defs.get_schema(node.op_type, model.opset_imports[""])
+        carried = {}
+        for index, value in enumerate(node.inputs):
+            formal = schema.inputs[min(index, len(schema.inputs) - 1)]
+            if value and value.dtype and (wider := _carrier(node.op_type, value.dtype, formal)):
+                carried[formal.type_str] = value.dtype, wider
+                cast_input(node, index, wider)
+        for index, value in enumerate(node.outputs):
+            formal = schema.outputs[min(index, len(schema.outputs) - 1)]
+            if formal.type_str in carried:
+                own, wider = carried[formal.type_str]
+                cast_output(value, inner=wider, outer=own)
+
+
+def lacks_type(node: ir.Node) -> bool:
+    """Whether `node` may need casts, and the type of an input is still unknown."""
+    listed = any(op == node.op_type for op, _ in CARRIERS)
+    return listed and any(value and value.dtype is None for value in node.inputs)
+
+
+def _carrier(op: str, dtype: _Type, formal: onnx.defs.OpSchema.FormalParameter) -> _Type | None:
+    if dtype in (_Type.BFLOAT16, _Type.FLOAT16):
+        defined = f"tensor({dtype.name.lower()})" in formal.types
+        return None if defined and (dtype is _Type.FLOAT16 or op in TAKE_BF16) else _Type.FLOAT
+    wider = CARRIERS.get((op, dtype))
+    return wider if wider and f"tensor({wider.name.lower()})" in formal.types else None
