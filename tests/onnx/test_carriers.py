@@ -7,10 +7,17 @@ from torch.nn import functional as F
 
 from mhc_export.onnx import carriers
 from mhc_export.onnx.builder import OPSET
-from testkit import kernel_types
-from testkit.cuda_provider import placement
+from testkit import kernel_types, needs
+from testkit.cuda_provider import placement, rig
 from testkit.translating import Translated, assert_same
-from tests.NEEDS
+
+
+@pytest.fixture(scope="module", params=rig.VERSIONS)
+def version(request):
+    with needs.skipping():
+        rig.environment(request.param)
+    return request.param
+
 
 def comparisons(x):
     """Its bf16 steps are exact, so that the file can be compared where bf16 has no arithmetic."""
