@@ -7,9 +7,10 @@ from torch.nn import functional as F
 
 from mhc_export.onnx import carriers
 from mhc_export.onnx.builder import OPSET
-from testkit import kernel_types, needs
+from testkit import kernel_types
 from testkit.cuda_provider import placement, rig
 from testkit.translating import Translated, assert_same
+from tests import tensorrt_needs as needs
 
 
 @pytest.fixture(scope="module", params=rig.VERSIONS)

@@ -29,8 +29,8 @@ def rms_norm(x):
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda x: x.view(*x.shape[:2], 2, 4)[..., None].flatten(-2).sin(), "Reshape Sin"),
-        (lambda x: x.reshape(x.shape[0] * x.shape[1], 8).sin(), "Reshape Sin"),
+        (lambda x: x.sin().view(*x.shape[:2], 2, 4)[..., None].flatten(-2), "Reshape Sin"),
+        (lambda x: x.sin().reshape(x.shape[0] * x.shape[1], 8), "Reshape Sin"),
         (lambda x: (x[None][:, :, None] * 1.0).sin(), "Unsqueeze Sin"),
         (lambda x: x.sin()[..., :1].expand_as(x), "Sin Slice Expand"),
         (lambda x: x.half().float().half().float(), "Cast Cast"),
@@ -55,7 +55,7 @@ STEPS = [
     lambda x: x.flatten(-min(2, x.ndim)),
     lambda x: x.transpose(0, -1),
     lambda x: x.transpose(-1, -min(2, x.ndim)),
-    lambda x: x.reshape(x.shape[-1], -1),
+    lambda x: x.reshape(-1, x.shape[-1]),
     lambda x: x[None].expand(2, *x.shape),
     lambda x: x + torch.arange(x.shape[-1] + 3 - 1)[2:],
     lambda x: x.repeat_interleave(2, -1),
