@@ -5,10 +5,12 @@ through the host. The lists here hold for ONNX Runtime 1.24 and later, and a tes
 with the kernels that the provider has.
 """
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
-from mhc_export.onnx.precision import cast_input, cast_output
+from mhc_export.onnx.precision import cast_input, cast_output, narrow_types
 
 _Type = ir.DataType
 
@@ -34,6 +36,8 @@ _NO_ARITHMETIC = ("CastLike", "If", "Loop", "Scan")
 
 def carry(model: ir.Model) -> None:
     """Put casts around each such node. Its inputs and outputs must have known types."""
+    if _Type.BFLOAT16 in narrow_types(model):
+        _keep_norms_apart(model)
     for node in list(model.graph.all_nodes()):
         if node.domain or node.op_type in _NO_ARITHMETIC:
             continue
@@ -49,6 +53,20 @@ def carry(model: ir.Model) -> None:
             if formal.type_str in carried:
                 own, wider = carried[formal.type_str]
                 cast_output(value, inner=wider, outer=own)
+
+
+def _keep_norms_apart(model: ir.Model) -> None:
+    """Write x / sqrt(y) as a product, which ONNX Runtime does not take for part of an RMSNorm.
+
+    It would fuse the norm with the casts around it, and then find no kernel for that mix of types.
+    """
+    for node in [node for node in model.graph.all_nodes() if node.op_type == "Div"]:
+        root: Any = node.inputs[1]
+        if getattr(root.producer(), "op_type", None) == "Sqrt" and root.dtype is _Type.FLOAT:
+            inverse = ir.val(f"{node.outputs[0].name}_inverse", root.dtype, root.shape)
+            node.prepend(ir.node("Reciprocal", [root], outputs=[inverse]))
+            node.op_type = "Mul"
+            node.replace_input_with(1, inverse)
 
 
 def lacks_type(node: ir.Node) -> bool:

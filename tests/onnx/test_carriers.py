@@ -39,10 +39,17 @@ def test_the_casts_change_no_result(file):
     assert_same(file(x), comparisons(x), tolerance=0)
 
 
+def norm(x, weight=torch.linspace(1, 2, 40).bfloat16()):  # noqa: B008
+    wide = (x.bfloat16() + 1).float()
+    return weight * (wide / (wide.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()).bfloat16()
+
+
 def test_nothing_but_sizes_leaves_the_device(file, version, tmp_path):
-    ir.save(file.model, tmp_path / "model.onnx")
-    (placed,) = placement.of([tmp_path / "model.onnx"], version)
-    assert (placed.error, placed.large_copies) == (None, [])
+    paths = [tmp_path / "comparisons.onnx", tmp_path / "norm.onnx"]
+    ir.save(file.model, paths[0])
+    ir.save(Translated(norm, [torch.randn(2, 40)], [("batch", 40)]).model, paths[1])
+    for placed in placement.of(paths, version):
+        assert (placed.error, placed.large_copies) == (None, [])
 
 
 def test_the_lists_agree_with_the_providers_kernels(version):
