@@ -226,7 +226,7 @@ formulas = st.builds(
     steps=st.tuples(*[st.lists(_one_of(STEPS), max_size=3).map(tuple)] * 3),
 )
 # Among them H = M, H = M², and H equal to the traced sequence length or the rows of fn.
-sizes = _one_of([(2, 2), (2, 8), (3, 3), (3, 5), (4, 4), (4, 16), (4, 24), (5, 7)])
+sizes = _one_of([(2, 2), (2, 8), (3, 3), (3, 5), (4, 4), (4, 16), (4, 24), (5, 7), (3, 300)])
 
 
 class Gates(nn.Module):

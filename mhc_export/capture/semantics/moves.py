@@ -35,10 +35,13 @@ def _expanded(call: Call, grid: Grid, shape: Sequence[int]) -> Grid:
     for d, (old, new) in enumerate(zip(grid.shape, shape, strict=True)):
         if old == new:
             continue
-        if new == call.recorder.h != call.recorder.m and grid.size(Axis.WIDTH) == 1:
-            grid = grid.with_dim(d, (Factor(Axis.WIDTH, new),), grid.cells)
+        m, h, narrow = call.recorder.m, call.recorder.h, grid.size(Axis.WIDTH) == 1
+        if narrow and new == h != m:
+            grid = grid.with_dim(d, (Factor(Axis.WIDTH, h),), grid.cells)
         elif grid.cells.size * new <= call.max_cells:
             grid = grid.with_dim(d, small(new), grid.cells.repeat(new, d))
+        elif narrow and new == m * h:
+            grid = grid.with_dim(d, (*small(m), Factor(Axis.WIDTH, h)), grid.cells.repeat(m, d))
         else:
             raise NoMatchError(TOO_MANY)
     return grid
