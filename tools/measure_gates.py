@@ -35,9 +35,10 @@ MODELS = FORMS | {name: PACKAGES[name] for name in ("hyper_connections", "hyper_
 def exported(folder: Path, name: str) -> tuple[Path, Path]:
     """Our file of the model, and the stock one."""
     ours, stock = folder / f"{name}.onnx", folder / f"{name} stock.onnx"
-    if not (ours.exists() and stock.exists()):
-        model, x = MODELS[name](M, H, DEPTH, torch.nn.RMSNorm), torch.randn(2, 5, H)
+    model, x = MODELS[name](M, H, DEPTH, torch.nn.RMSNorm), torch.randn(2, 5, H)
+    if not ours.exists():
         mhc_export.export(model, x, ours, strict=True)
+    if not stock.exists():
         with quiet():
             shapes = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
             torch.onnx.export(

@@ -1,7 +1,6 @@
 """Fuses the `torch.ops.mhc` nodes of a graph with each other and with their neighbours."""
 
 import math
-from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 
@@ -42,7 +41,7 @@ def fuse(facts: Facts) -> list[Match]:
     for node in facts.graph.nodes:
         if node.target not in OP_OF_TARGET or not node.users:
             continue
-        match = _with_source(facts, _with_norm(facts, _as_match(facts, node)), posts)
+        match = _with_source(facts, _with_norm(facts, _as_match(facts, node)))
         if match.spec.op.kind is Kind.POST:
             posts[node] = match
             continue
@@ -113,7 +112,7 @@ def _with_norm(facts: Facts, match: Match) -> Match:
     return match
 
 
-def _with_source(facts: Facts, match: Match, posts: Container[Node]) -> Match:
+def _with_source(facts: Facts, match: Match) -> Match:
     """Look through moves to one tensor that the streams are M copies of, or to a POST's output."""
     op, geometry = match.spec.op, _geometry(facts, match, match.spec.size.m)
     streams = source = facts.root(match.node(Slot.RESIDUAL))
@@ -124,7 +123,7 @@ def _with_source(facts: Facts, match: Match, posts: Container[Node]) -> Match:
         if len(sources) != 1 or facts.is_fixed(source := sources.pop()):
             break
         equal = facts.numel(source) * geometry.m == facts.numel(streams) and not op.has_head
-        if equal or (source in posts and facts.numel(source) == facts.numel(streams)):
+        if equal or (_is_result(source) and facts.numel(source) == facts.numel(streams)):
             slot = Slot.X if equal else Slot.RESIDUAL
             region = Region(facts, geometry, {slot: source}, between)
             copies = region.symbols[slot] * (geometry.m if equal else 1)
@@ -132,6 +131,11 @@ def _with_source(facts: Facts, match: Match, posts: Container[Node]) -> Match:
                 spec = replace(match.spec, op=replace(op, equal=equal))
                 return replace(match, spec=spec, inputs={**match.inputs, Slot.RESIDUAL: source})
     return match
+
+
+def _is_result(node: Node) -> bool:
+    """Whether it is an output of one of our ops."""
+    return (node.all_input_nodes[0] if aten.name(node) == "getitem" else node).target in OP_OF_TARGET
 
 
 def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:

@@ -26,11 +26,12 @@ def test_every_site_is_captured_and_fused(name):
     if name in PACKAGES:
         pytest.importorskip(name.split()[0])
     # So wide that nothing of the width can pass for a set of gates.
-    model, whole_layers = (FORMS | PACKAGES)[name](4, 400, 2), name == "x_transformers"
+    model, whole_layers = (FORMS | PACKAGES)[name](4, 400, 4 if name == "x_transformers" else 3), name == "x_transformers"
     # x-transformers fixes its sizes when it is traced.
     captured = captured_exactly(model, torch.randn(2, 5, 400), dynamic=0 if whole_layers else 2)
     assert not captured.near_misses
-    assert [site.spec.op.kind for site in captured.sites] == ["Pre", "PostPre", "PostHead"]
+    kinds = [site.spec.op.kind for site in captured.sites]
+    assert kinds == ["Pre", *["PostPre"] * (2 + whole_layers), "PostHead"]
     first, second = (site.spec.op.program for site in captured.sites[:2])
     assert first and first == second
     assert whole_layers or aten_ops(captured) <= SITE_OPS | SUBLAYER_OPS
