@@ -246,6 +246,16 @@ def test_a_record_holds_only_for_the_graph_that_it_was_measured_on(tmp_path):
     assert mhc_export.package(model, tmp_path / "rewritten").max_batch_size == 0
 
 
+def test_a_dynamically_quantised_export_is_not_batched(tmp_path):
+    """It keeps export's record, and takes one scale for all rows."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    assert batch_record.read(storage.load(exported())) is True
+    quantize_dynamic(exported(), tmp_path / "int8.onnx")
+    report = mhc_export.package(tmp_path / "int8.onnx", tmp_path, backend="portable")
+    assert report.max_batch_size == 0 and "depends on the other rows" in report.notes[0]
+
+
 def test_an_exported_sequence_first_model_is_not_batched(tmp_path):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0).eval()

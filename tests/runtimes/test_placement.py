@@ -1,0 +1,61 @@
+"""Every family and dtype loads in the real CUDA provider, and only sizes leave the device."""
+
+import pytest
+import torch
+
+import mhc_export
+from mhc_export.options import LoadOptions
+from testkit import tiny_hf
+from testkit.cuda_provider import placement, rig
+from tests import tensorrt_needs as needs
+from tests.hf.folders import saved
+from tests.runtimes.provider_client import GENERATED, SIZES
+from tests.tensorrt_models import exported, written
+
+# Each export takes seconds, so only the released dtype goes both with and without a cache.
+FORMS = [("bfloat16", False), ("bfloat16", True), ("float16", False), ("float32", True)]
+
+
+@pytest.fixture(scope="module")
+def library():
+    with needs.skipping():
+        for version in rig.VERSIONS:
+            rig.environment(version)
+    return rig.emulated_library(SIZES, GENERATED)
+
+
+@pytest.mark.parametrize("family", tiny_hf.FAMILIES)
+def test_a_family_stays_on_the_device(family, library, tmp_path):
+    files = []
+    for dtype, cache in FORMS:
+        model = tiny_hf.FAMILIES[family](2, dtype=getattr(torch, dtype), hc_sinkhorn_iters=1)
+        folder = saved(model, tmp_path / f"{dtype}{'-cache' * cache}")
+        options = LoadOptions(kv_cache=cache)
+        files.append(mhc_export.export(folder, None, f"{folder}.onnx", options, check=False).path)
+    for version in rig.VERSIONS:
+        for file, found in zip(files, placement.of(files, version, library), strict=True):
+            assert (found.error, found.large_copies) == (None, []), (version, file.name)
+            assert found.mhc_nodes >= 5
+
+
+@pytest.mark.parametrize("version", rig.VERSIONS)
+def test_a_dense_model_can_be_a_cuda_graph_but_only_with_our_kernels(version, library):
+    (ours,), (stock,) = (placement.of([exported()], version, given) for given in (library, None))
+    assert (ours.error, ours.graph_refusal, ours.copies, ours.mhc_nodes) == (None, None, [], 3)
+    assert stock.error is None and "control flow" in stock.graph_refusal
+
+
+def test_a_dense_decoders_step_can_be_a_cuda_graph(library, tmp_path):
+    folder, options = saved(tiny_hf.decoder(depth=1), tmp_path / "m"), LoadOptions(kv_cache=True)
+    path = mhc_export.export(folder, None, tmp_path / "m.onnx", options, check=False).path
+    for version in rig.VERSIONS:
+        assert placement.of([path], version) == [placement.Placement()]
+
+
+def test_a_round_trip_through_the_host_is_seen(library, tmp_path):
+    text = """(float[n, 3, 3] x) => (float[n] y) <float[n, 3, 3] a, float[n] b> {
+        a = Neg (x)
+        b = Det (a)
+        y = Neg (b) }"""
+    (found,) = placement.of([written(tmp_path / "m.onnx", text)])
+    assert len(found.large_copies) == 2 and found.graph_refusal
