@@ -2,21 +2,23 @@
 
 from pathlib import Path
 
+from mhc_export.codegen.candidates import STANDARD_SCHEDULES, UNTUNED
+from mhc_export.codegen.parts.cuda import with_tuning
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.spec import OPS
 
-# By number. Engines store the numbers, so this list only grows at its end.
-SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
+SCHEDULES = STANDARD_SCHEDULES
 KERNELS = "generated/cuda_kernels.cu"
+CANDIDATES = "generated/cuda_candidates.cu"
 INTERFACE = ("plugins/c/mhc.cc", "plugins/common/op.cc", "generated/op_table.cc", "no_cpu.cc")
 FLAGS = ("-std=c++17", "-Iplugins", "-DMHC_WITH_CUDA")
 
 
-def sources(sizes, generated=()):
+def sources(sizes, generated=(), tuning=UNTUNED):
     """The project's files, by relative path. It has every named op, and the `generated` ones."""
     plan = Plan(Target.CUDA, tuple(sizes), (*OPS.values(), *generated), c_abi=True)
-    files = render(plan, parts_of(plan))
+    files = render(plan, with_tuning(plan, parts_of(plan), tuning))
     files = {name: text for name, text in files.items() if not name.startswith("generated/cpu")}
     return files | {"no_cpu.cc": Path(__file__).with_name("no_cpu.cc").read_bytes()}
 

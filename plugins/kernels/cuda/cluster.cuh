@@ -155,7 +155,7 @@ class ClusterKernel : public PlainKernel {
     block_.Start();
 #pragma unroll 1
     for (int tile = 1; tile < prefetch_tiles; ++tile) PrefetchTile(tile);
-    if constexpr (D::kGenerated) shared_.gates.template Load<kThreads>(call_);
+    if constexpr (D::kGenerated) shared_.gates.template Load<kThreads>(call_, threadIdx.x);
     block_.SplitWeights();
     if constexpr (!D::kGenerated) {
       const bool has_place = !kPaired || Block::lane() < Block::kSquares;

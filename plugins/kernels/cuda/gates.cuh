@@ -153,6 +153,9 @@ class Sinkhorn {
 template <class D>
 class TokenGates {
  public:
+  // Whether EmitGates and EmitComb have anything to store, which for a head they have not.
+  static constexpr bool kEmits = D::Gates::kHasPost;
+
   // `totals` holds the products with each row of `fn`, and from `squares` on the sums of squares.
   MHC_DEVICE TokenGates(const Call& call, const float* scale, const float* base,
                         const float* totals, int squares = D::kRows)
@@ -249,11 +252,11 @@ class TokenGates {
 template <class D>
 class GateParameters {
  public:
-  // The whole block calls this, and a barrier must follow.
+  // kThreads threads call this, and a barrier must follow.
   template <int kThreads>
-  MHC_DEVICE void Load(const Call& call) {
+  MHC_DEVICE void Load(const Call& call, int thread) {
     const int count = D::kGenerated ? kValues : RowCount<D>(call.variant);
-    for (int i = threadIdx.x; kCopied && i < count; i += kThreads) {
+    for (int i = thread; kCopied && i < count; i += kThreads) {
       // A row's group is its place in `scale`.
       if (!D::kGenerated && i % D::kM == 0 && i <= 2 * D::kM) {
         scale_[i / D::kM] = call.scale[i / D::kM];

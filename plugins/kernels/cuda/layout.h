@@ -52,6 +52,7 @@ struct NamedGates {
   static constexpr int kValues = kRows;
   static constexpr int kGroups = 1;
   static constexpr bool kCentred = false;
+  static constexpr bool kHasPost = kRows > M;
   static constexpr int kPreRows = M;
   static constexpr int kGateRows = Min(2 * M, kRows);
   static constexpr int kFirstCombRow = kGateRows;

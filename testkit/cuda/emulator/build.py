@@ -32,8 +32,12 @@ def kernel_objects(sizes, sanitize=True, mutate=None, **contents):
     if mutate:
         files |= mutate(files)
     checks = SANITIZERS if sanitize else ()
+    has_candidates = b"#include" in files[project.CANDIDATES]
+    kernels = [project.KERNELS, project.CANDIDATES] if has_candidates else [project.KERNELS]
+    # Builds with more contents serve a few small cases each, so compiling is most of their cost.
+    level = "-O0" if contents else "-O1"
     return [
-        _object(files, project.KERNELS, "-O1", *checks),
+        *(_object(files, source, level, *checks) for source in kernels),
         _object(files, "emulator/hardware.cc", "-O2", *checks),
         _object(files, "emulator/machine.cc", "-O2"),
     ]
@@ -65,9 +69,11 @@ def _files(sizes, contents):
 
 def _object(files, source, *flags):
     # Only the kernels read the kernels' headers, so the other objects serve every size and fault.
-    folders = ("emulator/", *_KERNEL_HEADERS) if source == project.KERNELS else "emulator/"
+    folders = ("emulator/", *_KERNEL_HEADERS) if source.endswith(".cu") else "emulator/"
     headers = [name for name in files if name.startswith(folders) and not name.endswith(".cc")]
     headers += [name for name in files if name.endswith(_INTERFACE_HEADERS)]
+    if source == project.KERNELS:
+        headers = [name for name in headers if "/candidates/" not in name]
     inputs = {name: files[name] for name in (source, *headers)}
     return _built("object.o", [*_FLAGS, *flags, "-x", "c++", "-c", source], inputs)
 

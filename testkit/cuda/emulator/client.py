@@ -52,20 +52,27 @@ class Emulator:
         """The names of those that support the op."""
         return [name for name in self._ask("schedules", spec, device).split() if name != "-"]
 
+    def _number(self, spec, schedule, device):
+        if schedule in (None, *SCHEDULES):
+            return AUTO_SCHEDULE if schedule is None else SCHEDULES.index(schedule)
+        return self._ask("schedules", spec, device).split().index(schedule)
+
     def run(self, spec, inputs, schedule=None, device=SMALL_HOPPER, misaligned=(), skipped=0):
         """The outputs, which start as NaN. Sets `launches`, and the last one's `grid`.
 
         The `misaligned` slots start one element late. Tensors get `skipped` tokens of zeros in
-        front, which are not sent back.
+        front, which are not sent back. Inputs appear only when the previous kernel has ended, but
+        for the weights of a schedule that reads them early.
         """
         tensors = inputs | ops.allocate_outputs(spec.op, inputs)
         tokens = len(inputs[Slot.RESIDUAL])
-        number = AUTO_SCHEDULE if schedule is None else SCHEDULES.index(schedule)
-        fields = [number, skipped + tokens, skipped, len(tensors)]
+        early = schedule is not None and "-early" in schedule
+        fields = [self._number(spec, schedule, device), skipped + tokens, skipped, len(tensors)]
         for slot, tensor in tensors.items():
             shift = tensor.itemsize * (slot in misaligned)
             before = skipped * tensor[0].nbytes if skipped and not slot.is_parameter else 0
-            fields += [shift, before, tensor.nbytes, int(slot in inputs)]
+            role = (slot in inputs) + (early and slot.is_parameter)
+            fields += [shift, before, tensor.nbytes, role]
         payload = b"".join(map(_bytes, inputs.values()))
         *counts, message = self._ask("launch", spec, device, fields, payload).split(" ", 3)
         self.launches, *self.grid = map(int, counts)

@@ -88,20 +88,24 @@ Permissions& PermissionsOf(Function function) {
 }
 
 inline bool Describe(const cudaLaunchConfig_t& config, const Permissions& allowed, Grid* grid) {
-  *grid = {config.gridDim.x, config.blockDim.x, 1, config.dynamicSmemBytes, false};
+  *grid = {config.gridDim.x, config.blockDim.x, 1, config.dynamicSmemBytes, false, false};
   for (unsigned i = 0; i < config.numAttrs; ++i) {
     if (config.attrs[i].id == cudaLaunchAttributeClusterDimension) {
       grid->cluster_blocks = config.attrs[i].val.clusterDim.x;
+    } else if (config.attrs[i].id == cudaLaunchAttributeCooperative) {
+      grid->cooperative = config.attrs[i].val.cooperative;
     } else {
       grid->overlaps = config.attrs[i].val.programmaticStreamSerializationAllowed;
     }
   }
+  // A processor holds one block here.
+  if (grid->cooperative && grid->blocks > static_cast<unsigned>(settings.processors)) return false;
   return grid->blocks > 0 && grid->blocks < 1u << 31 && grid->blocks % grid->cluster_blocks == 0 &&
          grid->threads <= 1024 && grid->threads % 32 == 0 &&
          grid->shared_bytes <= allowed.shared_bytes &&
          grid->cluster_blocks <= allowed.cluster_blocks &&
          grid->cluster_blocks <= static_cast<unsigned>(settings.largest_cluster) &&
-         (settings.architecture >= 90 || config.numAttrs == 0);
+         (settings.architecture >= 90 || config.numAttrs == grid->cooperative);
 }
 
 }  // namespace emulator

@@ -1,7 +1,13 @@
 // Compiled with the sanitizers, so that copies and prefetches are checked like any other access.
-#include "kernels/cuda/hardware.cuh"
+#include "kernels/cuda/candidates/hardware.cuh"
+
+#include <algorithm>
 
 #include "fragments.h"
+
+void emulator::Copy::Finish() const {
+  from ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
+}
 
 namespace mhc::cuda::hw {
 
@@ -58,6 +64,27 @@ void StartCopy(void* shared, const void* global, size_t bytes, bool wanted) {
   CheckAccess(global, bytes);
   std::memset(shared, 0xff, bytes);
   context().copies.push_back({shared, wanted ? global : nullptr, bytes});
+}
+
+void CheckBulk(const void* shared, const void* global, uint32_t bytes) {
+  if (emulator::settings.architecture < 90) Fail("a bulk copy before sm_90");
+  if (bytes == 0 || bytes % 16) Fail("a bulk copy of a bad length");
+  SharedOffset(shared, 16);
+  CheckAccess(global, 16);
+}
+
+emulator::Signal& StateOf(const Signal* signal) {
+  const auto found = context().block->signals.find(signal);
+  if (found == context().block->signals.end()) Fail("a use of a signal that is not open");
+  return found->second;
+}
+
+// Ends the phase if it can end. Its copies arrive only now.
+void TryToEnd(emulator::Signal& signal) {
+  if (signal.missing || signal.bytes) return;
+  for (const emulator::Copy& copy : std::exchange(signal.copies, {})) copy.Finish();
+  signal.missing = signal.arrivals;
+  ++signal.phase;
 }
 
 // Tensor cores round their sums towards zero.
@@ -130,9 +157,7 @@ void CopyAsync(void* shared, const void* global, bool wanted) {
 void CopyAsync(float* shared, const float* global) { StartCopy(shared, global, 4, true); }
 
 void AwaitCopies() {
-  for (const auto [to, from, bytes] : context().copies) {
-    from ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
-  }
+  for (const emulator::Copy& copy : context().copies) copy.Finish();
   context().copies.clear();
 }
 
@@ -143,6 +168,7 @@ void Prefetch(const void* global, uint32_t bytes) {
 }
 
 void ArriveAtCluster() {
+  if (emulator::last_grid.cooperative) Fail("a cluster's barrier, with no cluster");
   if (context().cluster_phase >= 0) Fail("a second arrival at the cluster's barrier");
   context().cluster_phase = cluster().barrier.Arrive(cluster().blocks.size() * blockDim.x);
 }
@@ -178,6 +204,107 @@ void Mailbox::Count(int bytes, emulator::Block& block) {
   expected_ = 0;
   ++round_;
   block.mail.Wake();
+}
+
+void Signal::Open(uint32_t arrivals) {
+  SharedOffset(this, sizeof *this);
+  context().block->signals[this] = {int(arrivals), int(arrivals)};
+}
+
+// A phase that has copies ends as late as it may, when it is waited for. Others end at once.
+void Signal::Arrive() {
+  emulator::Signal& state = StateOf(this);
+  if (state.missing-- == 0) Fail("too many arrivals at a signal");
+  if (state.missing) return;
+  if (state.copies.empty()) TryToEnd(state);
+  state.waiters.Wake();
+}
+
+void Signal::ArriveAfterCopies() {
+  for (const emulator::Copy& copy : std::exchange(context().copies, {})) {
+    StateOf(this).copies.push_back(copy);
+  }
+  Arrive();
+}
+
+void Signal::ArriveExpecting(uint32_t bytes) {
+  StateOf(this).bytes += bytes;
+  Arrive();
+}
+
+void Signal::BulkLoad(void* shared, const void* global, uint32_t bytes) {
+  CheckBulk(shared, global, bytes);
+  std::memset(shared, 0xff, bytes);
+  StateOf(this).bytes -= bytes;
+  StateOf(this).copies.push_back({shared, global, bytes});
+}
+
+void Signal::Await(uint32_t phase) {
+  emulator::Signal& state = StateOf(this);
+  for (TryToEnd(state); state.phase == phase; TryToEnd(state)) state.waiters.Wait();
+  if (state.phase != phase + 1)
+    Fail("a wait for a phase that the hardware cannot tell from another");
+}
+
+bool AllLanes(bool holds) {
+  const auto& all = Gather({holds});
+  return std::all_of(all, all + 32, [](const auto& operands) { return operands[0]; });
+}
+
+void FenceForBulk() {
+  if (++context().warp->fences % 32 == 0) context().block->fenced = context().block->shared;
+}
+
+// Shared memory is read as late as it may be.
+void BulkStore(void* global, const void* shared, uint32_t bytes) {
+  CheckBulk(shared, global, bytes);
+  const auto& fenced = context().block->fenced;
+  if (fenced.empty() || std::memcmp(&fenced[SharedOffset(shared, 16)], shared, bytes)) {
+    Fail("a bulk store of what was written after the last fence");
+  }
+  context().stores.back().push_back({global, shared, bytes});
+  context().stores_unawaited = true;
+}
+
+void CommitStores() { context().stores.emplace_back(); }
+
+void FinishStores(size_t newest) {
+  auto& groups = context().stores;
+  for (; groups.size() > newest + 1; groups.erase(groups.begin())) {
+    for (const emulator::Copy& copy : groups.front()) copy.Finish();
+  }
+}
+
+void AwaitStores() {
+  FinishStores(0);
+  context().stores_unawaited = !context().stores.back().empty();
+}
+
+// Two of the words come at once, and the others as late as they may. Which two depends on the
+// order.
+void Publish(void* global, const uint32_t (&words)[4]) {
+  CheckAccess(global, sizeof words);
+  for (int i = 0; i < 4; ++i) {
+    uint32_t* place = static_cast<uint32_t*>(global) + i;
+    if (i / 2 == emulator::settings.order % 2) {
+      *place = words[i];
+    } else {
+      static_cast<void>(*static_cast<volatile uint32_t*>(place));  // for the sanitizer
+      cluster().late_words[place] = words[i];
+    }
+  }
+  cluster().peekers.Wake();
+}
+
+void Peek(const void* global, uint32_t (&words)[4]) {
+  CheckAccess(global, sizeof words);
+  std::memcpy(words, global, sizeof words);
+}
+
+void SyncGrid() {
+  if (!emulator::last_grid.cooperative) Fail("a barrier for a grid that is not cooperative");
+  cluster().DeliverLateWords();
+  cluster().barrier.Sync(gridDim.x * blockDim.x);
 }
 
 }  // namespace mhc::cuda::hw

@@ -27,6 +27,7 @@ namespace emulator {
 Settings settings;
 int launches = 0;
 Grid last_grid;
+std::function<void()> previous_kernel;
 
 struct Fiber {
   void* registers[5];
@@ -52,6 +53,19 @@ std::priority_queue<int, std::vector<int>, std::greater<>> ready;
 Thread* current;
 Cluster* current_cluster;
 const std::function<void()>* current_kernel;
+Waiters early_threads;
+
+void EndPreviousKernel() {
+  if (previous_kernel) std::exchange(previous_kernel, nullptr)();
+  early_threads.Wake();
+}
+
+// False if every thread has ended, or waits for something that will not come.
+bool AnyCanRun() {
+  if (ready.empty()) EndPreviousKernel();
+  if (ready.empty() && !current_cluster->late_words.empty()) current_cluster->DeliverLateWords();
+  return !ready.empty();
+}
 
 void FiberMain();
 
@@ -81,6 +95,7 @@ void FiberMain() {
   for (;;) {
     (*current_kernel)();
     if (!current->copies.empty()) Fail("a thread ended with copies under way");
+    if (current->stores_unawaited) Fail("a thread ended with bulk stores under way");
     if (current->cluster_phase >= 0) Fail("a thread ended half way through the cluster's barrier");
     --current->block->running;
     Switch(current, &scheduler, false);
@@ -95,8 +110,9 @@ std::vector<unsigned> InOrder(size_t count, std::mt19937& random) {
   return order;
 }
 
-void RunCluster(const Grid& grid, unsigned index, std::mt19937& random) {
-  Cluster cluster{std::vector<Block>(grid.cluster_blocks), {}};
+void RunCluster(const Grid& grid, unsigned blocks, unsigned index, std::mt19937& random) {
+  Cluster cluster;
+  cluster.blocks.resize(blocks);
   current_cluster = &cluster;
   by_priority.clear();
   const unsigned warps = grid.threads / kWarp;
@@ -105,19 +121,19 @@ void RunCluster(const Grid& grid, unsigned index, std::mt19937& random) {
     block.warps.resize(warps);
     block.running = grid.threads;
   }
-  for (unsigned warp : InOrder(grid.cluster_blocks * warps, random)) {
+  for (unsigned warp : InOrder(blocks * warps, random)) {
     Block& block = cluster.blocks[warp / warps];
     for (unsigned lane : InOrder(kWarp, random)) {
       Thread& thread = pool[by_priority.size()];
       static_cast<Context&>(thread) = {&block, &block.warps[warp % warps], {}, -1, false};
       thread.index = warp % warps * kWarp + lane;
-      thread.block_index = index * grid.cluster_blocks + warp / warps;
+      thread.block_index = index * blocks + warp / warps;
       thread.priority = by_priority.size();
       by_priority.push_back(&thread);
       ready.push(thread.priority);
     }
   }
-  while (!ready.empty()) {
+  while (AnyCanRun()) {
     current = by_priority[ready.top()];
     ready.pop();
     threadIdx.x = current->index;
@@ -143,6 +159,17 @@ void Fail(const char* message) {
 
 Context& context() { return *current; }
 Cluster& cluster() { return *current_cluster; }
+
+void AwaitPreviousKernel() {
+  if (previous_kernel) early_threads.Wait();
+  current->awaited_previous_kernel = true;
+}
+
+void Cluster::DeliverLateWords() {
+  for (const auto [place, word] : late_words) *place = word;
+  late_words.clear();
+  peekers.Wake();
+}
 
 void Waiters::Wait() {
   threads_.push_back(current);
@@ -174,7 +201,9 @@ void Run(const Grid& grid, const std::function<void()>& kernel) {
   current_kernel = &kernel;
   gridDim = grid.blocks;
   blockDim = grid.threads;
-  while (pool.size() < grid.cluster_blocks * grid.threads) {
+  if (!grid.overlaps) EndPreviousKernel();
+  const unsigned together = grid.cooperative ? grid.blocks : grid.cluster_blocks;
+  while (pool.size() < together * grid.threads) {
     Thread& thread = pool.emplace_back();
     thread.stack_bytes = kStackBytes;
     thread.stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
@@ -182,10 +211,10 @@ void Run(const Grid& grid, const std::function<void()>& kernel) {
     if (thread.stack == MAP_FAILED) Fail("no memory for a stack");
   }
   std::mt19937 random(settings.order);
-  const unsigned clusters = grid.blocks / grid.cluster_blocks, edge = settings.edge_clusters;
+  const unsigned clusters = grid.blocks / together, edge = settings.edge_clusters;
   const unsigned count = edge ? std::min(clusters, 2 * edge) : clusters;
   for (unsigned i : InOrder(count, random)) {
-    RunCluster(grid, i < edge ? i : i + clusters - count, random);
+    RunCluster(grid, together, i < edge ? i : i + clusters - count, random);
   }
 }
 

@@ -3,11 +3,16 @@
 // A cluster's threads are fibers with fixed priorities, and the first that can run always does. So
 // some threads get as far ahead of the others as the kernel's barriers allow, and a missing barrier
 // shows in one order or another. A deadlock, or a misuse of the hardware, ends the process.
+// The blocks of a cooperative launch run together in the same way.
+//
+// Whatever is asynchronous happens at the worst time that the hardware allows: the previous kernel
+// ends, and half of a published quad arrives, only when no thread can run.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <vector>
 
 namespace emulator {
@@ -62,6 +67,23 @@ struct Warp {
   // The result of the last MMA, and the phase of the barrier that it belongs to.
   double products[16][8];
   int64_t products_phase = -1;
+  int fences = 0;
+};
+
+struct Copy {
+  void* to;
+  const void* from;  // null: zeros
+  size_t bytes;
+
+  void Finish() const;
+};
+
+// The state of an mbarrier.
+struct Signal {
+  int arrivals, missing;
+  int64_t phase = 0, bytes = 0;
+  std::vector<Copy> copies = {};  // that the current phase waits for
+  Waiters waiters = {};
 };
 
 struct Block {
@@ -70,12 +92,9 @@ struct Block {
   Barrier all, some;
   Waiters mail;
   int running;
-};
-
-struct Copy {
-  void* to;
-  const void* from;  // null: zeros
-  size_t bytes;
+  std::map<const void*, Signal> signals;
+  // Shared memory as the copy engine sees it: as it was at the last fence of a whole warp.
+  std::vector<unsigned char> fenced;
 };
 
 // What the hardware keeps for a thread.
@@ -85,11 +104,20 @@ struct Context {
   std::vector<Copy> copies;
   int64_t cluster_phase;
   bool awaited_previous_kernel;
+  // Bulk stores under way: the committed groups, and last the open one.
+  std::vector<std::vector<Copy>> stores{1};
+  bool stores_unawaited = false;
 };
 
+// The blocks that run together: a cluster, or a cooperative grid.
 struct Cluster {
   std::vector<Block> blocks;
   Barrier barrier;
+  // Published words that have not arrived yet, and the threads that wait for any to.
+  std::map<uint32_t*, uint32_t> late_words;
+  Waiters peekers;
+
+  void DeliverLateWords();
 };
 
 Context& context();
@@ -99,7 +127,12 @@ struct Grid {
   unsigned blocks, threads, cluster_blocks;
   size_t shared_bytes;
   bool overlaps;  // it may start before the previous kernel has ended
+  bool cooperative;
 };
+
+// What the previous kernel writes as it ends, if a test wants reads before then to show.
+extern std::function<void()> previous_kernel;
+void AwaitPreviousKernel();
 
 void Run(const Grid& grid, const std::function<void()>& kernel);
 

@@ -7,6 +7,7 @@
 #include <iostream>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "c/mhc.h"
 #include "machine.h"
@@ -40,28 +41,38 @@ T Read() {
 
 struct Tensor {
   size_t shift = Read<size_t>(), skipped = Read<size_t>(), bytes = Read<size_t>();
-  bool is_input = Read<bool>();
+  // A late input is NaN until the previous kernel has ended. A constant one is there before.
+  enum Role { kOutput, kLate, kConstant } role = Role(Read<int>());
+  std::string content = std::string(role ? bytes : 0, 0);
   Memory memory = Allocate(skipped, shift + bytes);
 
   char* start() const { return memory.get() + shift; }
   char* data() const { return start() + skipped; }
+  void Write() const { content.copy(data(), bytes); }
 };
 
 void Launch(const MhcKernel* kernel) {
   const auto schedule = Read<int>();
   const auto tokens = Read<int64_t>(), skipped_tokens = Read<int64_t>();
-  const std::vector<Tensor> tensors(Read<size_t>());
+  std::vector<Tensor> tensors(Read<size_t>());
   std::cin.ignore();
   std::vector<const void*> addresses;
-  for (const Tensor& tensor : tensors) {
-    if (tensor.is_input) std::cin.read(tensor.data(), tensor.bytes);
+  for (Tensor& tensor : tensors) {
+    std::cin.read(tensor.content.data(), tensor.content.size());
+    if (tensor.role == Tensor::kConstant) tensor.Write();
     addresses.push_back(tensor.start());
   }
-  const size_t skipped = mhc_workspace_bytes(kernel, skipped_tokens);
+  emulator::previous_kernel = [&] {
+    for (const Tensor& tensor : tensors) {
+      if (tensor.role == Tensor::kLate) tensor.Write();
+    }
+  };
+  const size_t skipped = skipped_tokens ? mhc_workspace_bytes(kernel, skipped_tokens) : 0;
   const Memory workspace = Allocate(skipped, mhc_workspace_bytes(kernel, tokens) - skipped);
   emulator::launches = 0;
   const char* error =
       mhc_launch(kernel, tokens, addresses.data(), schedule, 1, workspace.get(), nullptr);
+  if (emulator::previous_kernel) std::exchange(emulator::previous_kernel, nullptr)();
   std::cout << emulator::launches << ' ' << emulator::last_grid.blocks << ' '
             << emulator::last_grid.cluster_blocks << ' ' << (error ? error : "") << '\n';
   for (const Tensor& tensor : tensors) {

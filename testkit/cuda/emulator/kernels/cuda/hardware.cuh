@@ -51,7 +51,7 @@ void AwaitCopies();
 
 constexpr bool kHasClusters = true;
 
-inline void AwaitPreviousKernel() { emulator::context().awaited_previous_kernel = true; }
+inline void AwaitPreviousKernel() { emulator::AwaitPreviousKernel(); }
 void Prefetch(const void* global, uint32_t bytes);
 void ArriveAtCluster();
 void AwaitCluster();

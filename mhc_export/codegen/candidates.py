@@ -1,0 +1,107 @@
+"""The CUDA schedules that only `--tune` may choose, and its choice among them, as data.
+
+A shape's fields become the constants of a kernel in plugins/kernels/cuda/candidates/.
+"""
+
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+
+from mhc_export.spec import Spec
+
+# By number. Engines store the numbers, so this list only grows at its end.
+STANDARD_SCHEDULES = ("scalar", "split", "decode", "prefill16", "prefill8")
+# The name of the library's own choice.
+AUTO = "auto"
+
+
+class Feed(IntEnum):
+    """How a `Ring` moves the streams. The bulk copies need sm_90."""
+
+    LANES = 0  # loaders copy 16 bytes a lane; workers store R'
+    BULK_LOADS = 1  # the copy engine loads; workers store R'
+    BULK_BOTH = 2  # the copy engine loads, and stores R'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """One variant of a family of kernels."""
+
+    blocks: int  # that divide H between them
+    early: bool = False  # weights are read before the previous kernel has ended
+
+    @property
+    def family(self) -> str:
+        """Variants of one family share their ways of waiting, and so may share a fault."""
+        return type(self).__name__.lower()
+
+    @property
+    def name(self) -> str:
+        """The schedule's name, such as lockstep-blocks16-paired-prefetch2."""
+        fields = asdict(self).items()
+        words = [f"{key}{'' if value is True else int(value)}" for key, value in fields if value]
+        return "-".join([self.family, *(word for word in words if word != "clustered")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lockstep(Shape):
+    """The standard one-launch kernel in another shape."""
+
+    paired: bool = False  # two blocks share a processor
+    prefetch: int = 2  # tiles that are brought into L2 ahead
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ring(Shape):
+    """Specialised warps over a ring of tiles in shared memory."""
+
+    clustered: bool = True  # or else the blocks meet in L2, which also serves sm_80
+    vectors: int = 1  # of columns for each lane; fewer means more worker warps
+    held: int = 0  # fragments of `fn`, of four registers each, that a lane keeps
+    tile: int = 8  # tokens
+    stages: int = 3  # tiles in the ring
+    lag: int = 1  # tiles by which the collapse trails the projection
+    feed: Feed = Feed.LANES
+    loaders: int = 1  # warps
+    relays: int = 1  # warps; they divide `lag`
+    prefetch: int = 0  # tiles beyond the ring that are brought into L2
+
+    @property
+    def family(self) -> str:
+        """The two ways of exchanging sums count as two families."""
+        return "ring" if self.clustered else "grid"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Single(Shape):
+    """A cluster for each tile, for the few tokens of decoding."""
+
+    vectors: int = 1
+    held: int = 0
+    gram: bool = False  # the norm comes with the first exchange
+    apart: bool = False  # a second cluster makes C
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The schedule of one op, for up to so many tokens. The first rule that fits a call holds.
+
+    A shape that is `early` fits only a call whose weights are constant.
+    """
+
+    spec: Spec
+    most_tokens: int | None  # None: any number
+    schedule: Shape | str  # a standard schedule's name, or AUTO for the untuned choice
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a library holds beyond the standard schedules."""
+
+    offers: tuple[tuple[Spec, Shape], ...] = ()  # built in for a caller of the C interface to force
+    rules: tuple[Rule, ...] = ()
+    # The rules hold only on a GPU of this architecture, with this many processors.
+    architecture: int = 0
+    processors: int = 0
+
+
+UNTUNED = Tuning()

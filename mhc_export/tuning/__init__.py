@@ -1,0 +1,1 @@
+"""`kernels --tune`: checks and times CUDA schedules on the GPU at hand, and picks the best."""
