@@ -1,13 +1,16 @@
 """`mhc-export kernels`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mhc_export.cli.output import JsonFlag, print_json
+from mhc_export.cli.output import JsonFlag, print_json, print_table
 from mhc_export.codegen.plan import Target
 from mhc_export.spec import DType
+
+if TYPE_CHECKING:
+    from mhc_export.tuning.tuner import TuningReport
 
 
 def command(
@@ -29,6 +32,12 @@ def command(
     tensorrt_include: Annotated[
         Path | None, typer.Option(help="The folder that holds NvInfer.h.")
     ] = None,
+    tune: Annotated[
+        bool,
+        typer.Option(
+            "--tune", help="Check and time more schedules on this GPU, and build the fastest in."
+        ),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Generate kernels as a stand-alone CMake project, and build them."""
@@ -44,10 +53,13 @@ def command(
         archs=arch or (),
         build=build,
         tensorrt_include=tensorrt_include,
+        tune=tune,
     )
     if as_json:
         print_json(report)
         return
+    if report.tuning:
+        _print_tuning(report.tuning)
     sizes = ", ".join(map(str, report.sizes))
     if report.library:
         print(f"{report.library}: {report.target} kernels for {sizes}")
@@ -55,3 +67,17 @@ def command(
         print(f"{report.project}: sources of {report.target} kernels for {sizes}; not built")
     if report.graph:
         print(f"{report.graph}: the graph for trtexec and other TensorRT tools")
+
+
+def _print_tuning(report: "TuningReport") -> None:
+    rows = (
+        (c.op, c.size, c.most_tokens or "any", c.schedule, f"{c.speedup:.2f}×")
+        for c in report.choices
+    )
+    columns = ("Op", "Size", "Tokens up to", "Schedule", "Over untuned")
+    print_table(columns, rows, title=f"Tuned on {report.gpu}")
+    for failure in report.failures:
+        print(f"Failed, and not used: {failure}")
+    if report.untuned:
+        print(f"Not tuned, since other ops are more frequent: {', '.join(report.untuned)}")
+    print(f"{report.measurements}: every check and time; delete it to tune again")

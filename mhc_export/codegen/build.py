@@ -27,6 +27,7 @@ def library(plan: Plan) -> Path:
 
 
 def build(plan: Plan, parts: Sequence[Part], project: Mapping[str, bytes]) -> Path:
+    """The library of a rendered project, from the cache. Raises UnavailableError if it fails."""
     toolchains = [part.toolchain() for part in parts]
     key = hashlib.sha256(repr(toolchains).encode())
     for name, content in project.items():

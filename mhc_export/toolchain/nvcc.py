@@ -19,6 +19,8 @@ _INSTALL = "Install the CUDA toolkit, or run `pip install 'mhc-export[nvcc]'`, o
 
 @dataclass(frozen=True)
 class Nvcc:
+    """A CUDA compiler that was found."""
+
     path: Path
     version: tuple[int, ...]
     archs: tuple[int, ...]  # those that it can compile for

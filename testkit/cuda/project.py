@@ -1,5 +1,6 @@
 """The generated CUDA kernels with their C interface, for builds that use no CMake."""
 
+import re
 from pathlib import Path
 
 from mhc_export.codegen.candidates import STANDARD_SCHEDULES, UNTUNED
@@ -23,7 +24,15 @@ def sources(sizes, generated=(), tuning=UNTUNED):
     return files | {"no_cpu.cc": Path(__file__).with_name("no_cpu.cc").read_bytes()}
 
 
+def local_bytes(said):
+    """What each kernel keeps outside registers, from the output of nvcc's --resource-usage."""
+    usage = re.findall(r"for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", said)
+    assert len(usage) >= said.count("Compiling entry function")
+    return {name: int(stack) + int(spills) for name, stack, spills in usage}
+
+
 def write(files, folder):
+    """Write a project's files into a folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

@@ -1,36 +1,55 @@
 """tools/gpu-check, as far as it goes without a GPU."""
 
 import json
-import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import torch
 
+from mhc_export.codegen.candidates import Single
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.spec import DType, Size, Slot
+from mhc_export.spec import OPS, DType, Size, Slot, Spec
 from mhc_export.toolchain.gpu import gpu_archs
 from mhc_export.toolchain.nvcc import find_nvcc
+from mhc_export.tuning.space import H100, shapes_for
+from mhc_export.tuning.workers import SkipError
+from testkit.cuda.emulator import build
 from testkit.cuda.project import SCHEDULES
-from testkit.problems import BOUNDARY, Problem
-from tools.gpu import checks, report, sanitizer, tasks
-from tools.gpu.devices import Emulated, Gpu
-from tools.gpu.rows import SkipError
+from testkit.problems import BOUNDARY
+from tools.gpu import libraries, peer, report, sanitizer
+from tools.gpu.suite import HEAD, Bench, EmulatedBench, Suite, full_suite, label, small_suite
 
 ROOT = Path(__file__).parents[2]
 # What the package needs and torch does not bring. The emulator's cache alone needs platformdirs.
 _ABSENT = ("cmake", "ml_dtypes", "ninja", "onnx", "onnx_ir", "onnxruntime", "rich", "typer")
+# The peer's interface, over our reference.
+_PEER = """
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from mhc_export import reference
+from mhc_export.spec import OPS, Recipe
+
+def run(name, tensors, **recipe):
+    op = OPS[name]
+    return list(reference.run(op, Recipe(**recipe), dict(zip(op.inputs, tensors))).values())
+
+def mhc_fused_post_pre(*given, norm_weight, norm_eps):
+    names = "rms_eps", "pre_eps", "sinkhorn_eps", "post_mult", "sinkhorn_iters"
+    tensors = *given[:7], norm_weight.float()
+    outputs = run("MhcPostPreNorm", tensors, norm_eps=norm_eps, **dict(zip(names, given[7:])))
+    return outputs
+
+def fused_hc_head(x, fn, scale, base, norm_eps, hc_eps):
+    return run("MhcHead", (x, fn, scale, base), rms_eps=norm_eps, pre_eps=hc_eps)[0]
+"""
 
 
 @pytest.fixture
-def device(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    emulated = Emulated(tmp_path)
-    emulated.build()
+def bench(tmp_path):
+    emulated = EmulatedBench(small_suite(), tmp_path)
+    emulated.path_of(build.SMALL[0].namespace).symlink_to(build.library(build.SMALL))
     return emulated
 
 
@@ -38,8 +57,10 @@ def test_the_whole_command_needs_little_more_than_torch(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({_ABSENT}))"
     )
+    (tmp_path / "mhc.py").write_text(_PEER)
+    (tmp_path / "deep_gemm.py").write_text("def set_pdl(on): pass")
     result = subprocess.run(
-        [ROOT / "tools/gpu-check", "--emulate", "--workers", "1"],
+        [ROOT / "tools/gpu-check", "--emulate", "--workers", "1", "--compile", "--sglang", "."],
         cwd=tmp_path,
         env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)},
         capture_output=True,
@@ -49,115 +70,112 @@ def test_the_whole_command_needs_little_more_than_torch(tmp_path):
     assert "no GPU ran" in result.stdout
     found = json.loads((tmp_path / "gpu-check.json").read_text())
     assert found["finished"] and not found["on_gpu"]
-    statuses = {row["name"]: row["status"] for row in found["checks"]}
-    for check in ("accuracy", "graph replay", "large offsets"):
+    statuses = {name: outcome["status"] for name, outcome in found["checks"].items()}
+    (spec,) = small_suite().swept
+    for check in ("accuracy", f"large offsets {label(spec)},"):
         assert {statuses[f"{check} {schedule}"] for schedule in SCHEDULES} == {"passed"}
-    assert statuses["sanitizer racecheck"] == "skipped"
-    timed = {row["contender"] for row in found["timings"] if row["op"] == BOUNDARY}
-    assert timed == {"auto", *SCHEDULES, "copy", "eager", "torch.compile"}
+    assert statuses["racecheck standard"] == "skipped"
+    (row,) = found["timings"]
+    candidates = {shape.name for shape in EmulatedBench.shapes(None, spec)}
+    others = {"auto", "copy", "sglang", "torch.compile", "1 round"}
+    assert set(row["back_to_back"]) == {*SCHEDULES[1:], *candidates, *others}
+    assert set(row["behind_gemm"]) >= {"auto", "sglang", row["winner"], *candidates}
     assert {target["met"] for target in found["targets"]} == {None}
 
 
-def test_the_library_for_a_gpu_builds_and_loads(tmp_path):
-    class Hopper(Gpu):
-        arch, sizes = 90, (Size(5, 77, DType.BF16),)
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        (HEAD, "", None),
+        (BOUNDARY, "outputs[2] = outputs[2].mT", "its comb_out is off"),
+        (BOUNDARY, "outputs[1] = outputs[1] / 2", "its post_out is off"),
+        (BOUNDARY, "from sglang.srt.utils import new_name", "cannot be run.*new_name"),
+    ],
+)
+def test_every_output_of_the_peer_is_checked(bench, monkeypatch, op, change, message):
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(set_pdl=lambda on: None))
+    for name in ("mhc.py", "mhc_head.py"):
+        (bench.folder / name).write_text(
+            _PEER.replace("return outputs", f"{change}\n    return outputs")
+        )
+    arguments = bench, bench.folder, Spec(OPS[op], *build.SMALL), 5
+    try:
+        if message:
+            with pytest.raises(SkipError, match=message):
+                peer.check(*arguments)
+        else:
+            assert peer.check(*arguments).status == "passed"
+    finally:
+        for name in [name for name in sys.modules if name.startswith("sglang")]:
+            del sys.modules[name]
 
+
+def test_prepared_libraries_load_and_leave_out_what_spills(tmp_path):
     try:
         find_nvcc()
     except UnavailableError as error:
         pytest.skip(str(error))
-    gpu = Hopper(tmp_path)
-    gpu.build()
-    spec, _ = Problem().make(gpu.sizes[0], 1)
-    assert gpu.native.workspace_bytes(spec, 1) > 0
+    spec = Spec(OPS[BOUNDARY], Size(4, 960, DType.BF16))
+    suite = Suite((), (), (spec,), (), 0)
+    fits, spills = Single(blocks=4), Single(blocks=2, held=24)
+    contents = suite.libraries({spec: [fits, spills]})
+    bench = Bench(suite, tmp_path)
+    rejected = libraries.build(bench, contents, H100, 1)
+    assert list(rejected) == [libraries.key_of(spec, spills)]
+    libraries.record(tmp_path, contents, H100, rejected)
+    assert libraries.recorded(tmp_path, contents, H100) == rejected
+    with pytest.raises(InputError, match="Prepare it again"):
+        libraries.recorded(tmp_path, suite.libraries({spec: [fits]}), H100)
+    assert bench.native(spec).workspace_bytes(spec, 1) > 0
     if not gpu_archs():
-        with pytest.raises(InputError, match=r"driver|no CUDA-capable device"):
-            gpu.native.launch(spec, "cuda", 1, dict.fromkeys(Slot, 16))
+        for schedule in (-1, len(SCHEDULES)):
+            with pytest.raises(InputError, match=r"driver|no CUDA-capable device"):
+                bench.native(spec).launch(spec, "cuda", 1, dict.fromkeys(Slot, 16), schedule)
 
 
-def _last_token_is_off(outputs):
-    next(iter(outputs.values()))[-1:] += 1
-
-
-def _writes_past_the_end(outputs):
-    tensor = next(iter(outputs.values()))
-    tensor.as_strided((1,), (1,), tensor.storage_offset() + tensor.numel()).zero_()
-
-
-def _is_not_repeatable(outputs):
-    if Slot.POST_OUT in outputs:
-        outputs[Slot.POST_OUT] += 1e-5 * torch.rand_like(outputs[Slot.POST_OUT])
-
-
-@pytest.mark.parametrize(
-    ("check", "fault", "message"),
-    [
-        (checks.accuracy, _last_token_is_off, "residual_out"),
-        (checks.accuracy, _writes_past_the_end, "outside its buffers"),
-        (checks.accuracy, _is_not_repeatable, "two launches differ"),
-        (checks.graph_replay, _is_not_repeatable, "the replay differs"),
-        (checks.large_offsets, _last_token_is_off, "later tokens differ"),
-    ],
-)
-def test_each_check_can_fail(device, check, fault, message):
-    def launch(*arguments):
-        outputs = Emulated.launch(device, *arguments)
-        fault(outputs)
-        return outputs
-
-    device.launch = launch
-    (row,) = check(device, "split")
-    assert row.status == "failed" and message in row.detail
-
-
-def test_it_goes_on_after_an_error_a_crash_and_a_hang(monkeypatch, tmp_path):
-    worker = """if True:
-        import json, sys, time
-        for (name,) in json.loads(sys.argv[1]):
-            if name == "hangs": time.sleep(60)
-            if name == "crashes": sys.exit(1)
-            status = "failed" if name == "raises" else "passed"
-            print(json.dumps({"name": "", "status": status}), flush=True)
-            if name == "raises": sys.exit(1)
-            print("done", flush=True)
-    """
-    monkeypatch.setattr(
-        tasks,
-        "worker_command",
-        lambda _, __, todo: [sys.executable, "-Sc", worker, json.dumps(todo)],
-    )
-    todo = [("raises",), ("first",), ("crashes",), ("hangs",), ("last",)]
-    rows = list(tasks.run("cpu", tmp_path, todo, math.inf, patience=3))
-    assert [(row.name,) for row in rows] == todo
-    assert [row.name for row in rows if row.status == "passed"] == ["first", "last"]
-    late = list(tasks.run("cpu", tmp_path, todo, time.monotonic()))
-    assert [row.status for row in late] == ["skipped"] * len(todo)
+def test_each_op_of_the_full_suite_has_a_library_and_a_label_of_its_own():
+    suite = full_suite()
+    contents = suite.libraries({spec: shapes_for(spec, H100) for spec in suite.swept})
+    for spec in (*suite.swept, *(Spec(OPS[HEAD], size) for size in suite.sizes)):
+        own = contents[suite.library_of(spec)]
+        assert spec.size in own.sizes and (spec.op in own.generated) == bool(spec.op.program)
+    assert len(set(map(label, suite.swept))) == len(suite.swept)
 
 
 @pytest.mark.parametrize(
     ("script", "status"),
     [
         ('shift 8; "$@" && echo "=== ERROR SUMMARY: 0 errors"', "passed"),
-        ('echo \'{"status": "passed", "detail": ""}\'; exit 9', "failed"),
+        ('shift 8; "$@"; exit 9', "failed"),
         ("true", "failed"),  # the kernels never ran
-        ("echo Device not supported; exit 1", None),
+        ("echo Device not supported; exit 1", "skipped"),
     ],
 )
-def test_a_sanitizers_answer(device, script, status):
-    program = device.folder / "compute-sanitizer"
+def test_a_sanitizers_answer(bench, script, status):
+    program = bench.folder / "compute-sanitizer"
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
-    if status:
-        assert sanitizer.watch(device, str(program), "memcheck").status == status
-    else:
-        with pytest.raises(SkipError):
-            sanitizer.watch(device, str(program), "memcheck")
+    launches = [(small_suite().swept[0], "split")]
+    outcome = sanitizer.watch(
+        bench, str(program), "memcheck", launches, lambda worker, task: worker.run(task, 120)
+    )
+    assert outcome.status == status
 
 
-def test_targets_are_judged_by_their_worst_cell():
-    cells = {
-        (BOUNDARY, 4096, 1): {"auto": 4, "decode": 4, "copy": 1, "torch.compile": 40},
-        (BOUNDARY, 4096, 2048): {"auto": 50, "split": 40, "copy": 45, "torch.compile": 75},
-    }
-    judged = [(target["worst"], target["met"]) for target in report.targets(cells)]
-    assert judged == [(0.9, True), (1.5, False), (None, None), (0.8, False)]
+def test_targets_are_judged_by_their_worst_row_and_never_met_by_untimed_ones():
+    rows = [
+        report.Row(
+            "a", 1, True, "ring", {"ring": 4, "auto": 8, "sglang": 10}, {"ring": 5, "sglang": 9}
+        ),
+        report.Row("a", 2048, True, "auto", {"auto": 50, "copy": 45}),
+        report.Row("b", 2048, False, "auto", {"auto": 50, "copy": 5}),
+    ]
+    judged = [(target["worst"], target["met"]) for target in report.targets(rows)]
+    assert judged == [
+        (None, None),
+        (0.9, True),
+        (2.5, None),
+        (2.5, True),
+        (1.8, None),
+        (1.8, False),
+    ]

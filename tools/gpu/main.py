@@ -1,131 +1,108 @@
-"""Checks the CUDA kernels against fp64 on this machine's GPU, and times them beside their peers.
+"""Checks the CUDA kernels against fp64 on this machine's GPU, and sweeps the candidates of `--tune`
+beside SGLang.
 
-Exit status: 0 nothing failed, 1 a check failed, 3 there is no GPU or nvcc.
+Exit status: 0 nothing failed, 1 a check failed, 2 bad usage, 3 there is no GPU or nvcc.
 """
 
 import argparse
-import json
 import os
-import subprocess
+import re
 import sys
-import tempfile
-import threading
 import time
-from dataclasses import asdict
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-import torch
+from mhc_export.errors import InputError, MhcError
+from mhc_export.files import output_file, scratch_dir
+from mhc_export.tuning.space import H100, shapes_for
+from mhc_export.tuning.workers import Outcome
+from testkit.cuda.emulator import build as emulator
+from tools.gpu import libraries, peer, report
+from tools.gpu.run import Options, Run
+from tools.gpu.suite import Bench, EmulatedBench, Suite, full_suite, small_suite
 
-from mhc_export.errors import MhcError
-from mhc_export.files import atomic_file
-from testkit.cuda.project import SCHEDULES
-from tools.gpu import report, tasks
-from tools.gpu.devices import AUTO, Emulated, Gpu
-from tools.gpu.peers import PEERS
-from tools.gpu.rows import Row
-from tools.gpu.tasks import Task
-
-_FORMAT = 1
-_SHARED_PART = 0.55  # of the time; the rest is kept for timing
-_ALL = (AUTO, *SCHEDULES)
+_CORES = len(os.sched_getaffinity(0))
 
 
-def shared_tasks(device: Gpu) -> list[Task]:
-    """Those that may run beside each other."""
-    sizes = range(len(device.timed_sizes))
-    return [
-        *[("accuracy", schedule) for schedule in _ALL],
-        *[("sanitizer", tool) for tool in ("memcheck", "racecheck")],
-        *[("graph_replay", schedule) for schedule in _ALL],
-        ("torch_ops",),
-        ("tensorrt_plugins",),
-        *[("precompile", size, tokens) for tokens in device.compiled_tokens for size in sizes],
-    ]
+def prepare(suite: Suite, folder: Path) -> int:
+    """Build for an H100 or H200, and check each candidate for spills and in the emulator."""
+    contents = suite.libraries({spec: shapes_for(spec, H100) for spec in suite.swept})
+    folder.mkdir(parents=True, exist_ok=True)
+    rejected = libraries.build(Bench(suite, folder), contents, H100, _CORES)
+    wrong = dict(libraries.emulate(contents, H100))
+    libraries.record(folder, contents, H100, rejected | wrong)
+    count = sum(len(one.tuning.offers) for one in contents.values())
+    print(*(f"left out: {name}: {why}" for name, why in (rejected | wrong).items()), sep="\n")
+    print(f"{folder}: {count - len(rejected | wrong)} of {count} candidates are ready")
+    return int(bool(wrong))
 
 
-def lone_tasks() -> list[Task]:
-    """Those that need the whole GPU, the most telling first."""
-    return [
-        *[("large_offsets", schedule) for schedule in _ALL],
-        ("time_copy",),
-        *[("time_schedule", schedule) for schedule in _ALL],
-        ("time_compiled",),
-        ("time_eager",),
-        *[("time_peer", name) for name in PEERS],
-    ]
-
-
-class _Run:
-    def __init__(self, device: Gpu, out: Path) -> None:
-        self.device, self.out = device, out
-        self.machine = device.describe() | {"torch": str(torch.__version__)}
-        self.rows: list[Row] = []
-        self._lock = threading.Lock()
-
-    def work(self, share: list[Task], deadline: float) -> None:
-        for row in tasks.run(self.device.name, self.device.folder, share, deadline, patience=150):
-            with self._lock:
-                self.rows.append(row)
-                if row.status != "timed":
-                    print(f"{row.status}: {row.name}", file=sys.stderr)
-                    self.save()
-
-    def save(self, finished: bool = False) -> None:
-        content = {
-            "format": _FORMAT,
-            "finished": finished,
-            "on_gpu": self.device.name == "cuda",
-            "machine": self.machine,
-            "checks": [asdict(row) for row in self.rows if row.status != "timed"],
-            "timings": [row.data for row in self.rows if row.status == "timed"],
-            "targets": self.targets(),
-        }
-        with atomic_file(self.out) as path:
-            path.write_text(json.dumps(content, indent=1))
-
-    def targets(self) -> list[dict[str, object]]:
-        return report.targets(report.cells_of(self.rows) if self.device.name == "cuda" else {})
-
-
-def check(device: Gpu, out: Path, seconds: float, workers: int) -> int:
-    start = time.monotonic()
-    run = _Run(device, out)
-    try:
-        device.build()
-    except subprocess.CalledProcessError as error:
-        run.rows.append(Row("build", "failed", str(error)))
+def check(bench: Bench, options: Options, prepared: bool) -> int:
+    """Build unless that is done, run, and print the report."""
+    shapes = {spec: bench.shapes(spec) for spec in bench.suite.swept}
+    contents = bench.suite.libraries(shapes)
+    rejected: libraries.Rejected = {}
+    if isinstance(bench, EmulatedBench):
+        for name, one in contents.items():
+            built = emulator.library(one.sizes, generated=one.generated, tuning=one.tuning)
+            bench.path_of(name).write_bytes(built.read_bytes())
+    elif prepared:
+        rejected = libraries.recorded(bench.folder, contents, bench.gpu)
     else:
-        shared = shared_tasks(device)
-        with ThreadPool(workers) as pool:
-            deadline = start + _SHARED_PART * seconds
-            pool.starmap(run.work, [(shared[i::workers], deadline) for i in range(workers)])
-        run.work(lone_tasks(), start + seconds)
+        rejected = libraries.build(bench, contents, bench.gpu, _CORES)
+    for spec, own in shapes.items():
+        own[:] = [shape for shape in own if libraries.key_of(spec, shape) not in rejected]
+
+    run = Run(bench, shapes, options)
+    run.outcomes |= {name: Outcome("skipped", why) for name, why in rejected.items()}
+    run.execute()
     run.save(finished=True)
-    print(", ".join(run.machine.values()), report.text(run.rows, run.targets()), sep="\n\n")
-    return int(any(row.status == "failed" for row in run.rows))
+    outcomes = run.all_outcomes()
+    print(report.text(run.rows(), outcomes, run.targets()))
+    print(", ".join(bench.describe().values()))
+    return int(any(outcome.failed for outcome in outcomes.values()))
 
 
-def main() -> int:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/gpu-check", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the JSON report")
-    parser.add_argument("--emulate", action="store_true", help="run small cases with no GPU")
-    parser.add_argument("--seconds", type=float, default=460, help="when to stop (%(default)s)")
-    parser.add_argument(
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--out", default="gpu-check.json", help="the JSON report")
+    add("--seconds", type=float, default=540, help="when to stop (%(default)s)")
+    add("--only", type=re.compile, default="", help="sweep only ops that match, as 'Norm.*H=4096'")
+    add("--sglang", type=Path, help="the folder with its mhc.py and mhc_head.py, if not installed")
+    add("--compile", action="store_true", help="time torch.compile too, which takes minutes")
+    add(
         "--workers",
         type=int,
-        default=min(8, max(1, len(os.sched_getaffinity(0)) // 2)),
-        help="processes that share the GPU while nothing is timed; each needs up to 4 GB of it",
+        default=min(12, max(1, 3 * _CORES // 4)),
+        help="processes that share the GPU while nothing is timed; each needs up to 5 GB of it",
     )
+    mode("--prepare", type=Path, metavar="FOLDER", help="only build for an H100, with no GPU")
+    mode("--prepared", type=Path, metavar="FOLDER", help="use what --prepare built")
+    mode("--emulate", action="store_true", help="run small cases with no GPU")
     given = parser.parse_args()
     if given.workers < 1 or not given.seconds > 0:
         parser.error("--workers and --seconds must be above 0")
+    return given
+
+
+def main() -> int:
+    """Run the command line, and return its exit status."""
+    given = _arguments()
+    deadline = time.monotonic() + given.seconds
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
-        with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-            device = (Emulated if given.emulate else Gpu)(Path(folder))
-            return check(device, given.out, given.seconds, given.workers)
+        suite = (small_suite() if given.emulate else full_suite()).only(given.only)
+        if not suite.swept:
+            raise InputError(f"--only {given.only.pattern!r} matches no op.")
+        if given.prepare:
+            return prepare(suite, given.prepare)
+        sglang = given.sglang or peer.installed_folder()
+        options = Options(output_file(given.out), deadline, given.workers, sglang, given.compile)
+        with scratch_dir() as scratch:
+            folder = (given.prepared or scratch).absolute()
+            bench = (EmulatedBench if given.emulate else Bench)(suite, folder)
+            return check(bench, options, prepared=bool(given.prepared))
     except MhcError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status

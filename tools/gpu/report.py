@@ -1,66 +1,95 @@
-"""The rows as text, and the speed targets judged from them."""
+"""A run's results as text, and the speed targets judged from them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from testkit.cuda.project import SCHEDULES
-from testkit.problems import BOUNDARY
-from tools.gpu.devices import AUTO
-from tools.gpu.peers import PEERS
-from tools.gpu.rows import Row
-from tools.gpu.timing import COMPILED, COPY, EAGER
+from mhc_export.codegen.candidates import AUTO
+from mhc_export.tuning.workers import Outcome
 
-# Microseconds by (op, H, T), then by contender.
-Cells = Mapping[tuple[str, int, int], Mapping[str, float]]
+# Contenders beside our schedules. ONE_ROUND is the winner with one Sinkhorn round, which shows the
+# most that moving Sinkhorn out of the op could gain.
+COPY, PEER, COMPILED, ONE_ROUND = "copy", "sglang", "torch.compile", "1 round"
+_MOST_LINES = 25  # of each kind of outcome; the JSON report has them all
 
-# Each is a least value for: the fastest of some contenders' times, over that of `auto`.
-_TARGETS: Sequence[tuple[str, float, Iterable[str], Callable[[str, int], bool]]] = (
-    ("share of copy bandwidth, T ≥ 2048", 0.8, [COPY], lambda op, tokens: tokens >= 2048),
-    ("speed-up over torch.compile", 2.0, [COMPILED], lambda op, tokens: op == BOUNDARY),
-    ("speed-up over the fastest peer", 1.0, PEERS, lambda op, tokens: op == BOUNDARY),
-    ("speed of `auto` against the best schedule", 0.9, SCHEDULES, lambda op, tokens: True),
+
+@dataclass
+class Row:
+    """The times of one op at one number of tokens, in microseconds by contender."""
+
+    op: str
+    tokens: int
+    is_target: bool
+    winner: str  # what `--tune` would choose, given constant weights
+    back_to_back: dict[str, float] = field(default_factory=dict)
+    behind_gemm: dict[str, float] = field(default_factory=dict)
+
+
+# Each is a least value, for the rows that it applies to, of a contender's time over the winner's.
+_TARGETS: Sequence[tuple[str, float, str, str, Callable[[int], bool]]] = (
+    ("share of copy bandwidth, T ≥ 8192", 0.9, COPY, "back_to_back", lambda t: t >= 8192),
+    ("share of copy bandwidth, T = 2048", 0.8, COPY, "back_to_back", lambda t: t == 2048),
+    ("speed-up over SGLang", 1.25, PEER, "back_to_back", lambda t: True),
+    ("speed-up over SGLang, T ≤ 4", 2.0, PEER, "back_to_back", lambda t: t <= 4),
+    ("speed-up over SGLang behind a GEMM", 1.25, PEER, "behind_gemm", lambda t: True),
+    ("speed-up over SGLang behind a GEMM, T ≤ 4", 2.0, PEER, "behind_gemm", lambda t: t <= 4),
 )
 
 
-def cells_of(rows: Iterable[Row]) -> Cells:
-    cells: dict[tuple[str, int, int], dict[str, float]] = defaultdict(dict)
-    for data in (row.data for row in rows if row.status == "timed"):
-        cells[data["op"], data["h"], data["tokens"]][data["contender"]] = data["microseconds"]
-    return cells
-
-
-def targets(cells: Cells) -> list[dict[str, Any]]:
-    """Each target with its worst cell. `met` is None if nothing was measured."""
+def targets(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """Each target with its worst row. `met` is None unless it is missed or all rows were timed."""
     judged = []
-    for name, least, contenders, applies in _TARGETS:
+    for name, least, contender, mode, applies in _TARGETS:
+        wanted = [
+            (row, getattr(row, mode)) for row in rows if row.is_target and applies(row.tokens)
+        ]
         ratios = [
-            (min(others) / times[AUTO], f"{op}, H={h}, T={tokens}")
-            for (op, h, tokens), times in cells.items()
-            if applies(op, tokens) and AUTO in times
-            if (others := [times[other] for other in contenders if other in times])
+            (times[contender] / times[row.winner], f"{row.op}, T={row.tokens}")
+            for row, times in wanted
+            if contender in times and row.winner in times
         ]
         worst, where = min(ratios, default=(None, None))
-        met = None if worst is None else worst >= least
-        judged.append({"target": name, "least": least, "worst": worst, "at": where, "met": met})
+        untimed = len(wanted) - len(ratios)
+        met = None if worst is None or (untimed and worst >= least) else worst >= least
+        found = {"worst": worst, "at": where, "untimed": untimed, "met": met}
+        judged.append({"target": name, "least": least, **found})
     return judged
 
 
-def text(rows: Sequence[Row], judged: Iterable[Mapping[str, Any]]) -> str:
-    cells = cells_of(rows)
-    columns = [AUTO, *SCHEDULES, COPY, EAGER, COMPILED, *PEERS]
-    columns = [name for name in columns if any(name in times for times in cells.values())]
-    lines = [f"{'µs':14} {'H':>5} {'T':>6}" + "".join(f" {name:>9}" for name in columns)]
-    for (op, h, tokens), times in cells.items():
-        shown = (f"{times[c]:.1f}" if c in times else "-" for c in columns)
-        aligned = (cell.rjust(max(9, len(c))) for cell, c in zip(shown, columns, strict=True))
-        lines.append(f"{op:14} {h:5} {tokens:6} " + " ".join(aligned))
-    lines.append("")
+def text(
+    rows: Sequence[Row], outcomes: Mapping[str, Outcome], judged: Sequence[Mapping[str, Any]]
+) -> str:
+    """The table, and last what matters most: the failures and the targets."""
+    lines = _table([row for row in rows if row.back_to_back])
+    skips = Counter(o.detail for o in outcomes.values() if o.status == "skipped")
+    lines += ["", *(f"skipped {n}: {why[:200]}" for why, n in skips.most_common(_MOST_LINES))]
+    failed = [f"failed  {name}: {o.detail[:200]}" for name, o in outcomes.items() if o.failed]
+    passed = sum(outcome.status == "passed" for outcome in outcomes.values())
+    lines += [*failed[:_MOST_LINES], f"{passed} checks passed, and {len(failed)} failed", ""]
     for target in judged:
-        word = {True: "met", False: "missed", None: "untimed"}[target["met"]]
+        word = {True: "met", False: "missed", None: "open"}[target["met"]]
         worst = f": {target['worst']:.2f} at {target['at']}" if target["at"] else ""
-        lines.append(f"{word:8}{target['target']}, at least {target['least']}{worst}")
-    lines.append("")
-    checks = sorted((row for row in rows if row.status != "timed"), key=lambda row: row.name)
-    lines += [f"{row.status:8}{row.name}: {row.detail}" for row in checks]
+        untimed = f"; {target['untimed']} untimed" if target["untimed"] else ""
+        lines.append(f"{word:8}{target['target']}, at least {target['least']}{worst}{untimed}")
     return "\n".join(lines)
+
+
+def _table(rows: Sequence[Row]) -> list[str]:
+    lines = ["µs back to back | behind a GEMM"]
+    others = (COPY, PEER, COMPILED, ONE_ROUND)
+    others = tuple(name for name in others if any(name in row.back_to_back for row in rows))
+    # Those that the targets are about come last, where a log's tail keeps them.
+    for op in dict.fromkeys(row.op for row in sorted(rows, key=lambda row: row.is_target)):
+        heads = ("T", AUTO, "tuned", *others, "|", AUTO, "tuned", PEER)
+        lines += [op, " ".join(f"{head[-7:]:>7}" for head in heads)]
+        for row in (row for row in rows if row.op == op):
+            cells = [row.back_to_back.get(name) for name in (AUTO, row.winner, *others)]
+            after = [row.behind_gemm.get(name) for name in (AUTO, row.winner, PEER)]
+            shown = [str(row.tokens), *map(_shown, cells), "|", *map(_shown, after)]
+            lines.append(" ".join(f"{cell:>7}" for cell in shown) + f"  {row.winner}")
+    return lines
+
+
+def _shown(microseconds: float | None) -> str:
+    return "-" if microseconds is None else f"{microseconds:.1f}"

@@ -1,42 +1,57 @@
 """Runs `checks.exercise` under NVIDIA's compute-sanitizer."""
 
-import json
 import os
 import shutil
-import subprocess
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from mhc_export.errors import UnavailableError
+from mhc_export.spec import Spec
 from mhc_export.toolchain.nvcc import find_nvcc
-from tools.gpu.devices import Gpu
-from tools.gpu.rows import Row, SkipError
-from tools.gpu.tasks import worker_command
+from mhc_export.tuning.workers import Outcome, Task, Worker
+from tools.gpu.checks import exercise
+from tools.gpu.suite import Bench
+
+TOOLS = ("memcheck", "racecheck")
 
 
-def sanitizer(device: Gpu, tool: str) -> Iterator[Row]:
-    if device.name != "cuda":
-        raise SkipError("it needs a GPU")
+def find(bench: Bench) -> str | None:
+    """The program, if it is installed and there is a GPU for it to watch."""
+    if bench.name != "cuda":
+        return None
     folders = os.pathsep.join([str(find_nvcc().path.resolve().parent), *os.get_exec_path()])
-    if not (program := shutil.which("compute-sanitizer", path=folders)):
-        raise SkipError("compute-sanitizer was not found")
-    yield watch(device, program, tool)
+    return shutil.which("compute-sanitizer", path=folders)
 
 
-def watch(device: Gpu, program: str, tool: str) -> Row:
-    options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", "kns=3mhc4cuda"]
+def watch(
+    bench: Bench,
+    program: str | None,
+    tool: str,
+    launches: Sequence[tuple[Spec, str]],
+    run: Callable[[Worker, Task], Outcome],
+) -> Outcome:
+    """Passed only if the launches were right and the tool found nothing. `run` limits the time."""
+    if not program:
+        return Outcome("skipped", "it needs a GPU and compute-sanitizer")
+    # Without torch's pool, each tensor is an allocation whose ends the sanitizer knows.
+    wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, "--tool", tool]
+    wrapper += ["--error-exitcode", "9", "--kernel-name", "kns=3mhc4cuda"]
     # The launcher finds out what a GPU lacks by asking for it.
-    options += ["--report-api-errors", "no"]
-    result = subprocess.run(
-        [program, *options, *worker_command(device.name, device.folder, [("exercise",)])],
-        # Without torch's pool, each tensor is an allocation whose ends the sanitizer knows.
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        capture_output=True,
-        text=True,
-    )
-    said = result.stdout + result.stderr
+    wrapper += ["--report-api-errors", "no"]
+    with tempfile.TemporaryFile() as output:
+        worker = Worker(bench, wrapper, output)
+        try:
+            outcome = run(worker, partial(exercise, launches=launches))
+        except UnavailableError as error:
+            outcome = Outcome("failed", str(error))
+        status = worker.close()
+        output.seek(0)
+        said = output.read().decode(errors="replace")
     if "Device not supported" in said:
-        raise SkipError("compute-sanitizer does not support this device")
-    rows = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
-    passed = result.returncode == 0 and [row["status"] for row in rows] == ["passed"]
+        return Outcome("skipped", "compute-sanitizer does not support this device")
+    if outcome.status == "skipped":
+        return outcome
     summary = [line.strip("= ") for line in said.splitlines() if "SUMMARY" in line]
-    detail = "; ".join([*summary, *(row["detail"] for row in rows)])
-    return Row("", "passed" if passed else "failed", detail, {"output": said[:20_000]})
+    verdict = "passed" if status == 0 and not outcome.failed else "failed"
+    return Outcome(verdict, "; ".join([*summary, outcome.detail]), {"output": said[:20_000]})

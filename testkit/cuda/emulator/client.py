@@ -46,7 +46,7 @@ class Emulator:
     def __init__(self, size, mutate=None, **contents):
         self._program = build.program((size,), mutate, **contents)
         self._process = None
-        atexit.register(self._stop)
+        atexit.register(self.close)
 
     def schedules(self, spec, device=SMALL_HOPPER):
         """The names of those that support the op."""
@@ -96,7 +96,7 @@ class Emulator:
             self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return line.decode().removesuffix("\n")
-        raise CrashError(self._stop())
+        raise CrashError(self.close())
 
     def _start(self):
         # A report is a few kilobytes, and ends the process, so its pipe never fills.
@@ -106,8 +106,8 @@ class Emulator:
             [self._program], env=os.environ | {"ASAN_OPTIONS": options}, **pipes
         )
 
-    def _stop(self):
-        """What the process reported."""
+    def close(self):
+        """End the process, and return what it reported."""
         process, self._process = self._process, None
         return process.communicate()[1].decode() if process else ""
 

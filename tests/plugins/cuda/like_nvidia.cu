@@ -3,13 +3,14 @@
 // With -DNVIDIA, the kernel below uses CuTe, CUTLASS and the CUDA headers in place of hardware.cuh,
 // and must compile to the same machine code. That covers the instructions and their operands'
 // order. The assertions cover where an MMA's values lie.
-#include "kernels/cuda/hardware.cuh"
+#include "kernels/cuda/candidates/hardware.cuh"
 
 #ifdef NVIDIA
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/atom/mma_atom.hpp>
 
 #include "cutlass/arch/barrier.h"
@@ -85,5 +86,37 @@ extern "C" __global__ void Exchange(int rank, uint32_t bytes, float value) {
   hw::AwaitCluster();
   mailbox.Expect(bytes);
   mailbox.Send(rank, &place, value);
+#endif
+}
+
+extern "C" __global__ void Copies(void* global, uint32_t arrivals, uint32_t bytes) {
+  struct Shared {
+    alignas(16) float place[4];
+    hw::Signal signal;
+  };
+  auto& [place, signal] = hw::Shared<Shared>();
+#ifdef NVIDIA
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+  auto* barrier = reinterpret_cast<uint64_t*>(&signal);
+  Barrier::init(barrier, arrivals);
+  cutlass::arch::fence_barrier_init();
+  Barrier::arrive_and_expect_tx(barrier, bytes);
+  cute::SM90_BULK_COPY_G2S::copy(global, barrier, place, bytes);
+  cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
+  Barrier::arrive(barrier);
+  cute::tma_store_fence();
+  cute::SM90_BULK_COPY_S2G::copy(place, global, bytes);
+  cute::tma_store_arrive();
+  cute::tma_store_wait<2>();
+#else
+  signal.Open(arrivals);
+  signal.ArriveExpecting(bytes);
+  signal.BulkLoad(place, global, bytes);
+  signal.ArriveAfterCopies();
+  signal.Arrive();
+  hw::FenceForBulk();
+  hw::BulkStore(global, place, bytes);
+  hw::CommitStores();
+  hw::AwaitStoreReads<2>();
 #endif
 }

@@ -9,14 +9,17 @@ import pytest
 
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
+from mhc_export.codegen.candidates import Tuning
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import PLUGINS
 from mhc_export.onnx import storage
 from mhc_export.runtimes import Backend, open_runner
-from mhc_export.spec import DType, Size
+from mhc_export.spec import OPS, DType, Size, Spec
 from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.toolchain.gpu import gpu_archs, parse_archs
 from mhc_export.toolchain.nvcc import find_nvcc
+from mhc_export.tuning.space import H100, Gpu, shapes_for
+from testkit import programs
 from testkit.cuda import project
 from testkit.problems import BOUNDARY, RELEASED, failures
 
@@ -37,17 +40,15 @@ def output_of(*command, cwd):
     return result.stdout + result.stderr
 
 
-def compile_kernels(nvcc, sizes, arch, folder, *flags):
+def compile_kernels(nvcc, sizes, arch, folder, source=project.KERNELS, **contents):
     """The bytes that each kernel keeps outside registers, and the PTX."""
     if arch not in nvcc.archs:
         pytest.skip(f"{nvcc.path} is too old for sm_{arch}")
-    project.write(project.sources(sizes), folder)
-    flags += ("-cubin", "--keep", f"-arch=sm_{arch}", "--resource-usage", "-Werror=all-warnings")
-    said = output_of(nvcc.path, *project.FLAGS, *flags, project.KERNELS, cwd=folder)
-    usage = re.findall(r"for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", said)
-    assert len(usage) == said.count("Compiling entry function") > 0
-    local = {name: int(stack) + int(spills) for name, stack, spills in usage}
-    return local, (folder / "cuda_kernels.ptx").read_text()
+    project.write(project.sources(sizes, **contents), folder)
+    flags = ("-cubin", "--keep", f"-arch=sm_{arch}", "--resource-usage", "-Werror=all-warnings")
+    said = output_of(nvcc.path, *project.FLAGS, *flags, source, cwd=folder)
+    assert "Compiling entry function" in said
+    return project.local_bytes(said), (folder / f"{Path(source).stem}.ptx").read_text()
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
@@ -58,6 +59,27 @@ def test_released_sizes_stay_in_registers(nvcc, arch, tmp_path):
     assert ("st.async" in ptx) == ("griddepcontrol.wait" in ptx) == (arch >= 90)
     # Such a load counts as constant, so it may be moved above the wait for the previous kernel.
     assert "ld.global.nc" not in ptx
+
+
+@pytest.mark.parametrize("gpu", [H100, Gpu("A100", 80, 108, 163 * 1024)], ids=lambda gpu: gpu.name)
+def test_the_first_candidate_of_each_family_stays_in_registers(nvcc, gpu, tmp_path):
+    """`tools/gpu-check --prepare` checks them all."""
+    spec = Spec(OPS[BOUNDARY], RELEASED[0])
+    firsts = {shape.family: shape for shape in reversed(shapes_for(spec, gpu))}
+    tuning = Tuning(tuple((spec, shape) for shape in firsts.values()))
+    local, ptx = compile_kernels(
+        nvcc, [spec.size], gpu.architecture, tmp_path, project.CANDIDATES, tuning=tuning
+    )
+    assert list(local.values()) == [0] * (4 if gpu is H100 else 1)
+    assert "ld.global.nc" not in ptx
+
+
+def test_a_generated_boundary_stays_in_registers(nvcc, tmp_path):
+    size = RELEASED[0]
+    generated = programs.ops_of(programs.sample("each_stream", size.m, size.h))
+    local, _ = compile_kernels(nvcc, [size], 90, tmp_path, generated=generated)
+    clusters = [n for name, n in local.items() if "ClusterKernel" in name and "Program_" in name]
+    assert clusters == [0, 0]
 
 
 def test_spills_would_be_seen(nvcc, tmp_path):
@@ -73,7 +95,7 @@ def test_instructions_and_fragments_agree_with_cute(nvcc, tmp_path):
     for side in ("OURS", "NVIDIA"):
         includes = [f"-I{PLUGINS}", f"-I{cutlass}", f"-I{Path(project.__file__).parent}"]
         output_of(nvcc.path, *flags, *includes, f"-D{side}", source, "-o", side, cwd=tmp_path)
-        sections = ["-x.text.Arithmetic", "-x.text.Exchange"]
+        sections = ["-x.text.Arithmetic", "-x.text.Exchange", "-x.text.Copies"]
         code.append(re.findall("0x0.*", output_of("readelf", *sections, side, cwd=tmp_path)))
     assert len(code[0]) > 40
     assert code[0] == code[1]
