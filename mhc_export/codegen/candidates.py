@@ -61,7 +61,7 @@ class Ring(Shape):
     stages: int = 3  # tiles in the ring
     lag: int = 1  # tiles by which the collapse trails the projection
     feed: Feed = Feed.LANES
-    loaders: int = 1  # warps
+    loaders: int = 1  # warps; with none, the one relay loads
     relays: int = 1  # warps; they divide `lag`
     prefetch: int = 0  # tiles beyond the ring that are brought into L2
 

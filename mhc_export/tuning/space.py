@@ -19,6 +19,12 @@ _MOST_STAGES = 10
 _MOST_GRID_BLOCKS = 36  # each block reads the sums of all the others from L2
 _LEAST_USE = 0.8  # the share of a team's lanes that have a column
 
+# A ring's lag and helping warps, unless a change sets them. The later ones take less room.
+_RING_ROLES: tuple[dict[str, Any], ...] = (
+    {"lag": 2, "relays": 2},
+    {"lag": 1, "relays": 1},
+    {"lag": 1, "relays": 1, "loaders": 0},
+)
 # What is changed in a ring, the most promising first.
 _RING_CHANGES: tuple[dict[str, Any], ...] = (
     {},
@@ -31,6 +37,8 @@ _RING_CHANGES: tuple[dict[str, Any], ...] = (
     {"tile": 16, "lag": 1, "relays": 1},
     {"loaders": 2, "relays": 1},
     {"feed": Feed.BULK_BOTH},
+    {"loaders": 0, "relays": 1},
+    {"feed": Feed.BULK_LOADS, "prefetch": 2},
     {"lag": 3, "relays": 3},
     {"held": 0},
     {"stages": 4},
@@ -170,11 +178,12 @@ class _Space:
         return held, (count - held) * warps * 512
 
     def _fitted(self, base: Ring, change: dict[str, Any]) -> Ring | None:
-        """With as many stages as fit. Unless the change sets it, the lag is 2 if there is room."""
-        for lag in (2, 1):
-            ring = self._filled(replace(base, **{"lag": lag, "relays": lag} | change), change)
-            if ring:
-                return ring
+        """With as many stages as fit, and the most lag and helpers that there is room for."""
+        for roles in _RING_ROLES:
+            ring = replace(base, **roles | change)
+            sound = ring.lag % ring.relays == 0 and (ring.loaders > 0 or ring.relays == 1)
+            if sound and (filled := self._filled(ring, change)):
+                return filled
         return None
 
     def _filled(self, ring: Ring, change: dict[str, Any]) -> Ring | None:
@@ -188,6 +197,7 @@ class _Space:
         warps, packs = self._warps(ring), ring.vectors * ring.tile // 8
         helpers = ring.loaders + ring.relays + op.has_pre
         busy = 64 + self._surcharge + 4 * ring.lag * packs + (24 + 16 * op.has_post) * (packs - 1)
+        busy += 4 * (ring.feed is Feed.BULK_BOTH and warps + helpers > 12)
         if busy > _registers(warps + helpers):
             return None
         held, weight_bytes = self._place_weights(ring, self._rows, helpers, busy)

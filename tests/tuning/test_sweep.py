@@ -124,6 +124,7 @@ def test_shapes_keep_to_what_their_kernels_assert(op, m, h, dtype, gpu):
             assert (shape.family, shape.feed) == ("grid", Feed.LANES)
         if isinstance(shape, Ring):
             assert shape.lag % shape.relays == 0 and shape.lag < shape.stages <= 16 - shape.lag
+            assert shape.loaders or shape.relays == 1
             assert shape.clustered or not shape.early
         assert not (getattr(shape, "gram", False) and dtype is DType.FP32)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
 from mhc_export.codegen.candidates import AUTO, Rule, Tuning
+from mhc_export.codegen.libraries import specs_in
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage
 from mhc_export.spec import OPS, Slot, Spec
@@ -48,14 +50,16 @@ def test_the_fastest_sound_schedule_is_built_in_and_remembered(tmp_path, monkeyp
     assert "kCandidates, 3, false," in (tmp_path / "out/generated/cuda_kernels.cu").read_text()
 
     monkeypatch.setattr(tuner, "Worker", None)
-    assert tuner.tune([SPEC])[0] == Tuning((), RULES, 90, 32)
+    specs = specs_in(tmp_path / "model.onnx")
+    rules = tuple(replace(rule, spec=specs[0]) for rule in RULES)
+    assert tuner.tune(specs)[0] == Tuning((), rules, 90, 32)
     assert run(command) == 0
     assert re.search(rf"any +{GRID.name} +2.00×", capsys.readouterr().out)
 
     (stored,) = tmp_path.glob("tuning/*/measurements.json")
     stored.write_text("{}")
     with pytest.raises(InputError, match="Delete it to tune again"):
-        tuner.tune([SPEC])
+        tuner.tune(specs)
 
 
 @pytest.mark.parametrize(

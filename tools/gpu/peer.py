@@ -80,7 +80,8 @@ def _load(bench: Bench, path: Path) -> ModuleType:
     for name, members in _surroundings(bench).items():
         parts = f"sglang.{name}".split(".")
         for end in range(1, len(parts) + 1):
-            module = sys.modules.setdefault(".".join(parts[:end]), ModuleType(parts[end - 1]))
+            package = ".".join(parts[:end])
+            module = sys.modules.setdefault(package, ModuleType(package))
             module.__path__ = []
         vars(module).update(members)
     found = util.spec_from_file_location(f"sglang_{path.stem}", path)

@@ -89,7 +89,7 @@ extern "C" __global__ void Exchange(int rank, uint32_t bytes, float value) {
 #endif
 }
 
-extern "C" __global__ void Copies(void* global, uint32_t arrivals, uint32_t bytes) {
+extern "C" __global__ void Copies(void* global, uint32_t bytes) {
   struct Shared {
     alignas(16) float place[4];
     hw::Signal signal;
@@ -98,7 +98,7 @@ extern "C" __global__ void Copies(void* global, uint32_t arrivals, uint32_t byte
 #ifdef NVIDIA
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
   auto* barrier = reinterpret_cast<uint64_t*>(&signal);
-  Barrier::init(barrier, arrivals);
+  Barrier::init(barrier, 33);
   cutlass::arch::fence_barrier_init();
   Barrier::arrive_and_expect_tx(barrier, bytes);
   cute::SM90_BULK_COPY_G2S::copy(global, barrier, place, bytes);
@@ -109,7 +109,7 @@ extern "C" __global__ void Copies(void* global, uint32_t arrivals, uint32_t byte
   cute::tma_store_arrive();
   cute::tma_store_wait<2>();
 #else
-  signal.Open(arrivals);
+  signal.Open(33);
   signal.ArriveExpecting(bytes);
   signal.BulkLoad(place, global, bytes);
   signal.ArriveAfterCopies();

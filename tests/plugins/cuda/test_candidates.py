@@ -125,7 +125,7 @@ def test_refusals(emulator):
 )
 def test_other_sizes_and_gates(size, op):
     shapes = [
-        Ring(blocks=4, vectors=2, held=3, feed=Feed.BULK_BOTH),
+        Ring(blocks=4, vectors=2, held=3, feed=Feed.BULK_BOTH, loaders=0),
         Single(blocks=4, held=3, gram=size.dtype is DType.FP16, apart=op not in OPS),
     ]
     generated = () if op in OPS else (op,)

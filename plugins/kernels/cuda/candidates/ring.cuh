@@ -3,7 +3,7 @@
 // A team of blocks divides H and walks over a run of tokens. Tiles pass through a ring in shared
 // memory, and no barrier stops a whole block, so loads, arithmetic and exchanges all overlap:
 //
-//   loaders  keep the ring full
+//   loaders  keep the ring full; where warps are short, the relay does while its sums travel
 //   workers  in step s: POST tile s in place and project it, collapse tile s - lag, and normalise
 //            tile s - 2 lag
 //   relays   in round s: add up step s's sums over the team, and make the collapse's weights
@@ -45,6 +45,7 @@ class RingKernel : public PlainKernel {
 
   static_assert(S::kTile % kTileTokens == 0 && S::kTile <= kWarp && kLag % S::kRelays == 0);
   static_assert(S::kStages > kLag && S::kStages + kLag <= Events::kTurns);
+  static_assert(S::kLoaders > 0 || S::kRelays == 1);
   static_assert(S::kClustered || !S::kEarly, "a cooperative launch does not start early");
 
   // What a round gives the workers for a token.
@@ -104,7 +105,7 @@ class RingKernel : public PlainKernel {
   static MHC_DEVICE bool owns_tokens() { return kSolvers && T::rank() < S::kTile; }
 
   MHC_DEVICE void TakeRole() {
-    const bool loads = warp() >= W::kWarps && warp() < kFirstRelay;
+    const bool loads = warp() >= W::kWarps && warp() < W::kWarps + Max(S::kLoaders, 1);
     shared_.stages.Open(call_);
     shared_.stepped.Open(W::kWarps);
     shared_.answered.Open(1);
@@ -122,7 +123,7 @@ class RingKernel : public PlainKernel {
     link_.Connect();
     if (warp() < W::kWarps) {
       Work();
-    } else if (loads) {
+    } else if (warp() < kFirstRelay) {
       KeepLoading();
     } else if (warp() < kSolver) {
       Relay(warp() - kFirstRelay);
@@ -154,21 +155,26 @@ class RingKernel : public PlainKernel {
   }
 
   MHC_DEVICE void KeepLoading() {
-    constexpr bool kStores = S::kFeed == kBulkBoth && S::kPost;
-    const int thread = threadIdx.x - W::kThreads;
 #pragma unroll 1
     for (int step = 0; step < tiles_; ++step) {
       // Wait until the workers have written R' of tile `step`, and are done with `step - lag`.
       shared_.stepped.Await(step);
-      if constexpr (kStores) shared_.stages.Drain(call_, run_, step, thread);
-      const int next = step - kLag + S::kStages;
-      if (step < kLag || next >= tiles_) continue;
-      // Wait until the freed stage has been stored, and fill it again.
+      Refill(step);
+    }
+  }
+
+  // Stores the tile of a step that has ended, and loads another into the stage that it freed.
+  MHC_DEVICE void Refill(int step) {
+    constexpr bool kStores = S::kFeed == kBulkBoth && S::kPost;
+    const int thread = threadIdx.x - W::kThreads, next = step - kLag + S::kStages;
+    if constexpr (kStores) shared_.stages.Drain(call_, run_, step, thread);
+    if (step >= kLag && next < tiles_) {
+      // Wait until the freed stage has been stored.
       if constexpr (kStores) hw::AwaitStoreReads<kLag>();
       shared_.stages.Fill(call_, run_, next, thread);
       if (S::kPrefetch > 0) Prefetch(next + S::kPrefetch);
     }
-    if constexpr (kStores) hw::AwaitStores();
+    if (kStores && step == tiles_ - 1) hw::AwaitStores();
   }
 
   // Brings this block's part of a tile into L2. A tile is one piece, so DRAM sees long reads.
@@ -204,6 +210,8 @@ class RingKernel : public PlainKernel {
         shared_.stages.AwaitTile(step);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) products[part] = Project(worker, step, part);
+        // Here, since it also waits for stores to global memory, and the hidden state's follow.
+        if constexpr (S::kFeed != kLanes && S::kPost) hw::FenceForBulk();
       }
       // Wait for the team's answer to step `round`. It also frees that step's buffer of sums.
       if (round >= 0) shared_.answered.Await(round);
@@ -218,7 +226,6 @@ class RingKernel : public PlainKernel {
       for (int i = 1; i < kLag; ++i) waiting[i - 1] = waiting[i];
       if (round >= 0 && round < tiles_) waiting[kLag - 1] = Collapse(round, sums);
       // Hand the sums to a relay, and the stages to the loaders.
-      if constexpr (S::kFeed != kLanes && S::kPost) hw::FenceForBulk();
       if (step < rounds_) shared_.stepped.Announce(step);
     }
   }
@@ -323,6 +330,7 @@ class RingKernel : public PlainKernel {
       // Wait for this block's sums, and send them.
       shared_.stepped.Await(round);
       T::template Send<kWarp>(link_, round, shared_.sums[round % kLag], lane(), S::kTile);
+      if (S::kLoaders == 0 && int(round) < tiles_) Refill(round);
       // Wait for every block's, and add them up.
       T::template Receive<kWarp>(link_, round, totals, lane(), S::kTile);
       hw::SyncWarp();

@@ -48,7 +48,8 @@ class Stages {
   static constexpr int kRows = kM + S::kPost;
   // A quarter of a warp reads 64 bytes of each of two tokens, which this puts in different banks.
   static constexpr int kTokenBytes = kRows * W::kColumns * sizeof(Element) | 64;
-  static constexpr int kLoaderThreads = S::kLoaders * kWarp;
+  static constexpr int kLoaders = Max(S::kLoaders, 1);
+  static constexpr int kLoaderThreads = kLoaders * kWarp;
 
  public:
   // What POST and the collapse of one token multiply by.
@@ -75,16 +76,17 @@ class Stages {
     };
     const uint32_t bytes = W::width() * sizeof(Element);
     if constexpr (S::kFeed == kLanes) {
+      const int place = thread % kWarp * D::kVector;
 #pragma unroll 2
-      for (int index = thread / kWarp; index < S::kTile; index += S::kLoaders) {
+      for (int index = thread / kWarp; index < S::kTile; index += kLoaders) {
+        const Element* source = Source(call, token(index), 0) + place;
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) {
-          const Element* source = Source(call, token(index), row);
+        for (int row = 0; row < kRows; ++row, source += call.variant.equal ? 0 : D::kH) {
+          if (row == kM) source = Source(call, token(index), kM) + place;
 #pragma unroll
           for (int first = 0; first < W::kColumns; first += kWarp * D::kVector) {
-            const int place = first + thread % kWarp * D::kVector;
-            if (place < W::width())
-              hw::CopyAsync(&at(tile, index, row, place), source + place, true);
+            if (first + place >= W::width()) break;
+            hw::CopyAsync(&at(tile, index, row, first + place), source + first, true);
           }
         }
       }
@@ -94,8 +96,11 @@ class Stages {
         filled_[tile].BulkLoad(&at(tile, index, row, 0), Source(call, token(index), row), bytes);
       });
     }
-    const auto copy = [&](const float* tensor, int count, auto place) {
-      for (int i = thread; i < S::kTile * count; i += kLoaderThreads) {
+    const auto copy = [&](const float* tensor, unsigned count, auto place) {
+#pragma unroll
+      for (int first = 0; first < S::kTile * kM * kM; first += kLoaderThreads) {
+        const unsigned i = first + thread % unsigned(kLoaderThreads);
+        if (i >= S::kTile * count) break;
         float* to = place(factors(tile, i / count)) + i % count;
         hw::CopyAsync(to, tensor + Offset(token(i / count), count, i % count));
       }
@@ -148,7 +153,7 @@ class Stages {
   // each hands over one at a time.
   template <class Use>
   static MHC_DEVICE void ForOwnRows(int thread, const Use& use) {
-    const int first = thread % kWarp * S::kLoaders + thread / kWarp;
+    const int first = thread % kWarp * kLoaders + thread / kWarp;
 #pragma unroll 1
     for (int i = first; i < S::kTile * kRows && W::width() > 0; i += kLoaderThreads) {
       use(i / kRows, i % kRows);
