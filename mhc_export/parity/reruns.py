@@ -16,6 +16,7 @@ from mhc_export.torch_internals.dispatch import (
 
 aten = torch.ops.aten
 
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
 
 
@@ -33,6 +34,7 @@ class Widened(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.narrow, self.wide, self.rounded = narrow, wide, rounded
+        self._buffer = torch.empty(0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -45,8 +47,7 @@ class Widened(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.overloadpacket in _LOOKUPS:  # widen the rows, not the table
             return self.widen(func(*args, **kwargs))
-        is_product = func in (aten.mm.default, aten.addmm.default)
-        if is_product and args[-1].numel() > BLOCK and args[-1].dtype in self.narrow:
+        if func in _PRODUCTS and args[-1].numel() > BLOCK and args[-1].dtype in self.narrow:
             return self._product_in_blocks(*args, **kwargs)
         written = args[:1] if schema_of(func).is_mutable else ()
         args, kwargs = tree_map(self.widen, (args[len(written) :], kwargs))
@@ -63,7 +64,16 @@ class Widened(TorchDispatchMode):
         return value.to(dtype) if dtype else value
 
     def _product_in_blocks(self, *args: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        """Each block of the weight is widened into one buffer, since fresh memory is slow."""
         *bias, rows, weight = args
-        rows, blocks = self.widen(rows), weight.split(max(BLOCK // len(weight), 1), dim=1)
-        product = torch.cat([rows @ self.widen(block) for block in blocks], dim=1).mul_(alpha)
+        if weight.ndim == 3:
+            return torch.stack(list(map(self._product_in_blocks, rows, weight)))
+        rows, products = self.widen(rows), []
+        for block in weight.split(max(BLOCK // len(weight), 1), dim=1):
+            if len(self._buffer) < block.numel():
+                self._buffer = torch.empty(max(BLOCK, block.numel()), dtype=self.wide)
+            place = self._buffer[: block.numel()]
+            place = place.view(block.T.shape).T if block.stride(0) == 1 else place.view(block.shape)
+            products.append(rows @ place.copy_(block))
+        product = torch.cat(products, dim=1).mul_(alpha)
         return product.add_(self.widen(*bias), alpha=beta) if bias else product

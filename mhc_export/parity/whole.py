@@ -100,7 +100,7 @@ def check_whole(
             if effort is EXPORT and every:
                 rows = _independent_rows(whole, Search(traced, valid))
         del whole
-        if wide and (cut := _cut_runs(pair, words, wide, every[0])):
+        if wide and (cut := _cut_runs(pair, words, wide, min(every, key=graph.cost))):
             runs += cut
         elif wide:  # go as far as whole logits allow
             probes = probe_sizes(traced, valid, added, GraphSizes(traced, {}), effort)
