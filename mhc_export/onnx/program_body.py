@@ -85,7 +85,8 @@ class _Writer:
         b, code, tensors = self.b, step.code, [argument.tensor for argument in args]
         match code:
             case Code.PRODUCTS:
-                return b.Gemm(self.fn, b.Flatten(self.groups, axis=1), transB=1)
+                # ONNX Runtime packs `fn` once only as the second operand, and would swap a Gemm's.
+                return b.Transpose(b.MatMul(b.Flatten(self.groups, axis=1), b.Transpose(self.fn)))
             case Code.SQUARES:
                 squares = b.Mul(self.groups, self.groups)  # ReduceSumSquare takes twice as long
                 return b.Transpose(b.ReduceSum(squares, b.ints(2), keepdims=0))
