@@ -222,7 +222,7 @@ formulas = st.builds(
     norm=_one_of([*OTHER_NORMS, "rsqrt", "late"]),
     rms_eps=_one_of([1e-5, 1e-2]),
     sigmoid=_one_of([*SIGMOIDS, "tanh", "softplus", "softmax"]),
-    sinkhorn=_one_of([*OTHER_MATRICES, "deepseek", "log", None]),
+    sinkhorn=_one_of([*OTHER_MATRICES, "deepseek", "paper", "log", None]),
     steps=st.tuples(*[st.lists(_one_of(STEPS), max_size=3).map(tuple)] * 3),
 )
 # Among them H = M, H = M², and H equal to the traced sequence length or the rows of fn.

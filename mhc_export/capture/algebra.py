@@ -61,7 +61,6 @@ class Expr:
         return total((self, other)) if self.terms and other.terms else self if self.terms else other
 
     def __mul__(self, other: "Expr") -> "Expr":
-        """A sum over h may be multiplied only by cells and numbers."""
         for a, b in ((self, other), (other, self)):
             if b.is_number:
                 return a.scaled(b.constant)
@@ -69,6 +68,8 @@ class Expr:
             raise NoMatchError("its formula is too long")
         terms: dict[Term, float] = {}
         for (p, c), (q, d) in itertools.product(self.terms.items(), other.terms.items()):
+            if (p.summed and (q.streams or q.weights)) or (q.summed and (p.streams or p.weights)):
+                raise NoMatchError("it joins the streams and their sums in one tensor")
             cells, weights = tuple(sorted(p.cells + q.cells)), tuple(sorted(p.weights + q.weights))
             term = Term(cells, tuple(sorted(p.streams + q.streams)), weights, p.summed or q.summed)
             terms[term] = terms.get(term, 0.0) + c * d

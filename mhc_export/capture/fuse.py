@@ -135,7 +135,9 @@ def _with_source(facts: Facts, match: Match) -> Match:
 
 def _is_result(node: Node) -> bool:
     """Whether it is an output of one of our ops."""
-    return (node.all_input_nodes[0] if aten.name(node) == "getitem" else node).target in OP_OF_TARGET
+    return (
+        node.all_input_nodes[0] if aten.name(node) == "getitem" else node
+    ).target in OP_OF_TARGET
 
 
 def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:

@@ -162,6 +162,8 @@ class Grid:
 
     def along(self, dims: Iterable[int]) -> tuple[list[int], bool]:
         """The dimensions of a reduction as non-negative numbers, and whether it spans the width."""
+        if not self.dims:
+            raise NoMatchError("it reduces a single number")
         chosen = sorted({d % len(self.dims) for d in dims})
         factors = tuple(factor for d in chosen for factor in self.dims[d])
         if extent(factors, Axis.TOKEN) > 1:

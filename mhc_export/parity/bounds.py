@@ -56,7 +56,7 @@ def judge(
     weights, gate_error = given.get(Slot.PRE), streams.new_zeros(())
     if op.groups:
         own = reference.gates(op, spec.recipe, streams, given)
-        tolerances = [_gate_tolerance(spec, gate) for gate in own]
+        tolerances = [gate_tolerance(spec, gate) for gate in own]
         if doubt is not None:
             tolerances[0] = tolerances[0] + _head_gate_shift(spec, streams, doubt, given)
         slots = (Slot.PRE_OUT, Slot.POST_OUT, Slot.COMB_OUT)
@@ -101,8 +101,11 @@ def _through_norm(value: Tensor, bound: Tensor, eps: float) -> tuple[Tensor, Ten
     return value * r, bound * high + value.abs() * drift
 
 
-def _gate_tolerance(spec: Spec, gate: Tensor | None) -> Tensor | float:
-    """A program's gates may have any size, so above 1 it is relative to the token's largest."""
+def gate_tolerance(spec: Spec, gate: Tensor | None) -> Tensor | float:
+    """The bound of a gate or of C.
+
+    A program's gates may have any size, so above 1 it is relative to the token's largest.
+    """
     if not spec.op.program or gate is None:
         return GATE_TOLERANCE
     return GATE_TOLERANCE * gate.abs().amax((-2, -1), keepdim=True).clamp_min(1)

@@ -1,13 +1,18 @@
 """Seeded inputs for one op, chosen so that known kinds of fault show."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mhc_export import reference
+from mhc_export.parity.bounds import gate_tolerance
 from mhc_export.spec import DType, Recipe, Slot, Spec
 from mhc_export.tensors import TORCH_DTYPES
+
+_MOST_SHRINKS = 8
 
 # Every attribute differs from the others, and enough to show if one is used for another.
 DISTINCT_RECIPE = Recipe(
@@ -83,6 +88,43 @@ def make_inputs(
                 value = 0.7 + 0.6 * uniform(shape)
         inputs[slot] = value.to(TORCH_DTYPES[spec.dtype(slot)])
     return inputs
+
+
+def site_inputs(
+    spec: Spec, tokens: int, case: Case, real: Mapping[Slot, Tensor]
+) -> dict[Slot, Tensor]:
+    """`make_inputs` for a model's site, whose own inputs are `real`.
+
+    A model's formula may mean nothing for other stored numbers than its own, or overflow on sharp
+    logits, as exp does with no norm. So a generated op keeps the model's `base`, and its `fn`
+    shrinks until fp32 can give the gates at all. The kernel under test has no say in that.
+    """
+    inputs = make_inputs(spec, (tokens,), case)
+    if program := spec.op.program:
+        inputs[Slot.BASE] = real[Slot.BASE]
+        for _ in range(_MOST_SHRINKS):
+            if _is_well_posed(spec, inputs):
+                break
+            inputs[Slot.FN][program.groups * program.centred :] /= 4
+    return inputs
+
+
+def _is_well_posed(spec: Spec, inputs: Mapping[Slot, Tensor]) -> bool:
+    """Whether PyTorch's fp32 gates use under half their bound, with `fn` as exact as on a GPU."""
+    op, exact = spec.op, {slot: tensor.double() for slot, tensor in inputs.items()}
+    streams = reference.input_streams(op, exact)
+    if op.has_post:
+        streams = reference.mix(exact[Slot.X], streams, exact[Slot.POST], exact.get(Slot.COMB))
+    streams, high = streams.float(), inputs[Slot.FN].bfloat16().float()
+    coarse = {**inputs, Slot.FN: high + (inputs[Slot.FN] - high).bfloat16().float()}
+    pairs = zip(
+        reference.gates(op, spec.recipe, streams.double(), exact),
+        reference.gates(op, spec.recipe, streams, coarse),
+        strict=True,
+    )
+    return all(
+        a is None or bool(((a - b).abs() <= gate_tolerance(spec, a) / 2).all()) for a, b in pairs
+    )
 
 
 def _centred(fn: Tensor, groups: int) -> Tensor:

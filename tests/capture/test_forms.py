@@ -26,7 +26,10 @@ def test_every_site_is_captured_and_fused(name):
     if name in PACKAGES:
         pytest.importorskip(name.split()[0])
     # So wide that nothing of the width can pass for a set of gates.
-    model, whole_layers = (FORMS | PACKAGES)[name](4, 400, 4 if name == "x_transformers" else 3), name == "x_transformers"
+    model, whole_layers = (
+        (FORMS | PACKAGES)[name](4, 400, 4 if name == "x_transformers" else 3),
+        name == "x_transformers",
+    )
     # x-transformers fixes its sizes when it is traced.
     captured = captured_exactly(model, torch.randn(2, 5, 400), dynamic=0 if whole_layers else 2)
     assert not captured.near_misses

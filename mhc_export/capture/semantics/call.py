@@ -61,7 +61,8 @@ class Call:
             centred = _each(self.recorder.less_mean, *pair)
             if all(cell is not None for cell in centred.flat):
                 return Grid(centred, dims)
-            x, y = pair[0], self._settled(pair[1])
+        if "wide" in kinds:
+            x, y = self._settled(x), self._settled(y)
         return Grid(_each(Expr.__add__, x, y), dims)
 
     def sub(self, a: Operand, b: Operand) -> Grid:
@@ -77,7 +78,7 @@ class Call:
         dims, (x, y) = self._aligned([a, b])
         kinds = {_kind(x), _kind(y)}
         if "wide" in kinds:
-            x, y = (one if _kind(one) == "wide" else self._settled(one) for one in (x, y))
+            x, y = self._settled(x), self._settled(y)
         elif not (kinds & {"zero", "one"} or kinds in ({"number"}, {"number", "sum"})):
             return self._recorded(Code.MUL, dims, [x, y])
         return Grid(_each(Expr.__mul__, x, y), dims)
@@ -161,7 +162,7 @@ class Call:
 
     def _settled(self, x: np.ndarray) -> np.ndarray:
         """With its sums over the width on the tape, where they can be factors."""
-        if any(cell.is_sum for cell in x.flat):
+        if any(cell.is_sum for cell in x.flat) and _kind(x) != "wide":
             return self.recorder.expressions(self.recorder.cells(x))
         return x
 
