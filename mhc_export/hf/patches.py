@@ -34,6 +34,7 @@ FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
         "create_compression_mask": selection.recent_counts,
         "eager_attention_forward": shared_keys.attention,
         "prepare_compression_groups": selection.prepare_compression_groups,
+        "rotate_half": rotary.rotate_pairs,
         "select_topk_indices": selection.select_topk_indices,
     },
     "hy_v4": _HY,

@@ -13,7 +13,7 @@ from transformers.models.glm5_next import modeling_glm5_next as glm
 from transformers.models.hy_v4 import modeling_hy_v4 as hy
 
 from mhc_export.errors import UnavailableError
-from mhc_export.hf import experts, linear_attention, patches, selection, shared_keys
+from mhc_export.hf import experts, linear_attention, patches, rotary, selection, shared_keys
 from mhc_export.hf.patches import exportable
 from testkit import tiny_hf
 
@@ -81,6 +81,11 @@ def test_attention_with_sinks(seed, length, total):
     torch.testing.assert_close(
         shared_keys.attention(*given), deepseek.eager_attention_forward(*given)
     )
+
+
+def test_rotated_pairs():
+    x = torch.randn(2, 3, 8)
+    assert torch.equal(rotary.rotate_pairs(x), deepseek.rotate_half(x))
 
 
 def test_experts_with_biases_and_transposed_weights():
