@@ -10,7 +10,7 @@ WINDOW = 8  # DeepSeek's sliding window, and how many keys an indexer of HY or G
 
 
 def deepseek_v4(depth=3, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
-    """From depth 3 it has all three attention types and both MoE types."""
+    """A DeepSeek V4. From depth 3 it has all three attention types and both MoE types."""
     attention = ["compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"]
     settings = _common(depth, m, h) | {
         "layer_types": _repeat(attention, depth),
@@ -28,7 +28,7 @@ def deepseek_v4(depth=3, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides)
 
 
 def hy_v4(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
-    """From depth 2 it has dense and sparse MLPs, and own and shared indexers."""
+    """An HY V4. From depth 2 it has dense and sparse MLPs, and own and shared indexers."""
     settings = _latent_attention(depth, m, h) | {
         "qk_rope_head_dim": 4,
         "indexer_types": _repeat(["full", "shared"], depth),
@@ -38,7 +38,7 @@ def hy_v4(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
 
 
 def glm5_next(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
-    """From depth 2 it has linear (in chunks of 64 tokens) and indexed attention."""
+    """A GLM-5.3. From depth 2 it has linear (in chunks of 64 tokens) and indexed attention."""
     settings = _latent_attention(depth, m, h) | {
         "layer_types": _repeat(["linear_attention", "indexed_attention"], depth),
         "linear_head_dim": 8,
@@ -59,7 +59,7 @@ def glm5_next(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
 
 
 def qwen4(depth=2, m=4, h=32, *, seed=0, dtype=torch.float32, **overrides):
-    """Its gated residual is not mHC. From depth 2 it has linear and indexed attention."""
+    """A Qwen4, whose residual is not mHC. From depth 2 it has linear and indexed attention."""
     settings = {
         "num_hidden_layers": depth,
         "layer_types": _repeat(["linear_attention", "indexed_attention"], depth),

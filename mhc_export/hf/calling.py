@@ -100,7 +100,7 @@ def random_tokens(model: Any, batch: int, length: int, generator: torch.Generato
 
 
 def padded_mask(batch: int, length: int) -> Tensor:
-    """Rows in turn have no padding, some on the left, and some on the right."""
+    """A mask whose rows in turn have no padding, some on the left, and some on the right."""
     mask = torch.ones(batch, length, dtype=torch.int64)
     mask[1::3, : length // 3] = 0
     mask[2::3, length - length // 3 :] = 0

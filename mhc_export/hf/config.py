@@ -54,7 +54,7 @@ def config_of(settings: dict[str, Any], path: Path) -> Any:
 
 
 def architectures(config: Any, path: Path) -> list[type]:
-    """The class that the config names; failing that, those with a head, then the bare model."""
+    """The classes to try: the one in the config, or those with a head, then the bare one."""
     for name in config.architectures or ():
         named = getattr(transformers, str(name), None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):

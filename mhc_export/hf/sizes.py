@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mhc_export.errors import InputError
 from mhc_export.spec import MAX_ROUNDS
@@ -21,15 +21,16 @@ _LIMITS = {
     re.compile(r"^(n|num)_(\w+_)?(layers?|blocks)$|(^|_)depths?$|^(en|de)coder_layers$"): 1024,
     re.compile(r"sinkhorn_iters$"): MAX_ROUNDS,
     re.compile(r"^num_labels$"): 1 << 20,
-    re.compile(r"top_?k$|_budget$"): 1 << 16,
+    re.compile(r"top_?k$|_budget$|_experts$|_heads$"): 1 << 16,
 }
 _BUILDING_BYTES = 512 << 20  # for a config, or a model without its tensors
+_SPARE_BYTES = 32 << 20
 _BUFFER_BYTES = 1 << 30  # of what a model computes from its config, such as tables of positions
 _MISSING_ELEMENTS = 1 << 26
 
 
 def check_setting(key: str, value: Any, source: Path) -> None:
-    """Refuse a count of layers, rounds, labels or selected keys that no real model has."""
+    """Refuse a count of layers, experts, labels and the like that no real model has."""
     if isinstance(value, int) and value > min(_LIMITS.values()):
         for pattern, limit in _LIMITS.items():
             if value > limit and pattern.search(key):
@@ -42,16 +43,22 @@ def check_setting(key: str, value: Any, source: Path) -> None:
 def bounded_memory(source: Path | str) -> Iterator[None]:
     """Stop building a config or an empty model once that takes too much, whichever number did it.
 
-    The system's limit on the process is lowered meanwhile, as one step such as `[0] * n` can ask
-    for everything at once.
+    Memory is looked at as each module is added. The system's limit on the process is lowered too,
+    a little less, as one step such as `[0] * n` can ask for everything at once.
     """
+    most = _private_bytes() + _BUILDING_BYTES
+
+    def look(*added: Any) -> None:
+        if _private_bytes() > most:
+            raise MemoryError
+
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     limits = [limit for limit in before if limit != resource.RLIM_INFINITY]
-    resource.setrlimit(resource.RLIMIT_DATA, (min([used + _BUILDING_BYTES, *limits]), before[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (min([most + _SPARE_BYTES, *limits]), before[1]))
     try:
         try:
-            yield
+            with nn.modules.module.register_module_module_registration_hook(look):
+                yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, before)
     except MemoryError as error:
@@ -59,6 +66,10 @@ def bounded_memory(source: Path | str) -> Iterator[None]:
             f"{source}: describes a model that takes over {_BUILDING_BYTES >> 20} MiB before any "
             "weight is read. Correct the count in it that is too large."
         ) from error
+
+
+def _private_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
 
 
 def check_against(empty: Any, weights: Mapping[str, Tensor]) -> None:

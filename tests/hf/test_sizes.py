@@ -23,9 +23,9 @@ HUGE = 10**9
         ({"model_type": "gpt2", "n_layer": HUGE}, "n_layer is"),
         ({"model_type": "swin", "depths": [2, HUGE]}, "depths is"),
         ({"model_type": "glm5_next", "text_config": {"index_topk": HUGE}}, "index_topk is"),
-        # No name gives these away: one list of that length, and that many modules.
+        # No single count is too large here: one long list, and many modules.
         ({"model_type": "gpt_neo", "attention_types": [[["global"], HUGE]]}, "takes over 16 MiB"),
-        ({"model_type": "switch_transformers", "num_experts": HUGE}, "takes over 16 MiB"),
+        ({"model_type": "switch_transformers", "num_experts": 60000}, "takes over 16 MiB"),
         ({"model_type": "llama", "vocab_size": HUGE}, "numbers, but Llama"),
     ],
 )
