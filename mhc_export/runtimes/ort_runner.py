@@ -136,6 +136,7 @@ def _make_lean(options: ort.SessionOptions, model: ir.Model) -> None:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
+    options.enable_mem_reuse = False  # or a freed buffer waits for another of its shape
     options.add_session_config_entry("session.disable_prepacking", "1")
     # The arena keeps small blocks from fragmenting the heap, but holds on to huge ones.
     weights = storage.initializers(model)
