@@ -12,8 +12,10 @@ from examples.small_model import plain_model
 from mhc_export import export, verify
 from mhc_export.cli.app import run
 from mhc_export.onnx import storage
+from mhc_export.onnx.inlining import inline
 from mhc_export.onnx.nodes import mhc_nodes
-from tests.onnx.running import IDS, assert_close
+from testkit import tiny_hf
+from tests.onnx.running import IDS, assert_close, first_output, session
 
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
 MODEL = plain_model(h=128, depth=1, rounds=2)
@@ -77,3 +79,34 @@ def test_an_inlined_model_is_right_in_openvino():
     compiled = follow("OpenVINO")["compiled"]
     for ids in (IDS, IDS[:1, :1], IDS.repeat(3, 5)):
         assert_close(torch.from_numpy(compiled(ids.numpy())[0]), MODEL(ids))
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    model = tiny_hf.deepseek_v4(2, h=64, moe_intermediate_size=64)
+    return model, export(model, None, tmp_path_factory.mktemp("deepseek") / "model.onnx").path
+
+
+@pytest.mark.parametrize(("heading", "file"), [("int8", "int8.onnx"), ("4 bits", "int4.onnx")])
+def test_experts_are_quantised_too(deepseek, heading, file):
+    model, path = deepseek
+    shutil.copy(path, ".")
+    follow(heading)
+    stored = ir.load(file).graph.initializers
+    experts = [v for name, v in stored.items() if ".experts." in name and v.const_value.size > 999]
+    assert len(experts) == 2 * 2 * 4 and all(v.dtype.is_integer() for v in experts)
+    for length in (1, 9):  # one token leaves half of the experts with no rows
+        inputs = tiny_hf.tokens(1, length)
+        got, expected = first_output(session(file), *inputs), model(*inputs).logits
+        assert torch.cosine_similarity(got, expected, -1).median() > 0.9
+
+
+def test_deepseek_v4_is_right_in_openvino(deepseek):
+    pytest.importorskip("openvino")
+    model, path = deepseek
+    inline(file := ir.load(path))
+    ir.save(file, "inlined.onnx")
+    compiled = follow("OpenVINO")["compiled"]
+    for inputs in (tiny_hf.tokens(2, 20), tiny_hf.tokens(1, 1)):
+        got = compiled([tensor.numpy() for tensor in inputs])[0]
+        assert_close(torch.from_numpy(got), model(*inputs).logits)
