@@ -68,7 +68,8 @@ class _Transposed(ir.LazyTensor):
 def expose_matrices(model: ir.Model) -> None:
     """Make `MatMul` read each linear layer's matrix directly.
 
-    A matrix that something else reads too, such as a tied embedding, is stored once and as it is.
+    A matrix is stored once. If an embedding shares it, that looks up columns; if anything else
+    reads it, it stays as it is.
     """
     graph = model.graph
     for index, weight in enumerate(list(graph.initializers.values())):
@@ -78,7 +79,8 @@ def expose_matrices(model: ir.Model) -> None:
         for number, node in enumerate(weight.consumers()):
             if _is_linear(node, weight):
                 _as_matmul(Builder(f"linear{index}_{number}_"), node)
-        readers = weight.consumers()
+        lookups = [node for node in weight.consumers() if _looks_up_rows(node, weight)]
+        readers = [node for node in weight.consumers() if node not in lookups]
         if readers and all(map(_transposes, readers)) and not weight.is_graph_output():
             turned = _Transposed(stored.raw, f"{weight.name}{TRANSPOSED}")
             value = ir.val(turned.name, turned.dtype, turned.shape, const_value=turned)
@@ -86,6 +88,8 @@ def expose_matrices(model: ir.Model) -> None:
             for node in readers:
                 node.outputs[0].replace_all_uses_with(value)
                 node.graph.remove(node, safe=True)  # type: ignore[union-attr]
+            for number, node in enumerate(lookups):
+                _by_columns(Builder(f"lookup{index}_{number}_"), node, value)
             del graph.initializers[weight.name]  # type: ignore[arg-type]
 
 
@@ -98,17 +102,29 @@ def _is_linear(node: ir.Node, weight: ir.Value) -> bool:
 def _as_matmul(b: Builder, gemm: ir.Node) -> None:
     """The 4-bit quantiser passes over `Gemm`. Runtimes fuse the two nodes again."""
     x, matrix, *bias = gemm.inputs
-    assert matrix is not None and gemm.graph is not None
     if gemm.attributes.get_int("transB"):
         matrix = b.Transpose(matrix, perm=[1, 0])
     result = b.MatMul(x, matrix)
-    result = b.Add(result, *bias) if any(bias) else result
+    _replace(gemm, b, b.Add(result, *bias) if any(bias) else result, matrix=gemm.inputs[1])
+
+
+def _looks_up_rows(node: Any, weight: ir.Value) -> bool:
+    gathers = node.op_type == "Gather" and not node.attributes.get_int("axis")
+    return gathers and node.inputs[0] is weight and node.inputs[1].shape is not None
+
+
+def _by_columns(b: Builder, gather: Any, turned: ir.Value) -> None:
+    index = gather.inputs[1]
+    columns = b.Gather(turned, index, axis=1)
+    _replace(gather, b, b.Transpose(columns, perm=[*range(1, len(index.shape) + 1), 0]), turned)
+
+
+def _replace(old: Any, b: Builder, result: ir.Value, matrix: Any) -> None:
+    """Put the nodes of `b`, which all give the type of `matrix`, in the place of `old`."""
     for node in b.nodes:
-        node.outputs[0].type = gemm.inputs[1].type  # type: ignore[union-attr]
-        node.meta.update(gemm.meta)
-    ir.convenience.replace_nodes_and_values(
-        gemm.graph, gemm, [gemm], b.nodes, gemm.outputs, [result]
-    )
+        node.outputs[0].type = matrix.type
+        node.meta.update(old.meta)
+    ir.convenience.replace_nodes_and_values(old.graph, old, [old], b.nodes, old.outputs, [result])
 
 
 def _transposes(node: ir.Node) -> bool:

@@ -16,11 +16,12 @@ from tests.checkpoint.saved_models import Function
 def layers(self, x):
     rows = self.flat(self.twice(self.twice(x)).flatten(0, 1))
     rows = torch.addmm(self.flat.bias, rows, self.inputs_first)
-    return self.tied(rows) + self.tied.weight[0]
+    rows = self.tied(rows) + self.tied.weight[torch.tensor([[[3]], [[-1]]])]
+    return self.shared(rows) + self.shared.weight.sum(0)
 
 
 def test_matmul_reads_each_matrix_that_nothing_else_needs():
-    parts = {name: nn.Linear(8, 8) for name in ("twice", "flat", "tied")}
+    parts = {name: nn.Linear(8, 8) for name in ("twice", "flat", "tied", "shared")}
     model = Function(layers, inputs_first=nn.Parameter(torch.randn(8, 8)), **parts)
     file = Translated(model, [torch.randn(2, 12, 8)], [("batch", "seq", 8)])
     x = torch.randn(3, 5, 8)
@@ -28,8 +29,8 @@ def test_matmul_reads_each_matrix_that_nothing_else_needs():
 
     stored = {name for name, v in file.model.graph.initializers.items() if len(v.shape) == 2}
     read = {node.inputs[1].name for node in file.model.graph if node.op_type == "MatMul"}
-    assert stored & read == {"twice.weight.T", "flat.weight.T", "inputs_first"}
-    assert stored - read == {"tied.weight"}
+    assert stored & read == {"twice.weight.T", "flat.weight.T", "tied.weight.T", "inputs_first"}
+    assert stored - read == {"shared.weight"}
     assert weights.origin("flat.weight.T") == ("flat.weight", True)
 
 

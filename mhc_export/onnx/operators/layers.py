@@ -79,8 +79,8 @@ def _batch_norm(x: Tensor, *settings: Any) -> Any:
 
 
 def _cross_entropy(x: Tensor, target: Tensor, *settings: Any) -> Any:
-    """ONNX's op takes neither probabilities nor smoothed labels."""
-    plain = not target.is_floating_point() and not any(settings[3:])
+    """ONNX's op takes no probabilities, no smoothed labels, and no input without a batch."""
+    plain = x.ndim > 1 and not target.is_floating_point() and not any(settings[3:])
     return NotImplemented if plain else aten.cross_entropy_loss(x, target, *settings)
 
 

@@ -29,8 +29,10 @@ def _running(step: Callable[..., ir.Value], first: float, x: Any, dim: int, dtyp
     body = ir.Graph([state, item], results, nodes=b.nodes, name="running")
     others = op.Concat(op.Shape(x, end=axis), op.Shape(x, start=axis + 1), axis=0)
     start = op.Expand(op.Constant(value=ir.tensor(first, dtype=kind)), others)
-    settings = {"num_scan_inputs": 1, "scan_input_axes": [axis], "scan_output_axes": [axis]}
-    return record(ir.node("Scan", [start, x], {"body": body, **settings}, num_outputs=2))[1]
+    order = [axis, *range(axis), *range(axis + 1, rank)]
+    inputs, settings = [start, op.Transpose(x, perm=order)], {"body": body, "num_scan_inputs": 1}
+    _, steps = record(ir.node("Scan", inputs, settings, num_outputs=2))
+    return op.Transpose(steps, perm=[order.index(place) for place in range(rank)])
 
 
 def _log_of_sum(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
