@@ -93,7 +93,9 @@ def probe_sizes(
         length = min(target, valid.ranges[axis].upper or target)
         while length > short[axis]:
             share = 1 / (1 + len(lengths)) if length > _LONG else float("inf")
-            if any(take(rest | {axis: length}, share) for rest in (short, search.least)):
+            # A batch of one has no padding, so it has to buy at least twice the length.
+            others = (short, search.least) if length > 2 * _LONG else (short,)
+            if any(take(rest | {axis: length}, share) for rest in others):
                 break
             length = max(length * 4 // 5, _LONG * (length > _LONG))
     longest = {axis: max(sizes[axis] for sizes in found) for axis in short}
@@ -112,6 +114,9 @@ def probe_sizes(
     for _ in range(effort.draws):
         tops = {axis: longest[axis] if axis in lengths else _MOST_BATCH for axis in short}
         take({axis: round(max(top, 1) ** draw.uniform(0.3, 0.8)) for axis, top in tops.items()}, 1)
+    for axis in short.keys() - lengths:  # what is called a batch may be a sequence
+        take(short | {axis: _LONG}, 1)
+    longest = {axis: max(sizes[axis] for sizes in found) for axis in short}
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
     unreached = {axis: min(rest) for axis, rest in beyond.items() if rest}

@@ -20,7 +20,7 @@ from mhc_export.errors import InputError
 from mhc_export.files import scratch_dir
 from mhc_export.onnx import nodes, storage
 from mhc_export.parity.bounds import Verdict, judge
-from mhc_export.parity.cases import hard_cases, make_inputs
+from mhc_export.parity.cases import hard_cases, site_inputs
 from mhc_export.parity.distance import worst_error
 from mhc_export.parity.stored_weights import ROUNDING
 from mhc_export.progress import step
@@ -179,7 +179,7 @@ class _Checker:
         if (spec, stored) not in self._known:
             run, hard = self._open(stored), []
             for case in hard_cases(spec):
-                inputs = make_inputs(spec, (_HARD_TOKENS,), case)
+                inputs = site_inputs(spec, _HARD_TOKENS, case, real)
                 hard += [(case.name, verdict) for verdict in judge(spec, inputs, run(inputs))]
             self._known[spec, stored] = run, hard
         run, hard = self._known[spec, stored]

@@ -98,7 +98,7 @@ def check_whole(
                 del got
                 advance(1)
             if effort is EXPORT and every:
-                rows = _independent_rows(whole, Search(traced, valid))
+                rows = _independent_rows(whole, Search(traced, valid), words)
         del whole
         if wide and (cut := _cut_runs(pair, words, wide, min(every, key=graph.cost))):
             runs += cut
@@ -182,7 +182,7 @@ def _unproven(added: Sequence[Point], basic: Sequence[Run]) -> tuple[Point, ...]
     return tuple(point for point in added if point not in proven)
 
 
-def _independent_rows(comparison: Comparison, search: Search) -> bool | None:
+def _independent_rows(comparison: Comparison, search: Search, words: int | None) -> bool | None:
     traced = comparison.oracle.traced
     axis, *others = {axes[0] if axes else 0 for axes in traced.axes} or {0}
     if others or not isinstance(axis, str) or not search.allows({axis: 1}):
@@ -191,7 +191,8 @@ def _independent_rows(comparison: Comparison, search: Search) -> bool | None:
 
     def run(feeds: independence.Arrays) -> independence.Arrays:
         results = comparison.file.run(feeds)
-        return {name: results[name] for name in traced.output_names}
+        outputs = ((name, results[name]) for name in traced.output_names)
+        return {n: a[..., :KEPT].copy() if a.shape[-1:] == (words,) else a for n, a in outputs}
 
     with suppress(InputError):  # a condition on two axes may refuse one row
         return independence.rows_independent(run, feeds_of(traced, inputs))
