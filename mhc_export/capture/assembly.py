@@ -61,7 +61,7 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
     else:
         mixed = post or Slot.COMB_OUT in slots or site.nodes.get(Slot.POST_OUT) in sums.by_gate
         if not mixed and aten.origin(reading.root, sums.outputs) not in sums.outputs:
-            raise IncompleteError("it sums streams that no hyper-connection mixes")
+            raise IncompleteError("no post · x + Cᵀ · R was found before or after this sum")
         zeros = [number(0)] * geometry.m
         program, fn, base = region.recorder.finish([site.gates.get(s, zeros) for s in slots])
         op = Op(kind, Mix.IDENTITY if len(slots) == 2 else Mix.DEEPSEEK, gate, program=program)
@@ -91,6 +91,8 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
         pairs = {Slot.POST: Slot.POST_OUT} | ({Slot.COMB: Slot.COMB_OUT} if post.comb else {})
         matches.append(post.match({slot: Result(pre, given) for slot, given in pairs.items()}))
     probe(whole, matches)
+    if site.hidden in whole.given:  # with no sublayer between them, it is also the POST's x
+        probe(region, [pre])
     if not pre.is_placeable(facts):
         raise NoMatchError("the gate of the collapse is computed after the other gates")
     return matches

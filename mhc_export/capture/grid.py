@@ -184,6 +184,8 @@ def concatenate(parts: Sequence[Operand], d: int) -> Grid:
     grids = [part for part in parts if isinstance(part, Grid)]
     if len(grids) < len(parts):
         raise NoMatchError("it joins the streams or gates with a constant")
+    if len(grids) == 1:
+        return grids[0]
     unit = grids[0]._unit(d)
     if len({(grid._unit(d), grid.with_dim(d, (), grid.cells).dims) for grid in grids}) > 1:
         raise NoMatchError("it joins tensors of different layouts")

@@ -47,7 +47,7 @@ def probe(region: Region, matches: Sequence[Match]) -> None:
                 inputs[Slot.X] = inputs[Slot.X] + match.bias.value
             outputs = results[match] = reference.run(match.spec.op, match.spec.recipe, inputs)
             for slot, node in match.compared.items():
-                if region.is_grid(node):
+                if region.is_grid(node) and node not in region.given:
                     expected[node] = outputs[slot].mT if slot in match.transposed else outputs[slot]
         _compare(region, seeds, expected)
 

@@ -54,7 +54,8 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
     near = misses.other_layouts(facts, sums.inside | _inside(sites))
     explained = set(sites) | {miss.projection for miss in near}
     replaced = {node for _, site in sites.values() for node in site.outputs.values()}
-    for reading, reason in failures.items():
+    # Of several ways to take the same streams, the one that led furthest is the model's.
+    for reading, reason in sorted(failures.items(), key=lambda item: -len(item[0].projected)):
         candidate, own = found.get(reading), sums.own.get(reading)
         static = own and not own.comb and not reading.projected
         notable = (candidate and candidate.resembles_mhc) or (reading.root in mixed and not static)
@@ -103,7 +104,9 @@ def _inside(sites: dict[Node, tuple[Reading, Match]]) -> set[Node]:
 
 def _why(reading: Reading, reason: NoMatchError, candidate: Candidate | None, sums: Sums) -> Miss:
     if isinstance(reason, IncompleteError) and (miss := misses.obstacle(reading, candidate, sums)):
-        return miss
+        geometry = reading.region.geometry
+        sizes = f", if the streams are M = {geometry.m} of width H = {geometry.h}"
+        return miss._replace(reason=miss.reason + sizes * ("token" in miss.reason))
     posts = (post.cone.anchor for post in sums.posts if post.streams is reading.root)
     node = candidate and (candidate.weigher or candidate.projection)
     return Miss(node or next(posts), str(reason))

@@ -58,6 +58,17 @@ def test_streams_in_the_batch_axis_keep_that_layout_for_other_users():
     assert words(captured_exactly(model, torch.randn(2, 5, 24)))[-1] == "MhcPost"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_collapse_that_goes_straight_into_post(dtype):
+    class Bare(sp.Block):
+        def sublayer(self, x):
+            return x
+
+    model, streams = sp.build(4, 16, [sp.Spelling()], block=Bare), torch.randn(5, 4, 16).to(dtype)
+    captured = captured_exactly(model, streams, dynamic=0, tolerance=8 * torch.finfo(dtype).eps)
+    assert names(captured) == ["MhcPre", "MhcPost"]
+
+
 def test_16_bit_streams():
     model = PACKAGES["hyper_connections mHC"](4, 24, 2, sinkhorn_iters=3).bfloat16()
     captured = captured_exactly(model, torch.randn(2, 5, 24).bfloat16(), tolerance=2**-5)

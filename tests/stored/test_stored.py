@@ -9,8 +9,9 @@ from mhc_export.runtimes import Backend, open_runner
 
 
 @pytest.mark.parametrize("backend", [Backend.PORTABLE, Backend.CPU])
-def test_domain_version_1(backend):
-    path = Path(__file__).with_name("mhc_v1.onnx")
+@pytest.mark.parametrize(("name", "given"), [("mhc_v1", "input_ids"), ("generated_v1", "input")])
+def test_domain_version_1(name, given, backend):
+    path = Path(__file__).with_name(f"{name}.onnx")
     stored = np.load(path.with_suffix(".npz"))
-    outputs = open_runner(path, backend).run({"input_ids": stored["input_ids"]})
+    outputs = open_runner(path, backend).run({given: stored[given]})
     np.testing.assert_allclose(outputs["output"], stored["output"], rtol=0, atol=1e-5)

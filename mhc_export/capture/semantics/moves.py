@@ -175,4 +175,4 @@ def _scatter(call: Call) -> Grid:
     parts = [call.grid("src").reshape(shape)]
     parts = [whole.take(d, before), *parts] if before else parts
     parts = [*parts, whole.take(d, after)] if after else parts
-    return parts[0] if len(parts) == 1 else concatenate(parts, d)
+    return concatenate(parts, d)
