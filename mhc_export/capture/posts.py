@@ -191,8 +191,9 @@ def _find_post(
 def _own_post(cone: Cone, reading: Reading, x: Node, streams: Container[Node]) -> Post | None:
     parent, facts = reading.region, reading.region.facts
     seeds = {**parent.seeds, Slot.X: x}
+    geometry = replace(parent.geometry, dtype=_dtype(seeds))
     try:
-        region = Region(facts, parent.geometry, seeds, cone.nodes, parent=parent, kept=cone.leaves)
+        region = Region(facts, geometry, seeds, cone.nodes, parent=parent, kept=cone.leaves)
         post = _read_post(cone, region)
     except NoMatchError:
         return None

@@ -11,7 +11,7 @@ from mhc_export.loading import load, trace
 from mhc_export.options import LoadOptions
 from mhc_export.parity.oracle import Oracle
 from mhc_export.spec import DType
-from tests.checkpoint.saved_models import Function, assert_graph_matches, block, is_mapped
+from tests.checkpoint.saved_models import Function, block, is_mapped
 
 
 def careless(self, streams):

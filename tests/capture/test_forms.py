@@ -67,6 +67,7 @@ def test_a_collapse_that_goes_straight_into_post(dtype):
     model, streams = sp.build(4, 16, [sp.Spelling()], block=Bare), torch.randn(5, 4, 16).to(dtype)
     captured = captured_exactly(model, streams, dynamic=0, tolerance=8 * torch.finfo(dtype).eps)
     assert names(captured) == ["MhcPre", "MhcPost"]
+    assert len({site.spec.size for site in captured.sites}) == 1
 
 
 def test_16_bit_streams():
