@@ -1,4 +1,4 @@
-"""Exports a synthetic sharded DeepSeek V4 of real width, and reports memory and the weight phase.
+"""Exports a synthetic sharded DeepSeek V4 of real width, and reports memory and each phase's time.
 
     python -m tools.measure_memory FOLDER
 
@@ -12,7 +12,9 @@ import re
 import shutil
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import patch
@@ -67,23 +69,36 @@ def write_checkpoint(folder: Path, layers: int, experts: int, vocabulary: int) -
     return largest
 
 
-def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], float, float]:
-    """The report, and the seconds of the weight phase and of the whole export."""
-    from mhc_export import export
+def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], dict[str, float]]:
+    """The report, and the seconds of each phase and of the whole export."""
+    from mhc_export.commands import export as exporting
     from mhc_export.onnx import storage
     from mhc_export.options import LoadOptions
 
-    write, phases = storage._write, []
+    seconds: Counter[str] = Counter()
 
-    def timed(*arguments: object) -> None:
-        start = time.perf_counter()
-        write(*arguments)
-        phases.append(time.perf_counter() - start)
+    def timed(phase: str, function):
+        def call(*arguments, **keywords):
+            start = time.perf_counter()
+            result = function(*arguments, **keywords)
+            seconds[phase] += time.perf_counter() - start
+            return result
 
-    start = time.perf_counter()
-    with patch.object(storage, "_write", timed):
-        report = export(folder, None, out, LoadOptions(only_mhc=only_mhc))
-    return list(report.lines()), phases[0], time.perf_counter() - start
+        return call
+
+    phases = {
+        "tracing and translating": (exporting, "trace", "capture", "convert"),
+        "writing": (storage, "_write"),
+        "checking": (exporting, "real_inputs", "check_sites", "check_whole"),
+    }
+    with ExitStack() as stack:
+        for phase, (module, *names) in phases.items():
+            for name in names:
+                stack.enter_context(patch.object(module, name, timed(phase, getattr(module, name))))
+        report = timed("in all", exporting.export)(
+            folder, None, out, LoadOptions(only_mhc=only_mhc)
+        )
+    return list(report.lines()), dict(seconds)
 
 
 def watched(function, *arguments):
@@ -99,6 +114,7 @@ def watched(function, *arguments):
 
 
 def main(place: Path, layers: int = 3, experts: int = 62, vocabulary: int = 129280) -> None:
+    """Write the checkpoint in PLACE, copy it, and export it whole and with --only-mhc."""
     with tempfile.TemporaryDirectory(dir=place) as scratch:
         source, copy = Path(scratch, "model"), Path(scratch, "copy")
         largest, _ = watched(write_checkpoint, source, layers, experts, vocabulary)
@@ -111,13 +127,10 @@ def main(place: Path, layers: int = 3, experts: int = 62, vocabulary: int = 1292
         shutil.rmtree(copy)
         for only_mhc in (False, True):
             out = Path(scratch, f"{'mhc' if only_mhc else 'whole'}.onnx")
-            (lines, weights, whole), peak = watched(exported, source, out, only_mhc)
+            (lines, seconds), peak = watched(exported, source, out, only_mhc)
+            phases = ", ".join(f"{phase} {spent:.1f} s" for phase, spent in seconds.items())
             print(*lines, sep="\n")
-            print(
-                f"{out.name}: weight phase {weights:.1f} s of {whole:.1f} s, "
-                f"peak private memory {peak / 1e9:.2f} GB",
-                flush=True,
-            )
+            print(f"{out.name}: {phases}; peak private memory {peak / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

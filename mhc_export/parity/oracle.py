@@ -98,7 +98,7 @@ class Oracle:
             return against(self, torch.float32, other)
         try:
             checks = against(self, torch.float32, other)
-            if self.rounds or outcome_of(checks) is not Outcome.FAILED:
+            if self.rounds or outcome_of(checks) is not Outcome.FAILED or not self._asks_for_dtype:
                 return checks
         except NoReference:
             checks = []
@@ -182,6 +182,21 @@ class Oracle:
         if choices and (width := min(max(allowances).worst, most.mean)) > least:
             expected = self.expected(inputs, reference, Following(choices, width))
         return checks(allowances)
+
+    @cached_property
+    def _asks_for_dtype(self) -> bool:
+        """Whether code and graph differ in fp32 even at the example's sizes, where they should not.
+
+        If they agree there, no constant can excuse a difference at another size.
+        """
+        # With three rows, a sampler that pads has padded on both sides.
+        inputs = self.traced.sample({axis: max(n, 3) for axis, n in self.traced.sizes.items()})
+        try:
+            found = map(distance, self.graph.expected(inputs), self.expected(inputs))
+        except NoReference:
+            return True
+        # Well below the tolerance, since another size may move the same difference above it.
+        return max(found).worst > FP32_TOLERANCE / 10
 
     @cached_property
     def _narrow(self) -> frozenset[torch.dtype]:

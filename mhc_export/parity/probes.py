@@ -93,8 +93,8 @@ def probe_sizes(
         length = min(target, valid.ranges[axis].upper or target)
         while length > short[axis]:
             share = 1 / (1 + len(lengths)) if length > _LONG else float("inf")
-            # A batch of one has no padding, so it has to buy at least twice the length.
-            others = (short, search.least) if length > 2 * _LONG else (short,)
+            # A batch of one has no padding, which a little more length does not make up for.
+            others = (short,) if _LONG < length <= 2 * _LONG else (short, search.least)
             if any(take(rest | {axis: length}, share) for rest in others):
                 break
             length = max(length * 4 // 5, _LONG * (length > _LONG))
@@ -114,8 +114,8 @@ def probe_sizes(
     for _ in range(effort.draws):
         tops = {axis: longest[axis] if axis in lengths else _MOST_BATCH for axis in short}
         take({axis: round(max(top, 1) ** draw.uniform(0.3, 0.8)) for axis, top in tops.items()}, 1)
-    for axis in short.keys() - lengths:  # what is called a batch may be a sequence
-        take(short | {axis: _LONG}, 1)
+    if "batch" in short.keys() - lengths:  # what is called a batch may be a sequence
+        take(short | {"batch": _LONG}, 1)
     longest = {axis: max(sizes[axis] for sizes in found) for axis in short}
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
@@ -150,22 +150,19 @@ def claimed_limits(traced: Traced, model: ir.Model) -> tuple[Limits, list[Point]
 
 
 class _Budget:
+    """What is left to spend. A run may take a `share` of it."""
+
     def __init__(self, traced: Traced, graph: GraphSizes, effort: Effort) -> None:
         nodes = len(traced.program.graph.nodes)
         weights = sum(tensor.numel() for tensor in traced.program.state_dict.values())
         self.graph, self.each_run = graph, nodes * _RUN_PER_NODE + weights * _RUN_PER_WEIGHT
-        self.left = effort.work * (
-            _BUDGET + nodes * _BUDGET_PER_NODE + weights * _BUDGET_PER_WEIGHT
-        )
-        self.memory = effort.memory * min(
-            max(weights // _WEIGHTS_SHARE, _LEAST_MEMORY), _MOST_MEMORY
-        )
+        work = _BUDGET + nodes * _BUDGET_PER_NODE + weights * _BUDGET_PER_WEIGHT
+        memory = min(max(weights // _WEIGHTS_SHARE, _LEAST_MEMORY), _MOST_MEMORY)
+        self.left, self.memory = effort.work * work, effort.memory * memory
 
     def allows(self, sizes: Sizes, share: float) -> bool:
-        cost = self.graph.cost(sizes)
-        return cost.largest <= self.memory and cost.work + self.each_run <= share * max(
-            self.left, 1
-        )
+        work, largest, _ = self.graph.cost(sizes)
+        return largest <= self.memory and work + self.each_run <= share * max(self.left, 1)
 
     def spend(self, sizes: Sizes) -> None:
         self.left -= self.graph.cost(sizes).work + self.each_run

@@ -115,12 +115,13 @@ def test_a_model_that_gives_only_nan_is_not_passed(tmp_path):
         export(Function(lambda self, x: (-x.exp()).sqrt()), X, tmp_path / "model.onnx")
 
 
-def test_code_that_leaves_its_trace_at_long_lengths_is_named(tmp_path):
-    def forward(self, x):
-        return x + (0 if torch.compiler.is_exporting() else x.shape[1] > 200)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_code_that_leaves_its_trace_at_long_lengths_is_named(dtype, tmp_path):
+    def forward(self, x):  # by less than bf16 rounds
+        return x + (0 if torch.compiler.is_exporting() else 0.002 * (x.shape[1] > 200))
 
     with pytest.raises(MismatchError, match=r"(?s)seq=259: failed.*equals the traced graph"):
-        export(Function(forward), X, tmp_path / "model.onnx")
+        export(Function(forward), X.to(dtype), tmp_path / "model.onnx")
 
 
 def test_both_sides_of_a_window_a_chunk_and_a_top_k_are_run(tmp_path):
