@@ -4,9 +4,9 @@ The stage functions compute in the dtype that they are given. `run` composes the
 fp32 arithmetic (fp64 for fp64 streams), rounded to the streams' dtype between stages.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,9 +44,15 @@ def sinkhorn(logits: Tensor, form: Sinkhorn, recipe: Recipe) -> Tensor:
         comb = logits.exp()
     else:
         comb = logits.exp() if form.start == "exp" else logits.softmax(-1) + recipe.softmax_eps
-        for axis in axes:
-            comb = comb / (comb.sum(axis, keepdim=True) + recipe.sinkhorn_eps)
+        comb = normalised(comb, axes, recipe.sinkhorn_eps)
     return comb.mT.contiguous() if recipe.transpose_comb else comb
+
+
+def normalised(comb: Any, axes: Iterable[int], eps: float) -> Any:
+    """Sinkhorn's steps: a tensor or a numpy array, divided by its sums along each axis in turn."""
+    for axis in axes:
+        comb = comb / (comb.sum(axis, keepdims=True) + eps)
+    return comb
 
 
 def sums(program: Program, residual: Tensor, fn: Tensor) -> tuple[Tensor, Tensor]:

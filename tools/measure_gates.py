@@ -3,7 +3,8 @@
     python -m tools.measure_gates FOLDER
 
 The folder keeps the exported files, so a second run only times them. Each model is three sublayers
-that are only an RMSNorm, so that nearly all its time is the hyper-connections'.
+that are only an RMSNorm, so that nearly all its time is the hyper-connections'. Each time
+is the least of the turns in which the contenders alternate.
 """
 
 import statistics
@@ -28,7 +29,7 @@ from mhc_export.spec import DType, Kind, Op, Size
 from mhc_export.tensors import to_numpy
 from testkit.forms import FORMS, PACKAGES
 
-M, H, DEPTH, THREADS = 4, 4096, 3, 2
+M, H, DEPTH = 4, 4096, 3
 MODELS = FORMS | {name: PACKAGES[name] for name in ("hyper_connections", "hyper_connections mHC")}
 
 
@@ -48,7 +49,11 @@ def exported(folder: Path, name: str) -> tuple[Path, Path]:
 
 
 def main(
-    folder: Path, tokens: list[int] = (1, 16, 256), seconds: float = 0.15, time: bool = True
+    folder: Path,
+    tokens: list[int] = (1, 16, 256),
+    seconds: float = 0.15,
+    threads: int = 2,
+    time: bool = True,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     files = {name: exported(folder, name) for name in MODELS}
@@ -67,7 +72,7 @@ def main(
     for name, workload in workloads.items():
         storage.save(workload.onnx(), folder / f"{name} boundary.onnx")
         boundaries[name] = open_runner(
-            folder / f"{name} boundary.onnx", Backend.CPU, library, THREADS
+            folder / f"{name} boundary.onnx", Backend.CPU, library, threads
         )
     print("A generated boundary's time over the hand-written one's, at T =", *tokens)
     ratios = {name: [] for name in programs}
@@ -75,7 +80,7 @@ def main(
         feeds = {name: to_numpy(t) for name, t in workloads[BOUNDARY].inputs(count).items()}
         times = interleaved({name: one.prepare(feeds) for name, one in boundaries.items()}, seconds)
         for name, row in ratios.items():
-            row.append(times[name].median / times[BOUNDARY].median)
+            row.append(times[name].fastest / times[BOUNDARY].fastest)
     for name, row in ratios.items():
         print(f"{name:24} {programs[name].rows:3} rows", *(f"{ratio:6.2f}" for ratio in row))
     del boundaries
@@ -84,9 +89,9 @@ def main(
     speedups = []
     for name, (ours, stock) in files.items():
         runners = {
-            "kernels": open_runner(ours, Backend.CPU, library, THREADS),
-            "portable": open_runner(ours, Backend.PORTABLE, None, THREADS),
-            "stock": open_runner(stock, Backend.PORTABLE, None, THREADS),
+            "kernels": open_runner(ours, Backend.CPU, library, threads),
+            "portable": open_runner(ours, Backend.PORTABLE, None, threads),
+            "stock": open_runner(stock, Backend.PORTABLE, None, threads),
         }
         inputs = {"kernels": ours, "portable": ours, "stock": stock}
         names = {key: storage.load(path).graph.inputs[0].name for key, path in inputs.items()}
@@ -94,7 +99,9 @@ def main(
         for count in tokens:
             x = torch.randn(1, count, H).numpy()
             times = interleaved({k: r.prepare({names[k]: x}) for k, r in runners.items()}, seconds)
-            cells.append([times["stock"].median / times[k].median for k in ("kernels", "portable")])
+            cells.append(
+                [times["stock"].fastest / times[k].fastest for k in ("kernels", "portable")]
+            )
         speedups += [kernels for kernels, _ in cells]
         print(f"{name:24}", *(f"{kernels:6.1f} / {portable:4.2f}" for kernels, portable in cells))
     print(f"Geometric mean with the kernels: {statistics.geometric_mean(speedups):.1f}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mhc_export.reference import normalised
 from mhc_export.spec import Recipe, Sinkhorn
 
 FEWER_ROUNDS = (1, 2, 3, 5, 10)
@@ -57,5 +58,4 @@ def shortened(comb: np.ndarray, form: Sinkhorn, recipe: Recipe) -> Iterator[tupl
     for rounds in range(1, min(recipe.sinkhorn_iters - 1, FEWER_ROUNDS[-1]) + 1):
         if rounds in FEWER_ROUNDS:
             yield rounds, comb
-        for axis in (1, 0) if rows_first else (0, 1):
-            comb = comb / (comb.sum(axis, keepdims=True) + eps)
+        comb = normalised(comb, (1, 0) if rows_first else (0, 1), eps)

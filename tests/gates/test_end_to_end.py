@@ -10,6 +10,7 @@ from torch import nn
 import mhc_export
 from mhc_export import InputError
 from mhc_export.onnx import nodes, storage
+from testkit import spellings as sp
 from testkit.forms import FORMS, PACKAGES
 
 X = torch.randn(2, 5, 24, generator=torch.Generator().manual_seed(0))
@@ -59,6 +60,12 @@ def test_it_is_diagnosed(model):
     gated = [site for site in report.sites if "Pre" in site.kind]
     assert len(gated) == 4
     assert all(0 < site.pre_entropy <= 1 and site.from_identity > 0 for site in gated)
+
+
+def test_a_formula_that_overflows_on_sharp_logits_is_still_checked(tmp_path):
+    model = sp.build(4, 24, [sp.Spelling(norm="none", sinkhorn="paper")])
+    report = mhc_export.export(model, torch.randn(2, 5, 4, 24), tmp_path / "m.onnx", strict=True)
+    assert report.sites[0].spec.op.program
 
 
 def test_a_library_without_its_ops_is_refused(model, exported, named_library):
