@@ -1,3 +1,5 @@
+"""Traces and captures a model, and compares the result with it."""
+
 import torch
 
 from mhc_export.capture.observe import run_observed
@@ -15,6 +17,7 @@ def traced(model, *inputs, dynamic=2):
 
 
 def assert_equal_outputs(captured, model, *inputs, tolerance=2e-5):
+    """Require the model's outputs, to a tolerance relative to each one's largest value."""
     got = run_observed(captured.program, inputs, lambda *_: None)
     with torch.no_grad():
         expected = model(*inputs)
@@ -31,4 +34,5 @@ def captured_exactly(model, *inputs, dynamic=2, tolerance=2e-5):
 
 
 def names(captured):
+    """The name of each site's op."""
     return [site.spec.op.name for site in captured.sites]

@@ -44,6 +44,8 @@ FAMILIES = (
 
 @dataclass(frozen=True)
 class Problem:
+    """An op, or the name of one, with the kind of inputs to give it."""
+
     op: str | Op = BOUNDARY
     recipe: Recipe = DISTINCT_RECIPE
     case: Case = TYPICAL
@@ -79,8 +81,10 @@ def failures(spec, inputs, outputs):
 
 
 def bits(tensor):
+    """The tensor's bytes."""
     return tensor.reshape(-1).view(torch.uint8)
 
 
 def same_bits(first, second):
+    """Whether two sets of outputs are identical, NaN included."""
     return all(torch.equal(bits(first[slot]), bits(second[slot])) for slot in first)

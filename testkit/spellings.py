@@ -165,6 +165,8 @@ OTHER_MATRICES = {
 
 @dataclass(frozen=True)
 class Spelling:
+    """The choices that one site makes. The defaults are DeepSeek's formula."""
+
     norm: str = "rsqrt"
     norm_weight: bool = False
     projection: str = "linear"
@@ -230,6 +232,8 @@ sizes = _one_of([(2, 2), (2, 8), (3, 3), (3, 5), (4, 4), (4, 16), (4, 24), (5, 7
 
 
 class Gates(nn.Module):
+    """The projection and the collapse, which a block and a head share."""
+
     def __init__(self, m, h, spelling, rows):
         super().__init__()
         self.spelling, self.rows = spelling, rows
@@ -276,6 +280,8 @@ class Gates(nn.Module):
 
 
 class Head(Gates):
+    """The last collapse of the streams."""
+
     def __init__(self, m, h, spelling):
         super().__init__(m, h, spelling, [m])
 
@@ -284,6 +290,8 @@ class Head(Gates):
 
 
 class Block(Gates):
+    """A small sublayer in a hyper-connection. Tests override its steps."""
+
     def __init__(self, m, h, spelling, linear=nn.Linear):
         super().__init__(m, h, spelling, [m, m, m * m] if spelling.sinkhorn else [m, m])
         self.norm, self.linear = nn.RMSNorm(h), linear(h, h)

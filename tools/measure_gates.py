@@ -55,6 +55,7 @@ def main(
     threads: int = 2,
     time: bool = True,
 ) -> None:
+    """Export and build what the folder lacks, and then print both comparisons."""
     folder.mkdir(parents=True, exist_ok=True)
     files = {name: exported(folder, name) for name in MODELS}
     specs = {name: specs_in(ours) for name, (ours, _) in files.items()}

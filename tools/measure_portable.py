@@ -25,6 +25,8 @@ SIZES = ((2, 1280), (4, 100), (4, 4096), (8, 1023))
 
 
 def compare(label: str, stock: Callable[[], object], ours: Callable[[], object]) -> None:
+    """Print the least time of each, and their ratio."""
+
     def seconds(call: Callable[[], object]) -> float:
         start = time.process_time()
         call()
@@ -36,6 +38,7 @@ def compare(label: str, stock: Callable[[], object], ours: Callable[[], object])
 
 
 def main(tokens: list[int] = (1, 16, 256, 2048)) -> None:
+    """Print a line for each size and number of tokens."""
     print(f"{'':36} {'stock ms':>9} {'ours ms':>9} {'ratio':>6}")
     for m, h in SIZES:
         workload = Workload(CHAIN, Size(m, h, DType.FP32))

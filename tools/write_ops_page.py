@@ -13,6 +13,7 @@ MARK = "<!-- tools/write_ops_page.py writes everything below this line. -->\n"
 
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """The lines of a section that is one Markdown table."""
     yield f"\n## {title}\n"
     yield f"| {' | '.join(columns)} |"
     yield "|---" * len(columns) + "|"
@@ -20,6 +21,7 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 
 def updated(page: str) -> str:
+    """The page with its tables written anew."""
     defaults = [
         (f"`{name}`", kind.__name__, f"{getattr(Recipe(), name):g}")
         for name, kind in ATTRIBUTE_TYPES.items()

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -231,7 +232,7 @@ def match_alone(facts: Facts, cone: Cone, gates: Container[Node]) -> tuple[Post,
 
 def _read_post(cone: Cone, region: Region) -> Post:
     facts, geometry, m = region.facts, region.geometry, region.geometry.m
-    grid = region.values.get(cone.anchor)
+    grid: Any = region.values.get(cone.anchor)
     if not region.is_grid(cone.anchor) or not geometry.fits(grid, Slot.RESIDUAL, dense=False):
         raise NoMatchError("it is not a tensor of streams")
     roles = [*((Source.STREAM, i) for i in range(m)), (Source.SUBLAYER, 0)]

@@ -38,8 +38,8 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
             continue
         try:
             site, *after = match_site(reading, sums, readings.gates)
-        except NoMatchError as reason:
-            failures[reading] = reason
+        except NoMatchError as error:
+            failures[reading] = error
             alone = own and match_alone(facts, own.cone, readings.gates)
             after = [alone[1]] if alone else []
         else:

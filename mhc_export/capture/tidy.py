@@ -69,7 +69,7 @@ def _skip_whole_slices(graph: Graph) -> None:
 
 def _inline(module: GraphModule, graph: Graph, call: Node, body: int) -> list[Node]:
     holder: Any = call.args[body]
-    inner = module.get_submodule(holder.target).graph
+    inner: Any = module.get_submodule(holder.target).graph
     copies: dict[Node, Any] = dict(
         zip(inner.find_nodes(op="placeholder"), call.args[body + 1 :], strict=True)
     )

@@ -11,7 +11,7 @@ from mhc_export.spec import OPS, Op, Size
 from mhc_export.toolchain import Toolchain
 
 MAX_SIZES = 64
-MAX_PROGRAMS = 64
+MAX_PROGRAMS = 256
 
 
 class Target(StrEnum):

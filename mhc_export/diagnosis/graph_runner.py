@@ -20,6 +20,8 @@ from mhc_export.spec import Kind, Mix, Op, Slot, Spec
 
 
 class GraphRunner:
+    """Runs a captured program, and shows the streams and gates at each of its sites."""
+
     def __init__(self, captured: Captured) -> None:
         self.program = program = captured.program
         self._modules = {site.node: site.module for site in captured.sites}

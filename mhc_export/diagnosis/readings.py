@@ -13,12 +13,16 @@ from mhc_export.spec import Gate, Op, Recipe, Sinkhorn, Slot
 
 
 class FirstRound(NamedTuple):
+    """The state of a named op's Sinkhorn, from which smaller round counts are tried."""
+
     comb: Tensor  # C after one round
     form: Sinkhorn
     recipe: Recipe
 
 
 class Reading(NamedTuple):
+    """The streams at one site, and the gates that it has."""
+
     name: str
     kind: str
     streams: Tensor  # [..., M, H]
@@ -33,20 +37,25 @@ Reader = Callable[[Reading], None]
 
 @dataclass(frozen=True)
 class Change:
+    """What an ablation does to the model as it runs."""
+
     action: str = ""  # "average", "keep", "rounds", or nothing
     number: int | None = None
     site: str | None = None  # None: at every site
 
     def alters(self, site: str) -> bool:
+        """Whether it changes the streams at this site."""
         return self.action in ("average", "keep") and self.site in (None, site)
 
     def streams(self, site: str, streams: Tensor) -> Tensor:
+        """The streams to go on with at this site."""
         if not self.alters(site):
             return streams
         one = streams.mean(-2) if self.number is None else streams.select(-2, self.number)
         return one.unsqueeze(-2).expand_as(streams).contiguous()
 
     def recipe(self, recipe: Recipe) -> Recipe:
+        """The attributes to run a site with."""
         if self.action != "rounds" or self.number is None:
             return recipe
         return replace(recipe, sinkhorn_iters=min(self.number, recipe.sinkhorn_iters))
@@ -56,6 +65,8 @@ UNCHANGED = Change()
 
 
 class Runner(Protocol):
+    """A model whose sites can be read and changed."""
+
     def __call__(
         self, inputs: Sequence[Tensor], read: Reader | None = None, change: Change = UNCHANGED
     ) -> tuple[Tensor, ...]:
@@ -69,6 +80,7 @@ class Names:
         self._uses = Counter[str]()
 
     def next(self, module: str) -> str:
+        """The name of this module's next site."""
         module = module or "model"
         self._uses[module] += 1
         return module if self._uses[module] == 1 else f"{module}#{self._uses[module]}"

@@ -123,7 +123,8 @@ def _is_well_posed(spec: Spec, inputs: Mapping[Slot, Tensor]) -> bool:
         strict=True,
     )
     return all(
-        a is None or bool(((a - b).abs() <= gate_tolerance(spec, a) / 2).all()) for a, b in pairs
+        a is None or b is None or bool(((a - b).abs() <= gate_tolerance(spec, a) / 2).all())
+        for a, b in pairs
     )
 
 
