@@ -194,7 +194,10 @@ def _add_onnx(
 ) -> list[str]:
     library = shutil.copyfile(build.library(plan), draft / plan.library_file) if plan else None
     notes = fitness.check_onnx(onnx, model, library, settings, archs)
-    shutil.copyfile(model, draft / "1" / "model.onnx")
+    if settings.backend is Backend.CUDA and fitness.guard_sizes(onnx):
+        ir.save(onnx, draft / "1" / "model.onnx", format="protobuf")
+    else:
+        shutil.copyfile(model, draft / "1" / "model.onnx")
     for data in storage.data_files(model):
         target = draft / "1" / os.path.relpath(data, model.parent)
         target.parent.mkdir(parents=True, exist_ok=True)

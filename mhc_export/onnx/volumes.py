@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import onnx_ir as ir
 
 LIMIT = 1 << 31  # elements
-_LONGEST_EXPRESSION = 200  # characters; an axis's size comes from the file, which is not trusted
+LONGEST_EXPRESSION = 200  # characters; an axis's size comes from the file, which is not trusted
 
 
 class Volumes:
     """The shapes of some tensors. An axis whose size the file does not give counts as 1."""
 
     def __init__(self, values: Iterable[ir.Value]) -> None:
-        self._names = {tuple(v.shape): v.name for v in values if v.shape is not None}
+        # Each shape, with the name of one tensor that has it.
+        self.shapes = {tuple(v.shape): v.name for v in values if v.shape is not None}
 
     def too_large(self, sizes: Mapping[str, int]) -> str | None:
         """Describes the largest tensor at these sizes of the axes, if it reaches `LIMIT`."""
-        lengths = {axis: _length(axis, sizes) for axis in set().union(*self._names)}
-        shapes = {tuple(map(lengths.__getitem__, axes)): name for axes, name in self._names.items()}
+        lengths = {axis: _length(axis, sizes) for axis in set().union(*self.shapes)}
+        shapes = {tuple(map(lengths.__getitem__, axes)): name for axes, name in self.shapes.items()}
         largest = max(shapes, key=math.prod, default=())
         if math.prod(largest) < LIMIT:
             return None
@@ -43,7 +44,7 @@ def _length(axis: int | ir.SymbolicDim, sizes: Mapping[str, int]) -> int:
     text = axis.value or ""
     if text in sizes:
         return sizes[text]
-    if not text or "**" in text or len(text) > _LONGEST_EXPRESSION:
+    if not text or "**" in text or len(text) > LONGEST_EXPRESSION:
         return 1
     try:
         length = axis.evaluate(sizes)

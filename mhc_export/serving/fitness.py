@@ -42,6 +42,13 @@ def check_onnx(
     return notes
 
 
+def guard_sizes(model: ir.Model) -> bool:
+    """Make `model` refuse sizes that the CUDA provider cannot index. Tells if it was changed."""
+    from mhc_export.serving.size_guards import guard_volumes  # imports torch
+
+    return guard_volumes(model, ort_session.indexed_in_32_bits(model))
+
+
 def check_versions(engine: Path, plan: Plan | None) -> None:
     """Refuse a user's engine that the server's TensorRT, or the plugins of `plan`, do not suit."""
     version = engine_file.standard_version(engine)
@@ -89,6 +96,6 @@ def _limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str
         return []
     sizes = " ".join(f"{axis}={size}" for axis, size in axes.near(longest, rows).items())
     return [
-        f"Keep requests within {sizes}. Beyond that a tensor has 2³¹ elements, and ONNX Runtime's "
-        "CUDA kernels crash or give wrong results."
+        f"Keep requests within {sizes}. The packaged file refuses those on which a tensor has 2³¹ "
+        "elements, as ONNX Runtime's CUDA kernels would crash or give wrong results."
     ]

@@ -303,6 +303,26 @@ def test_the_cuda_providers_limit_of_size_is_stated(tmp_path):
         mhc_export.package(model, tmp_path / "out", backend="cuda", max_batch_size=8)
 
 
+@pytest.mark.parametrize("axis", ["seq", "Min(2*seq, 4*floor(seq/4) + (seq//99999))"])
+def test_a_file_for_the_cuda_provider_refuses_sizes_that_it_cannot_index(tmp_path, axis):
+    text = """(float[batch, seq] x) => (float[batch, seq] y)
+        <float[batch, seq, seq, 1048576] large> { large = Neg (x) y = Neg (large) }"""
+    model = ir.load(written(tmp_path / "m.onnx", text))
+    # Only the declared shape is large, so the test needs no memory.
+    model.graph[0].outputs[0].shape = ir.Shape(["batch", "seq", axis, 1 << 20])
+    ir.save(model, tmp_path / "m.onnx")
+    folder = mhc_export.package(tmp_path / "m.onnx", tmp_path / "out", backend="cuda").folder
+    packaged = ir.load(folder / "1" / "model.onnx")
+    packaged.graph[-1].inputs[0].shape = None
+    ir.save(packaged, tmp_path / "small.onnx")
+    runner = open_runner(tmp_path / "small.onnx", Backend.PORTABLE)
+    for shape in ((1, 44), (7, 16)):
+        assert (runner.run({"x": np.ones(shape, np.float32)})["y"] == 1).all()
+    for shape in ((1, 48), (8, 16)):  # 8 · 16² · 2²⁰ is 2³¹
+        with pytest.raises(InputError):
+            runner.run({"x": np.ones(shape, np.float32)})
+
+
 def test_a_repository_gains_models_and_loses_none(tmp_path):
     model, out = negation(tmp_path, "batch, 4"), tmp_path / "out"
     first = mhc_export.package(model, out).folder
