@@ -1,7 +1,5 @@
 """Asks ONNX Runtime's CUDA provider which element types it has a kernel for, op by op.
 
-    python -m testkit.kernel_types [--oldest] OP...
-
 The provider runs over stand-in CUDA libraries, and is given one-node models to load.
 """
 
@@ -25,7 +23,7 @@ def lacking(ops, opset, version):
     """For each op, those of TYPES that ONNX allows it and the provider has no kernel for."""
     from testkit.cuda_provider import rig
 
-    result = rig.run(["-m", __spec__.name, "--inside", str(opset), *ops], version)
+    result = rig.run(["-m", __spec__.name, str(opset), *ops], version)
     if result.returncode:
         raise RuntimeError(result.stderr)
     return json.loads(result.stdout)
@@ -83,12 +81,4 @@ def _inside(opset, ops):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--inside":
-        print(json.dumps(_inside(int(sys.argv[2]), sys.argv[3:])))
-    else:
-        from mhc_export.onnx.builder import OPSET
-
-        names = [name for name in sys.argv[1:] if name != "--oldest"]
-        version = "oldest" if "--oldest" in sys.argv else "installed"
-        for name, kinds in lacking(names, OPSET, version).items():
-            print(name, *kinds)
+    print(json.dumps(_inside(int(sys.argv[1]), sys.argv[2:])))

@@ -26,6 +26,7 @@ class Builder:
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
     ) -> Sequence[ir.Value]:
+        """Record a node that has `outputs` results, and return them."""
         name = f"{self._prefix}{len(self.nodes)}"
         values = [ir.Value(name=f"{name}_{index}" if index else name) for index in range(outputs)]
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=values, name=name))
@@ -38,4 +39,5 @@ class Builder:
         return self._constants[kind, value]
 
     def ints(self, *values: int) -> ir.Value:
+        """A constant vector of int64."""
         return self.constant("value_ints", values)

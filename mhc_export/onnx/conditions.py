@@ -14,7 +14,7 @@ from mhc_export.trace.tracing import Traced
 
 @dataclass(frozen=True)
 class Conditions:
-    """sympy relations, whose symbols are the names of axes."""
+    """What the sizes must satisfy, as sympy relations whose symbols are the names of axes."""
 
     relations: tuple[Any, ...]
     traced_sizes: Mapping[str, int]
@@ -28,11 +28,12 @@ class Conditions:
 
 
 def symbol(axis: str) -> Any:
+    """The sympy symbol that stands for the size of `axis`."""
     return sympy.Symbol(axis, integer=True, nonnegative=True)
 
 
 def conditions_of(traced: Traced) -> Conditions:
-    """Read torch's guards. Lowering the program may add some, so call this after it."""
+    """The conditions in torch's guards. Lowering a program may add some, so call this after it."""
     env = traced.shape_env
     if env is None:
         return Conditions((), {}, {})

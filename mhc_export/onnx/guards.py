@@ -62,6 +62,7 @@ def add_guards(model: ir.Model, limits: Limits) -> list[str]:
 
 
 def describe(relation: Any) -> str:
+    """A relation as users see it, in the report and in the name of its guard."""
     sign = getattr(relation, "rel_op", None)
     return f"{relation.lhs} {sign} {relation.rhs}" if sign else str(relation)
 

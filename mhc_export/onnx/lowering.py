@@ -217,7 +217,7 @@ def _fake_mode(module: GraphModule) -> FakeTensorMode:
 
 
 def _remove_assertions(module: GraphModule) -> None:
-    """Those on the inputs' shapes come back as guards."""
+    """ONNX has no assertions. Those about the inputs' sizes are enforced later, by guards."""
     for node in list(module.graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _ASSERTIONS:
             module.graph.erase_node(node)

@@ -15,6 +15,7 @@ _UNDECLARED_VIEWS = (aten.type_as, aten.einsum, aten._unsafe_view, aten.sum_to_s
 
 
 def mutates(node: Node) -> bool:
+    """Whether `node` writes to one of its arguments."""
     return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
@@ -22,6 +23,9 @@ def remove_mutation(graph: Graph) -> Node | None:
     """Make `graph` functional, or return the first node that would need a new trace for that."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in filter(mutates, graph.nodes):
+        if node.target is aten.detach_.default:  # follows `torch.tensor(...)`, and writes nothing
+            node.target = aten.alias.default
+            continue
         pure = _out_of_place(node.target)  # type: ignore[arg-type]
         if pure is None or _is_observed(node, position) or _promotes(node):
             return node

@@ -14,7 +14,7 @@ MARK = "mhc-export: this file needs"
 
 
 def read(model: ir.Model) -> dict[str, Range]:
-    """By axis name. Empty if all shapes are static, or if another tool wrote the file."""
+    """The range of each named axis. Empty for fixed shapes, or a file from another tool."""
     try:
         return {
             axis: Range(int(lower), None if upper is None else int(upper))
@@ -25,4 +25,5 @@ def read(model: ir.Model) -> dict[str, Range]:
 
 
 def write(model: ir.Model, ranges: Mapping[str, tuple[int, int | None]]) -> None:
+    """Record the range of each named axis in `model`."""
     model.metadata_props[KEY] = json.dumps(ranges)

@@ -33,7 +33,10 @@ _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
 
 
 def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]) -> ir.Model:
-    """`translations` gives onnxscript functions for further ops, as torch.onnx.export takes."""
+    """The ONNX graph of a captured program, before any clean-up.
+
+    `translations` gives onnxscript functions for further ops, as torch.onnx.export takes.
+    """
     with quiet():
         mhc: dict[Any, Any] = {overload(site.spec.op): _site_node for site in captured.sites}
         own = {**operators.TRANSLATIONS, **translations, **mhc}

@@ -30,7 +30,7 @@ from mhc_export.trees import flat_name, tensors_in
 
 
 def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpec]) -> Traced:
-    """The program keeps the shapes that it was exported with."""
+    """A program and its inputs, ready to export. It keeps the shapes that it was traced with."""
     arguments, results = _interface(program)
     flat = _flattened(program)
     env = shapes.shape_env(flat)
@@ -70,7 +70,7 @@ def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpe
 
 
 def runnable(program: ExportedProgram) -> nn.Module:
-    """Call its `forward`, which skips the hook that refuses sizes outside the traced ranges."""
+    """`program` as a module. Its `forward` skips the hook that refuses sizes outside the trace."""
     return program.module(check_guards=False)
 
 

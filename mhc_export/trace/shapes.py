@@ -67,11 +67,13 @@ def input_values(program: ExportedProgram) -> list[Tensor]:
 
 
 def shape_env(program: ExportedProgram) -> ShapeEnv | None:
+    """torch's record of the symbolic sizes and their guards. None if no axis is dynamic."""
     sizes: list[Any] = [size for value in input_values(program) for size in value.shape]
     return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def expression(size: int | torch.SymInt) -> Any:
+    """A size as a sympy expression."""
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
@@ -83,6 +85,7 @@ def _named(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str
 
 
 def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
+    """The named axes that the trace fixed at one size."""
     return {name for name, size in _named(program, axes) if size.is_number}
 
 

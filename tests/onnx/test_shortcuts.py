@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from mhc_export.onnx import lowering
 from testkit.translating import Translated, assert_same
 from tests.checkpoint.saved_models import Function
 
@@ -41,6 +42,11 @@ def rms_norm(x):
 )
 def test_what_is_left(function, expected):
     assert kinds(function) == Counter(expected.split())
+
+
+def test_a_constant_made_in_forward_needs_no_second_trace(monkeypatch):
+    monkeypatch.delattr(lowering, "made_functional")
+    assert kinds(lambda x: x * torch.tensor(2.0)) == {"Mul": 1}
 
 
 def test_a_weight_of_one_is_not_taken_for_a_constant():

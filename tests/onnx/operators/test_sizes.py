@@ -25,7 +25,7 @@ def larger(inner):
         formed("{}({}, {})", st.sampled_from(["min", "max"]), inner, inner),
         formed("{}({} * {})", ROUNDINGS, inner, FACTORS),
         formed("{}({} / {})", ROUNDINGS, inner, DIVISORS),
-        formed("{}({})", st.sampled_from(["-"]), inner),
+        formed("{}({})", st.sampled_from(["-", "abs"]), inner),
     )
 
 
