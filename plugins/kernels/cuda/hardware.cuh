@@ -21,6 +21,7 @@ MHC_DEVICE T& Shared() {
   return *reinterpret_cast<T*>(bytes);
 }
 
+// The 32-bit address that instructions on shared memory take.
 MHC_DEVICE uint32_t Address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // Two values, rounded to nearest even. `first` takes the low half.
@@ -36,13 +37,14 @@ MHC_DEVICE uint32_t ToFp16Pair(float first, float second) {
   return pair;
 }
 
+// The value of these fp16 bits.
 MHC_DEVICE float FromFp16(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 
-// Within one unit in the last place.
+// 1 / value, within one unit in the last place.
 MHC_DEVICE float Reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -55,8 +57,10 @@ MHC_DEVICE float Shuffle(float value, int lane) {
   return __shfl_sync(~0u, value, lane, kLanes);
 }
 
+// The `value` of the lane whose number differs in the bits of `mask`.
 MHC_DEVICE float ShuffleXor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+// Barriers for the warp and for the block.
 MHC_DEVICE void SyncWarp() { __syncwarp(); }
 MHC_DEVICE void SyncBlock() { __syncthreads(); }
 
@@ -101,6 +105,7 @@ MHC_DEVICE void CopyAsync(void* shared, const void* global, bool wanted) {
                : "memory");
 }
 
+// The same for one float.
 MHC_DEVICE void CopyAsync(float* shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(Address(shared)),
                "l"(__cvta_generic_to_global(global))

@@ -6,7 +6,7 @@
 
 namespace mhc::cuda {
 
-// For any size and alignment, in plain fp32. A block takes one slice of one token.
+// The first launch for any size and alignment, in plain fp32. A block takes one slice of one token.
 template <class D>
 struct ScalarPartialsKernel : PlainKernel {
   static constexpr int kThreads = kSliceColumns;
@@ -56,7 +56,8 @@ struct ScalarPartialsKernel : PlainKernel {
   }
 };
 
-// On tensor cores. A block takes one slice of a run of tokens, and as many rows as fit.
+// The first launch on tensor cores. A block takes one slice of a run of tokens, and as many rows as
+// fit.
 template <class D>
 struct TensorPartialsKernel : PlainKernel {
   static constexpr int kWarps = kSliceColumns / kWarpColumns<D>;

@@ -1,13 +1,10 @@
 """Compiles the CUDA kernels for the CPU, over the emulator. Results are cached by content."""
 
-import hashlib
-import subprocess
 from pathlib import Path
 
-from mhc_export.files import cache_dir
 from mhc_export.spec import DType, Size
-from mhc_export.toolchain.cache import cache_entry
-from mhc_export.toolchain.cxx import toolchain
+from mhc_export.toolchain.cxx import compiler
+from testkit.compiling import compiled
 from testkit.cuda import project
 
 HERE = Path(__file__).parent
@@ -79,13 +76,4 @@ def _object(files, source, *flags):
 
 
 def _built(name, arguments, inputs):
-    tools = toolchain()
-    key = hashlib.sha256(repr([tools, arguments, inputs]).encode()).hexdigest()[:32]
-    result = cache_dir().absolute() / "emulator" / key / name
-    with cache_entry(result) as scratch:
-        if not result.exists():
-            project.write(inputs, scratch)
-            compiler = tools.defines["CMAKE_CXX_COMPILER"].split(";")
-            subprocess.run([*compiler, *arguments, "-o", name], cwd=scratch, check=True)
-            (scratch / name).replace(result)
-    return result
+    return compiled(name, [*compiler(), *arguments], inputs)

@@ -17,7 +17,7 @@
 
 namespace emulator {
 
-// Read at each call, so a test may change them between launches.
+// The emulated device. Read at each call, so a test may change them between launches.
 struct Settings {
   int architecture = 90;  // 80: no clusters. 0: no driver.
   int processors = 32;
@@ -32,6 +32,7 @@ struct Settings {
 };
 extern Settings settings;
 
+// Reports what the current thread did wrong, and ends the process.
 [[noreturn]] void Fail(const char* message);
 
 struct Thread;
@@ -46,6 +47,7 @@ class Waiters {
   std::vector<Thread*> threads_;
 };
 
+// Holds threads until a number of them have arrived, phase after phase.
 class Barrier {
  public:
   // Returns the phase that the caller arrived in.
@@ -60,6 +62,7 @@ class Barrier {
   Waiters waiters_;
 };
 
+// What a warp's lanes share.
 struct Warp {
   Barrier barrier;
   // What each lane brings to a collective instruction. Instructions take turns in the two.
@@ -70,6 +73,7 @@ struct Warp {
   int fences = 0;
 };
 
+// An asynchronous copy that is under way.
 struct Copy {
   void* to;
   const void* from;  // null: zeros
@@ -86,6 +90,7 @@ struct Signal {
   Waiters waiters = {};
 };
 
+// What a block's threads share.
 struct Block {
   std::vector<unsigned char> shared;
   std::vector<Warp> warps;
@@ -120,9 +125,11 @@ struct Cluster {
   void DeliverLateWords();
 };
 
+// Those of the thread that is running.
 Context& context();
 Cluster& cluster();
 
+// The shape and attributes of a launch.
 struct Grid {
   unsigned blocks, threads, cluster_blocks;
   size_t shared_bytes;
@@ -134,6 +141,7 @@ struct Grid {
 extern std::function<void()> previous_kernel;
 void AwaitPreviousKernel();
 
+// Runs `kernel` in every thread of the grid, and returns when all have ended.
 void Run(const Grid& grid, const std::function<void()>& kernel);
 
 // How many grids have been run, and the last of them.

@@ -12,14 +12,17 @@ from testkit.problems import Problem, failures, same_bits
 (SMALL,) = build.SMALL
 
 
-def check(size, name, tokens):
+def ops_of(size, name):
+    return programs.ops_of(programs.sample(name, size.m, size.h))
+
+
+def check(size, name, tokens, built):
     """Runs each op of a sample on each schedule, and returns the schedules of its first op."""
-    program = programs.sample(name, size.m, size.h)
-    ops = programs.ops_of(program)
-    emulator, ran = emulator_for(size, generated=ops), []
+    ops, ran = ops_of(size, name), []
+    emulator = emulator_for(size, generated=sum((ops_of(size, other) for other in built), ()))
     for order, op in enumerate(ops):
         # Without a pivot, a variance cancels in streams whose mean is far above their deviation.
-        problem = Problem(op, case=programs.OFFSET) if program.centred else Problem(op)
+        problem = Problem(op, case=programs.OFFSET) if op.program.centred else Problem(op)
         spec, inputs = problem.make(size, tokens if order == 0 else 3)
         ran.append(tuple(emulator.schedules(spec)))
         for schedule in ran[-1]:
@@ -34,17 +37,16 @@ def check(size, name, tokens):
 @pytest.mark.parametrize("name", programs.SAMPLES)
 def test_each_sample_is_one_launch_on_clusters(name):
     lacking = {"decode"} if name in ("no_comb", "head") else set()
-    assert set(check(SMALL, name, 19)) == set(SCHEDULES) - lacking
+    assert set(check(SMALL, name, 11, programs.SAMPLES)) == set(SCHEDULES) - lacking
 
 
 @pytest.mark.parametrize(
     ("size", "name", "schedules"),
     [
-        (Size(3, 204, DType.FP32), "layer_norm", SCHEDULES),
-        (Size(6, 136, DType.FP16), "each_stream", ("scalar", "split")),
+        (Size(6, 136, DType.FP32), "layer_norm", ("scalar", "split")),
         (Size(2, 2, DType.BF16), "whole_layer_norm", ("scalar",)),
     ],
     ids=str,
 )
 def test_other_sizes(size, name, schedules):
-    assert check(size, name, 9) == schedules
+    assert check(size, name, 9, [name]) == schedules

@@ -11,6 +11,7 @@
 
 namespace mhc::cuda {
 
+// What one store carries.
 using Quad = Floats<4>;
 
 // Adds `part` to `total`, element by element.
