@@ -63,7 +63,7 @@ def exportable(model: nn.Module) -> Iterator[None]:
     """
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
     homes = {kind.__module__ for kind in kinds}
-    targets = [
+    targets: list[tuple[Any, str, Any]] = [
         (masking_utils, "build_selection_mask", selection.build_selection_mask),
         (ALL_EXPERTS_FUNCTIONS, "get_interface", experts.get_interface),
     ]

@@ -62,7 +62,7 @@ def widened(weights: Mapping[str, Tensor], scheme: Scheme | None, kept: bool) ->
         if stacked and scales.shape[:1] != tensor.shape[:1]:
             raise _misfit(name, tensor, scales)
         pairs = zip(tensor, scales, strict=True) if stacked else [(tensor, scales)]
-        parts = [_packed(name, *pair, scheme, kept) for pair in pairs]
+        parts = [_packed(name, codes, grid, scheme, kept) for codes, grid in pairs]
         shape = (*tensor.shape[:-2], *parts[0].shape)
         result[name] = Deferred(parts, shape, torch.float32, stacked)
     return result
