@@ -68,7 +68,7 @@ def prepare(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
     if options.only_mhc:
         empty = skeleton(type(model), model.config, type(model).__name__)
         return only_mhc.stand_in(empty, lambda _: model.state_dict(), dtype or model.dtype)
-    if quantised.split_scheme(model.config.to_dict())[1] is not None:
+    if getattr(model, "hf_quantizer", None) is not None:
         raise InputError(
             "is quantised, and runs on kernels that have no ONNX form. "
             "Give its folder or hub id instead, or add --only-mhc."

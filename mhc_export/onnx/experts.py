@@ -78,7 +78,7 @@ def _bands(stack: ir.Value) -> list[Sequence[Packed]]:
     layouts = {
         tuple((m.code, m.shape, m.block, m.scales.dtype) for m in bands) for bands in by_expert
     }
-    if len(layouts) > 1:
+    if len(layouts) > 1 or len({part.code for part in parts}) > 1:
         raise InputError(f"the experts of {stack.name} are packed differently. Add --dequantize.")
     return list(zip(*by_expert, strict=True))
 

@@ -111,3 +111,11 @@ def test_another_method_is_refused_before_any_weight_is_read(tmp_path):
     (tmp_path / SHARD).unlink()
     with pytest.raises(InputError, match=r"quant_method 'gptq'.*--only-mhc"):
         load(tmp_path)
+
+
+def test_a_model_in_memory_must_have_been_dequantised(tmp_path):
+    model = dequantised(nested(tmp_path), torch.float32)
+    assert load(model).input_names == ("input_ids", "attention_mask")
+    model.hf_quantizer = object()  # as transformers leaves it on a GPU
+    with pytest.raises(InputError, match="Give its folder"):
+        load(model)
