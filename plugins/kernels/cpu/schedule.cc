@@ -8,7 +8,9 @@ namespace mhc::cpu {
 namespace {
 
 // Handing work to another thread pays from about this many vector operations.
-constexpr int64_t kTaskWork = 8192;
+constexpr int64_t kTaskWork = 24576;
+// With few tokens the time goes into reading `fn`, and another thread pays from this much of it.
+constexpr int64_t kTaskWeightBytes = 256 << 10;
 // Sharing out `fn` pays for the traffic between cores from this much of it for each token.
 constexpr int64_t kWeightBytesPerToken = 128 << 10;
 // A core's own cache on recent CPUs, and what it can count on of the one that it shares.
@@ -31,10 +33,6 @@ bool ForRuns(const Pool& pool, int64_t count, int64_t runs, Body body) {
   return done;
 }
 
-int64_t UsefulThreads(const Job& job, const Pool& pool) {
-  return Clamp(job.work() / kTaskWork, 1, pool.threads);
-}
-
 // A long tile saves trips of `fn`, and a short one is still in the cache for its collapse. So the
 // further away `fn` lies, the longer the tile.
 int LongestTile(const Job& job) {
@@ -45,7 +43,8 @@ int LongestTile(const Job& job) {
 
 // Many tokens: each thread takes whole tiles, and every thread equally many.
 bool RunByTiles(const Job& job, const Pool& pool) {
-  const int64_t threads = UsefulThreads(job, pool), share = CeilDiv(job.tokens(), threads);
+  const int64_t threads = Clamp(job.work() / kTaskWork, 1, pool.threads);
+  const int64_t share = CeilDiv(job.tokens(), threads);
   const int longest = LongestTile(job), even = CeilDiv(share, CeilDiv(share, longest));
   const int length = share > longest ? RoundUp(even, kGroup) : even;
   const bool prefetch = job.tokens() * job.token_bytes() > kSharedCacheBytes;
@@ -63,7 +62,7 @@ bool RunByTiles(const Job& job, const Pool& pool) {
 // of `fn`. It collapses the same columns afterwards, while their R' is in its cache.
 bool RunByPanels(const Job& job, const Pool& pool) {
   const Tile tile = job.Cut(0, kTile);
-  const int64_t threads = UsefulThreads(job, pool);
+  const int64_t threads = Clamp(job.weight_bytes() / kTaskWeightBytes, 1, pool.threads);
   const Floats tables(job.panels() * job.TableLength(tile.count) + kMaxLanes);
   if (!tables.data()) return false;
 
@@ -103,6 +102,7 @@ const char* Launch(size_t size_index, const Call& call, int isa, const Pool& poo
   const Job job(routines, call, reduction);
   const bool few = pool.threads > 1 && call.tokens <= kTile &&
                    call.tokens < 2 * kGroup * pool.threads &&
+                   job.weight_bytes() >= 2 * kTaskWeightBytes &&
                    job.weight_bytes() > call.tokens * kWeightBytesPerToken;
   return (few ? RunByPanels(job, pool) : RunByTiles(job, pool)) ? nullptr : "Out of memory.";
 }
