@@ -39,6 +39,7 @@ def capture_live(
     `module` is an ATen graph, and `shapes` names the inputs that are weights.
     """
     left_out: list[NearMiss] = []
+    doubtful = weights.irregular(module.graph, shapes)
     # A second round goes without the weights that could not be read as they are.
     for _ in range(2):
         draws = [weights.draw(shapes, seed) for seed in range(2)]
@@ -54,11 +55,11 @@ def capture_live(
         pairs = zip(first.made.items(), second.made.values(), strict=True)
         sources = {node: finder.source_of((value, other)) for (node, value), other in pairs}
         nodes = {node.name: node for node in first.graph.nodes}
+        reads = {site.node: _weights_read(nodes[site.node], sources) for site in first.sites}
         unsound = [
             site
             for site, other in zip(first.sites, second.sites, strict=True)
-            if site.spec != other.spec
-            or any(sources.get(node, True) is None for node in _origins(nodes[site.node]))
+            if site.spec != other.spec or None in reads[site.node] or reads[site.node] & doubtful
         ]
         if not unsound and None not in sources.values():
             _connect(first, {node: source for node, source in sources.items() if source})
@@ -66,15 +67,17 @@ def capture_live(
             misses = [miss for miss in left_out if miss.module not in kept]
             return first.graph, GraphReport(first.sites, tuple(misses) or first.near_misses)
         left_out = [NearMiss(site.module, site.node, "", _COMPUTED) for site in unsound]
-        read = {name for source in sources.values() if source for name in source.weights}
-        read |= {n.name for site in first.sites for n in nodes[site.node].all_input_nodes}
-        shapes = {name: shape for name, shape in shapes.items() if name in read}
+        usable = set().union(*reads.values()) - doubtful
+        shapes = {name: shape for name, shape in shapes.items() if name in usable}
     return None, GraphReport(skipped=_COMPUTED)
 
 
 def _attempt(module: GraphModule, drawn: Mapping[str, Tensor]) -> _Attempt | None:
     graph = tidied_graph(module)
     given = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    for name in drawn:  # made-up weights are fp32, and a cast to their real dtype would round them
+        for user in [user for user in given[name].users if _is_idle_cast(user)]:
+            user.replace_all_uses_with(given[name])
     editor = GraphEditor(graph, {given[name]: (name, value) for name, value in drawn.items()})
     with torch.no_grad():
         found = replace_sites(editor)
@@ -87,6 +90,11 @@ def _attempt(module: GraphModule, drawn: Mapping[str, Tensor]) -> _Attempt | Non
     return found and _Attempt(graph, *found, made)
 
 
+def _is_idle_cast(node: Node) -> bool:
+    plain = node.target is torch.ops.aten.to.dtype and len(node.args) == 2 and not node.kwargs
+    return plain and node.args[1] is node.all_input_nodes[0].meta["val"].dtype
+
+
 def _outline(node: Node) -> object:
     """What must not depend on the draw. The ops themselves are compared site by site."""
     target = "site" if node.target in ops.OP_OF_TARGET else node.target
@@ -96,6 +104,14 @@ def _outline(node: Node) -> object:
 def _origins(call: Node) -> list[Node]:
     """An op's inputs, and those of the nodes that only expand a new constant for it."""
     return [n for given in call.all_input_nodes for n in (given, *given.all_input_nodes)]
+
+
+def _weights_read(call: Node, sources: Mapping[Node, weights.Source | None]) -> set[str | None]:
+    """The graph inputs behind an op's tensors, and None for a parameter that was not found."""
+    names: set[str | None] = {node.name for node in call.all_input_nodes}
+    for source in (sources[node] for node in _origins(call) if node in sources):
+        names.update(source.weights if source else [None])
+    return names
 
 
 def _connect(attempt: _Attempt, sources: Mapping[Node, weights.Source]) -> None:

@@ -8,13 +8,15 @@ each call.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from mhc_export.capture import aten
 from mhc_export.gates.program import MAX_ROWS
 
 _ATEN = torch.ops.aten
@@ -22,6 +24,8 @@ _ATEN = torch.ops.aten
 # would cost more than the kernels save.
 _MOST_GATHERED = 1024
 _LARGEST = 1 << 25
+# If these give a weight back on two random draws, they always do. A clamp need not.
+_REGULAR = aten.MOVES | {"cat", "concat", "stack", "add", "sub", "mul", "div", "neg"}
 
 # A tensor's values in the first draw and in the second.
 Pair = tuple[Tensor, Tensor]
@@ -30,6 +34,21 @@ Pair = tuple[Tensor, Tensor]
 def could_be_mhc(shape: Sequence[int]) -> bool:
     """Whether a weight of this shape could be a part of a site. Most large ones cannot."""
     return math.prod(shape) <= _LARGEST and (len(shape) < 2 or min(shape) <= MAX_ROWS)
+
+
+def irregular(graph: Graph, names: Collection[str]) -> set[str]:
+    """The weights that go through an operator whose effect made-up values might not show."""
+    made_from: dict[Node, set[str]] = {}
+    found: set[str] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            made_from |= {node: {node.name}} if node.name in names else {}
+        elif aten.holds_tensors(node):
+            given = [made_from.get(source) for source in aten.data_inputs(node)]
+            if None not in given:
+                made_from[node] = {name for each in given for name in each or ()}
+                found |= set() if aten.name(node) in _REGULAR else made_from[node]
+    return found
 
 
 def draw(shapes: Mapping[str, Sequence[int]], seed: int) -> dict[str, Tensor]:
@@ -58,7 +77,8 @@ class Source:
 
     def build(self, graph: Graph, inputs: Mapping[str, Node], like: Tensor, device: object) -> Node:
         """Nodes that give the parameter, with the shape of `like`, from the graph's inputs."""
-        call, place = graph.call_function, {"dtype": torch.float32, "device": device}
+        call = graph.call_function
+        place: dict[str, Any] = {"dtype": torch.float32, "device": device}
         parts = [
             call(_ATEN.reshape.default, (call(_ATEN.to.dtype, (inputs[name], torch.float32)), [-1]))
             for name in self.weights

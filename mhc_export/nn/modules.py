@@ -52,6 +52,7 @@ class _Gated(nn.Module):
         return tuple(_evaluate(self.op, self.recipe, inputs).values())
 
     def extra_repr(self) -> str:
+        """The sizes, for printing the module."""
         return f"streams={self.streams}, width={self.width}"
 
 

@@ -63,13 +63,13 @@ def test_inductor_calls_the_kernels(caplog):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_token_and_then_others(no_inductor, dtype):
-    model = _model().to(dtype)
+    model = _model(block=CastWeight).to(dtype)
     for block in model:  # as in released models, the projections stay in fp32
         block.weights.float()
     compiled = torch.compile(model, backend="mhc")
     for tokens in [(1, 1), (3, 5), (4, 7)]:
         _assert_equal(compiled, model, tokens)
-    assert _captured() == WHOLE * len(reports)
+    assert _captured() == WHOLE * len(reports) and not reports[0].near_misses
 
 
 @settings(max_examples=8)
@@ -147,6 +147,24 @@ def test_what_cannot_be_read_live_is_reported_and_not_frozen(no_inductor, caplog
         _assert_equal(compiled, model)
         _change_weights(model)
     assert "computed from the model's weights on every call" in caplog.text
+
+
+class Bounded(spellings.Block):
+    def sublayer(self, x):
+        return self.linear(nn.functional.rms_norm(x, [H], self.norm.weight.clamp(-4, 4), 1e-5))
+
+
+def test_a_clamp_that_made_up_weights_do_not_reach_is_kept(no_inductor):
+    model = _model(block=Bounded)
+    for block in model[:2]:
+        block.norm.weight *= 5
+    _assert_equal(torch.compile(model, backend="mhc"), model)
+    assert _captured() == ["MhcPre", "MhcPostPre", "MhcPostHead"]
+
+
+class CastWeight(spellings.Block):
+    def sublayer(self, x):
+        return self.linear(nn.functional.rms_norm(x, [H], self.norm.weight.to(x.dtype), 1e-5))
 
 
 class OnePlusNorm(spellings.Block):
