@@ -1,6 +1,6 @@
 """The figures in docs/benchmarks.md that `bench` does not give.
 
-Run `python -m tools.measure_torch calls`, or `gates`, `training` or `model`.
+Run `python -m tools.measure_torch calls`, or `training`, or `model`.
 """
 
 import sys
@@ -11,13 +11,9 @@ import torch
 import mhc_export
 from mhc_export import nn, ops, reference
 from mhc_export.benchmark.timing import interleaved
-from mhc_export.codegen.build import library
-from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Target
 from mhc_export.parity.cases import make_inputs
-from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Size, Slot, Spec
-from testkit import programs, tiny_hf
+from testkit import tiny_hf
 
 BOUNDARY = OPS["MhcPostPreNorm"]
 THREADS = 2
@@ -46,30 +42,6 @@ def calls():
         functions[name] = partial(ops.overload(spec.op), *make_inputs(spec, (0,)).values())
     functions["with nine keywords"] = partial(functions[name], **spec.attributes)
     compare("No tokens", functions)
-
-
-def gates():
-    """Boundaries with generated gates, beside the hand-written one."""
-    size = Size(4, 5120, DType.BF16)
-    specs = {"hand-written": Spec(BOUNDARY, size)}
-    for name in ("eps_outside", "each_stream", "layer_norm", "permutations"):
-        op = programs.ops_of(programs.sample(name, size.m, size.h))[0]
-        specs[f"{name}, {op.rows(size.m)} rows"] = Spec(op, size)
-    native = NativeLibrary(library(plan_of(specs.values(), Target.CPU, c_abi=True)))
-    for tokens in (1, 16, 256):
-        # All work in the same memory: where a tensor lies moves the time by more than the gates.
-        widest = max(specs.values(), key=lambda spec: spec.op.rows(size.m))
-        shared = make_inputs(widest, (tokens,))
-        shared |= ops.allocate_outputs(widest.op, shared)
-        functions, kept = {}, []
-        for name, spec in specs.items():
-            small = make_inputs(spec, (0,))
-            kept.append(shared | {s: small[s] for s in (Slot.SCALE, Slot.BASE) if s in small})
-            addresses = {slot: tensor.data_ptr() for slot, tensor in kept[-1].items()}
-            functions[name] = partial(
-                native.launch, spec, "cpu", tokens, addresses, threads=THREADS
-            )
-        compare(f"{size}, T = {tokens}", functions)
 
 
 def training():
@@ -116,4 +88,4 @@ def model():
 
 if __name__ == "__main__":
     torch.set_num_threads(THREADS)
-    {"calls": calls, "gates": gates, "training": training, "model": model}[sys.argv[1]]()
+    {"calls": calls, "training": training, "model": model}[sys.argv[1]]()
