@@ -106,8 +106,10 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
             continue
         if not (cone := _cone(facts, node, streams)):
             continue
-        match = None
-        if found := _find_post(facts, cone, readings, streams):
+        match, found = None, _find_post(facts, cone, readings, streams)
+        if found and found[1] in sums.own:  # a PRE gives gates to one POST
+            found = match_alone(facts, cone, readings.gates)
+        if found:
             post, source = found
             if isinstance(source, Match):
                 match = sums.alone[post] = source

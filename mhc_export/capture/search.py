@@ -43,7 +43,7 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
             alone = own and match_alone(facts, own.cone, readings.gates)
             after = [alone[1]] if alone else []
         else:
-            sites[key(reading)] = reading, site
+            sites[reading.root if key(reading) in sites else key(reading)] = reading, site
         if own and after:
             posts[own] = after[0]
 

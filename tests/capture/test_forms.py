@@ -70,6 +70,16 @@ def test_a_collapse_that_goes_straight_into_post(dtype):
     assert len({site.spec.size for site in captured.sites}) == 1
 
 
+def test_two_posts_with_the_same_gates():
+    class Twice(sp.Block):
+        def post(self, x, *rest):
+            return super().post(x, *rest) * super().post(x.cos(), *rest)
+
+    model = sp.build(4, 16, [sp.Spelling()], block=Twice)
+    captured = captured_exactly(model, torch.randn(5, 4, 16), dynamic=0)
+    assert names(captured) == ["MhcPreNorm", "MhcPost", "MhcPost"]
+
+
 def test_16_bit_streams():
     model = PACKAGES["hyper_connections mHC"](4, 24, 2, sinkhorn_iters=3).bfloat16()
     captured = captured_exactly(model, torch.randn(2, 5, 24).bfloat16(), tolerance=2**-5)
