@@ -1,11 +1,15 @@
 import logging
 import os
+import sys
 
 import torch  # noqa: F401  (it configures the logger below)
 from hypothesis import HealthCheck, Phase, settings
 
 # pytest adds handlers to loggers that do not propagate, and torch then logs every traced graph.
 logging.getLogger("torch.__trace").propagate = True
+
+# Importing OpenVINO reports to its maker, unless this module cannot be imported.
+sys.modules["openvino_telemetry"] = None
 
 settings.register_profile(
     "seeded",
