@@ -80,8 +80,10 @@ class Sample:
         sizes = {a: max(2, int(a[1:]) + growth) for x in self.axes for a in x if isinstance(a, str)}
         tensors = []
         for tensor, axes in zip(self.tensors, self.axes, strict=True):
+            offsets = tensor.ndim == 1 and torch.equal(tensor, tensor.long().sort().values)
             for axis, size in enumerate(shape_at(axes, sizes)):
                 tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+            tensor = tensor.sort().values if offsets else tensor  # those must stay in order
             noisy = tensor.is_floating_point() and tensor.ndim
             tensors.append(tensor * (1 - torch.rand_like(tensor) / 8) if noisy else tensor)
         return tensors

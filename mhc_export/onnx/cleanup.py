@@ -14,6 +14,8 @@ from mhc_export.onnx.shortcuts import take_shortcuts
 from mhc_export.onnx.weights import NAMELESS, expose_matrices
 from mhc_export.spec import DOMAIN
 
+_FLOAT8_OPSET = 19  # the first that has those types
+
 
 def simplify(model: ir.Model) -> None:
     """Make the graph small, lay out its weights, and give each node types that runtimes have."""
@@ -43,7 +45,7 @@ def _fold(model: ir.Model) -> None:
     def should_fold(node: ir.Node) -> bool | None:
         return False if stored.intersection(node.inputs) or folding_rounds(node) else None
 
-    version_converter.convert_version(model, OPSET)  # inlines functions too
+    version_converter.convert_version(model, _opset_for(model))  # inlines functions too
     common.CommonSubexpressionEliminationPass()(model)
     optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
     ir.passes.Sequential(
@@ -51,6 +53,11 @@ def _fold(model: ir.Model) -> None:
         common.IdentityEliminationPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
     )(model)
+
+
+def _opset_for(model: ir.Model) -> int:
+    dtypes = {value.dtype for value in _values(model.graph)}
+    return _FLOAT8_OPSET if any(d and d.name.startswith("FLOAT8") for d in dtypes) else OPSET
 
 
 def _merge_repeats(model: ir.Model, weights: set[ir.Value]) -> None:

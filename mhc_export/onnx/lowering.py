@@ -95,7 +95,7 @@ class _Lowering:
             for node in due:
                 with _refusing(node):
                     if not self.expand(node, module):
-                        raise NotImplementedError("the shape of its result depends on values")
+                        raise NotImplementedError("torch defines this call by writes in place")
 
     def rewrite(self, module: GraphModule) -> Node | None:
         """Rewrite in place, or return a node that cannot be rewritten by itself."""

@@ -113,18 +113,9 @@ def _max_pool1d(
     return torch.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
 
 
-def _recurrent(
-    rows: Tensor,
-    hx: Any,
-    params: Sequence[Tensor],
-    has_biases: bool,
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> Any:
+def _recurrent(rows: Tensor, hx: Any, *settings: Any) -> Any:
     """Only the shapes of the results. ONNX's LSTM has no projections, so those stay unrolled."""
+    *_, bidirectional, batch_first = settings
     states = [hx] if isinstance(hx, Tensor) else hx
     if states[0].shape[2] != states[-1].shape[2]:
         return NotImplemented

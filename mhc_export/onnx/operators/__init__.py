@@ -24,5 +24,9 @@ TRANSLATIONS = {
     for module in (arithmetic, attention, layout, recurrent, scans, sizes)
     for target, translation in module.TRANSLATIONS.items()
 }
-REWRITES = arithmetic.REWRITES | layers.REWRITES | layout.REWRITES | resizing.REWRITES
+REWRITES = {
+    target: rewrite
+    for module in (arithmetic, layers, layout, recurrent, resizing)
+    for target, rewrite in module.REWRITES.items()
+}
 DECOMPOSED = layers.DECOMPOSED

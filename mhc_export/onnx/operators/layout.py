@@ -94,10 +94,22 @@ def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = Non
     """With a negative width PyTorch still copies from what it cuts off. ONNX cuts first."""
     if mode == "constant":
         return _pad_integers(x, pad, value or 0)
+    if mode == "circular":
+        return _pad_around(x, pad)
     if not any(isinstance(width, int) and width < 0 for width in pad):
         return NotImplemented
     grown = functional.pad(x, [torch.sym_max(width, 0) for width in pad], mode)
     return functional.pad(grown, [torch.sym_min(width, 0) for width in pad])
+
+
+def _pad_around(x: Tensor, pad: Sequence[int]) -> Tensor:
+    """At our opset `Pad` cannot wrap. Here PyTorch does cut first."""
+    x = functional.pad(x, [torch.sym_min(width, 0) for width in pad])
+    for place in range(len(pad) // 2):
+        before, after = (torch.sym_max(width, 0) for width in pad[2 * place : 2 * place + 2])
+        length = x.shape[-1 - place]
+        x = x.index_select(-1 - place, torch.arange(-before, length + after) % length)
+    return x
 
 
 def _pad_integers(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:

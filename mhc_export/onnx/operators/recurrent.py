@@ -61,6 +61,15 @@ def _layers(
     return rows, *(op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))
 
 
+def _projected(rows: torch.Tensor, hx: Sequence[torch.Tensor], *settings: Any) -> Any:
+    """ONNX's LSTM has no projections, so torch unrolls one that has them."""
+    return (
+        NotImplemented if hx[0].shape[2] == hx[1].shape[2] else aten.lstm.input(rows, hx, *settings)
+    )
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {aten.lstm.input: _projected}
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.lstm.input: partial(_layers, "LSTM", None),
     aten.gru.input: partial(_layers, "GRU", None),

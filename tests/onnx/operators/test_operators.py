@@ -48,8 +48,8 @@ def filled(x):
     return y
 
 
-def normed():
-    layer = weight_norm(nn.LayerNorm(4))
+def normed(layer):
+    layer = weight_norm(layer)
     for weight in layer.parameters():
         nn.init.normal_(weight)
     return layer
@@ -64,15 +64,20 @@ FUNCTIONS = {
     "bilinear doubled": partial(resized, mode="bilinear", scale_factor=2, align_corners=True),
     "bicubic by factor": partial(resized, mode="bicubic", scale_factor=(1.3, 0.7)),
     "padded to 8": padded,
+    "circular pad": lambda x: F.pad(x.mT, (2, 1), "circular"),
     "last 150": lambda x: x + x[:, -150:].mean(1, keepdim=True),
     "last 5, projected": lambda x: F.linear(x[:, -5:], TABLE[0].T).flatten(0, 1),
     "first 20": lambda x: x[:, :20].reshape(-1, 4) * 2,
     "max pool": lambda x: F.max_pool1d(x.mT, 2),
     "max pool, rounded up": lambda x: F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True),
     "adaptive pool": lambda x: F.adaptive_avg_pool1d(x.mT, 5),
+    "adaptive pool, fixed": lambda x: (
+        F.adaptive_avg_pool1d(x, 3) + F.adaptive_avg_pool1d(x, 2)[..., :1]
+    ),
     "divisor": lambda x: F.avg_pool2d(x, 2, divisor_override=3),
     "batch statistics": lambda x: F.batch_norm(x.mT, torch.zeros(4), torch.ones(4), training=True),
     "large integers": large_integers,
+    "rounded to fp8": lambda x: x.to(torch.float8_e4m3fn).float(),
     "tenths": tenths,
     "atan2": lambda x: torch.atan2(x.round(), x.flip(1).round()),
     "logcumsumexp": lambda x: (x * 200).masked_fill(x > 1, -math.inf).logcumsumexp(1),
@@ -86,7 +91,8 @@ LAYERS = {
     "LSTM": lambda: nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True),
     "GRU": lambda: nn.GRU(4, 6, bias=False),
     "RNN": lambda: nn.RNN(4, 6, nonlinearity="relu", batch_first=True),
-    "1-D weight norm": normed,
+    "1-D weight norm": lambda: normed(nn.LayerNorm(4)),
+    "2-D weight norm": lambda: normed(nn.Linear(4, 3)),
 }
 
 
@@ -103,6 +109,13 @@ def test_right_at_every_length(name):
     for seq in filter(file.ranges["seq"].holds, LENGTHS):
         x = torch.randn(3, seq, 4)
         assert_same(file(x), list(tensors_in(function(x)).values()))
+
+
+def test_an_lstm_with_projections_is_unrolled():
+    layer = nn.LSTM(4, 6, proj_size=3, batch_first=True).eval()
+    x = torch.randn(3, 4, 4)
+    file = Translated(layer, [x[:2]], [("batch", "seq", 4)])
+    assert_same(file(x), list(tensors_in(layer(x)).values()))
 
 
 @pytest.mark.parametrize("name", ["padded to 8", "last 150", "max pool, rounded up"])
