@@ -53,7 +53,7 @@ class Device:
         architecture = 10 * facts.major + facts.minor
         if architecture < OLDEST_ARCH:
             raise UnavailableError(f"The GPU is sm_{architecture}, older than sm_{OLDEST_ARCH}.")
-        shared_bytes = facts.shared_memory_per_block_optin
+        shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return Gpu(facts.name, architecture, facts.multi_processor_count, shared_bytes)
 
     def shapes(self, spec: Spec) -> list[Shape]:

@@ -99,8 +99,8 @@ class Sweep:
                 found.outcomes[name] = Outcome("skipped", f"too many {family}s hung or crashed")
                 return
             behind_gemm = times is found.behind_gemm
-            arguments = {"spec": spec, "tokens": tokens, "behind_gemm": behind_gemm}
-            outcome = self.run(worker, partial(time_schedule, schedule=name, **arguments))
+            task = partial(time_schedule, spec=spec, tokens=tokens, schedule=name)
+            outcome = self.run(worker, partial(task, behind_gemm=behind_gemm))
             if outcome.failed:
                 found.outcomes[name] = outcome
                 self._late_losses[family] += 1

@@ -70,8 +70,8 @@ def tune(specs: Sequence[Spec], archs: Sequence[str] = ()) -> tuple[Tuning, Tuni
     device.build(plan, Tuning(tuple(offers)))
 
     # The library's path covers its sources, shapes and compilers.
-    identity = [device.library, gpu, device.timed_tokens, *map(_label, schedules)]
-    identity += [spec.recipe for spec in schedules]
+    ops = [(_label(spec), spec.recipe) for spec in schedules]
+    identity = (device.library, gpu, device.timed_tokens, ops)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     stored = cache_dir().absolute() / "tuning" / key / "measurements.json"
     with cache_entry(stored) as scratch:

@@ -24,6 +24,7 @@ from tools.gpu.suite import Bench
 
 # It rounds more than we do. This only shows that it was asked for the same thing.
 _TOLERANCE = 0.02
+_COMPARED_TOKENS = 256
 
 
 def installed_folder() -> Path | None:
@@ -36,14 +37,17 @@ def installed_folder() -> Path | None:
 def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> Outcome:
     """Compare each of its outputs with the reference. That also fills its caches of kernels."""
     cell = cell_of(bench, spec, tokens)
-    expected = reference.run(spec.op, spec.recipe, cell.inputs)
+    # Tokens are independent, and the reference of thousands would take many times their memory.
+    some = slice(None, None, tokens // _COMPARED_TOKENS | 1)
+    sample = {slot: t if slot.is_parameter else t[some] for slot, t in cell.inputs.items()}
+    expected = reference.run(spec.op, spec.recipe, sample)
     try:
         outputs = _prepare(bench, folder, spec, cell.inputs)()
     except (ImportError, OSError, AttributeError, TypeError) as error:
         raise SkipError(f"it cannot be run: {type(error).__name__}: {error}") from error
     for slot, output in zip(spec.op.outputs, outputs, strict=True):
         exact = expected[slot].float()
-        off = float((output.float().reshape(exact.shape) - exact).norm() / exact.norm())
+        off = float((output[some].float().reshape(exact.shape) - exact).norm() / exact.norm())
         if not off <= _TOLERANCE:
             raise SkipError(f"its {slot.value} is off by {off:.1%}")
     return Outcome("passed")

@@ -19,7 +19,7 @@ from mhc_export.files import atomic_file
 from mhc_export.spec import OPS, Spec
 from mhc_export.tuning.checks import qualify
 from mhc_export.tuning.rules import winner
-from mhc_export.tuning.sweep import OUT_OF_TIME, Findings, Sweep, contenders, name_of
+from mhc_export.tuning.sweep import Findings, Sweep, contenders, name_of
 from mhc_export.tuning.timing import time_schedule
 from mhc_export.tuning.workers import Outcome, Task, Worker
 from testkit.problems import BOUNDARY
@@ -182,9 +182,9 @@ class Run:
         return f"{report.PEER} {_where(spec, tokens)}", task
 
     def _peer_is_right(self, worker: Worker, spec: Spec, tokens: int) -> bool:
-        """Its check is made up for here if the side-by-side part did not reach it."""
+        """Its check is made up for here if the side-by-side part lacked the time or memory."""
         name, task = self._peer_check(spec, tokens)
-        if self.outcomes.get(name) is OUT_OF_TIME:
+        if name in self.outcomes and self.outcomes[name].status == "skipped":
             self._task(name, task, worker)
         return name in self.outcomes and self.outcomes[name].status == "passed"
 
