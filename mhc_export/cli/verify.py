@@ -88,6 +88,8 @@ def _verdict(report: "VerifyReport") -> str:
         return "FAILED."
     limit = "" if report.tolerance is None else f" at a tolerance of {report.tolerance:g}"
     skipped = [f" Not checked: {_TITLES[c.backend]}." for c in report.backends if c.skipped]
+    if report.weights.absent:
+        skipped.append(f" Not compared: {len(report.weights.absent)} of the model's weights.")
     return f"Passed{limit}.{''.join(skipped)}"
 
 

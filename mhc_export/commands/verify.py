@@ -162,7 +162,8 @@ def _first_failure(
         if check.whole and not (check.whole.passed or check.whole.skipped):
             culprit = check.whole.culprit
             parts = (f"The whole model differs on {check.backend}.", weights.failure, culprit)
-            return culprit and culprit.site, " ".join(str(part) for part in parts if part)
+            account = " ".join(str(part) for part in parts if part)
+            return culprit.site if culprit else None, account
     return None, weights.failure
 
 
