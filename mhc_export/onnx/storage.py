@@ -39,6 +39,9 @@ def load(path: Path) -> ir.Model:
                 "Copy it with the model, or export again."
             )
     note_input(*{Path(tensor.path) for tensor in _external_tensors(model)})
+    # Quantisers move the functions' constants out too, and onnx-ir would not save those again.
+    for function in model.functions.values():
+        ir.external_data.load_to_model(ir.Model(function.graph, ir_version=model.ir_version))
     return model
 
 

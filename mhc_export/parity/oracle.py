@@ -27,8 +27,8 @@ FP32_TOLERANCE = 1e-4
 NAN_IN_PYTORCH = "holds NaN in PyTorch"
 _NARROW_STEPS = 2  # the least tolerance where one side rounds, in steps of the 16-bit dtype
 _NOISE_MARGIN = 4  # times the error of PyTorch against itself
-# Past these, a comparison says little. In 16 bits a few elements of a right result are far off.
-_MOST_FP32, _MOST_NARROW = Distance(worst=1e-2, mean=1e-2), Distance(worst=1, mean=0.1)
+_MOST_STRETCH = 16  # times the least tolerance. Past that, a comparison says little.
+_MOST_MEAN = 0.1
 _NARROW = frozenset({torch.bfloat16, torch.float16})
 _OWN = None  # as a precision: the dtypes that the model is written or converted to
 
@@ -154,10 +154,10 @@ class Oracle:
         other: Precision,
     ) -> list[OutputCheck]:
         """Compare with a run in `reference`. A run in `other` measures the noise, after a miss."""
-        least, most = FP32_TOLERANCE, _MOST_FP32
+        least = FP32_TOLERANCE
         if _OWN in (reference, other):
             least = _NARROW_STEPS * max(torch.finfo(dtype).eps for dtype in self._narrow)
-            most = _MOST_NARROW
+        most = Distance(_MOST_STRETCH * least, min(_MOST_STRETCH * least, _MOST_MEAN))
         if self.tolerance is not None:
             least, most = self.tolerance, Distance(self.tolerance, self.tolerance)
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch
 
 from mhc_export.capture.result import Captured
-from mhc_export.checkpoint.state_dicts import listed
+from mhc_export.failures import listed
 from mhc_export.onnx.weights import Weight
 from mhc_export.parity.distance import worst_error
 from mhc_export.progress import step

@@ -132,6 +132,29 @@ def composite_rule(op: Any, rule: Callable[..., Any]) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
+@contextmanager
+def mended_shape_rules() -> Iterator[None]:
+    """Mend two rules of torch 2.11, in a way that changes nothing in later releases.
+
+    Its pooling guards on whether a length divides evenly, and its unrolled LSTM gives the final
+    states an axis too many.
+    """
+    from torch import _meta_registrations
+    from torch._decomp import decompositions
+
+    stock = decompositions.one_layer_lstm
+
+    def layer(inp: Any, hidden: Any, params: Any, has_biases: bool, reverse: bool = False) -> Any:
+        rows, (h, c) = stock(inp, hidden, params, has_biases, reverse)
+        return rows, (h.reshape(hidden[0].shape), c.reshape(hidden[1].shape))
+
+    with (
+        replaced(_meta_registrations, "div_rtn", lambda x, y: x // y),
+        replaced(decompositions, "one_layer_lstm", layer),
+    ):
+        yield
+
+
 def no_fake_tensor_cache() -> AbstractContextManager[Any]:
     """Turn off a cache whose entries cost more than they save when sizes are symbolic."""
     from torch._dynamo import config

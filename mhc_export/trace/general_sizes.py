@@ -19,6 +19,7 @@ from mhc_export.torch_internals.symbolic import (
     composite_rule,
     fake_rule,
     is_derived,
+    mended_shape_rules,
     no_shortcuts_on_derived_sizes,
     size_oblivious,
     statically_known_true,
@@ -35,6 +36,7 @@ def general_sizes() -> Iterator[None]:
     """A context for tracing, and for tracing the result again."""
     with ExitStack() as stack:
         stack.enter_context(no_shortcuts_on_derived_sizes())
+        stack.enter_context(mended_shape_rules())
         stack.enter_context(_AnyStrides())
         stack.enter_context(fake_rule(aten.slice.Tensor, _first_or_last))
         for view in (aten.view, aten._unsafe_view):
