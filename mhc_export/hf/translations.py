@@ -37,7 +37,7 @@ def delta_rule(
 
 
 def exact_shape(tensor, shape):
-    """A Reshape fails in every runtime if the sizes disagree."""
+    """A Reshape fails if the sizes disagree."""
     return op.Reshape(tensor, shape, allowzero=1)
 
 

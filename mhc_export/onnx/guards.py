@@ -1,7 +1,7 @@
 """Nodes that make a run fail at input sizes for which the graph may be wrong.
 
 ONNX has no assertion. A guard reshapes an input to its own shape, made longer if the guard is
-broken, which every runtime refuses. The node's name, which the error shows, gives the reason.
+broken, which ONNX does not allow. The node's name, which the error shows, gives the reason.
 """
 
 import functools

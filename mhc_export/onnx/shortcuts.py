@@ -56,7 +56,8 @@ class _Shortcuts:
     def known_sizes(self, node: Any) -> ir.Value | None:
         """An earlier tensor that holds the same sizes as the result of `node`."""
         (result,), first = node.outputs, node.inputs[0] if node.inputs else None
-        scalar, content = _dims(result) == (), None
+        scalar = _dims(result) == ()
+        content: tuple[int | str, ...] | None = None
         traced = node.meta.get("node")
         if traced is not None and traced.name == result.name and scalar:
             size = traced.meta.get("val")
@@ -89,10 +90,12 @@ class _Shortcuts:
             if given == wanted:
                 return source
             if given is not None and (axes := _new_axes(given, wanted)):
-                return _become(node, "Unsqueeze", source, self.constant(axes))
+                _become(node, "Unsqueeze", source, self.constant(axes))
+                return None
             # In a Reshape of an input, a wrong size must still show.
             if not source.is_graph_input() and (shape := _constant_shape(given or (), wanted)):
-                return _become(node, "Reshape", source, self.constant(shape))
+                _become(node, "Reshape", source, self.constant(shape))
+                return None
         return None
 
     def transpose(self, node: Any) -> ir.Value | None:
@@ -146,9 +149,11 @@ class _Shortcuts:
                 return x
             if kind == "Mul" and _is_inverse_root(x):
                 # In this form ONNX Runtime fuses the six nodes of an RMSNorm.
-                return _become(node, "Div", y, maker.inputs[0])
+                _become(node, "Div", y, maker.inputs[0])
+                return None
             if kind == "Add" and maker and maker.op_type == "Range" and self.is_size(y):
-                return self.shifted_range(node, maker, y)
+                self.shifted_range(node, maker, y)
+                return None
         return self.joined_offsets(node) if kind in ("Add", "Sub") else None
 
     def joined_offsets(self, node: Any) -> ir.Value | None:
@@ -159,7 +164,8 @@ class _Shortcuts:
             return None
         if outer + inner == 0:
             return maker.inputs[0]
-        return _become(node, "Add", maker.inputs[0], self.constant(outer + inner))
+        _become(node, "Add", maker.inputs[0], self.constant(outer + inner))
+        return None
 
     def offset(self, node: Any) -> int | None:
         if node.op_type not in ("Add", "Sub") or node.inputs[1].dtype is not _INT:
@@ -191,7 +197,7 @@ class _Shortcuts:
         key = repr(numbers)
         if key not in self.constants:
             tensor = ir.tensor(np.array(numbers, np.int64), name=f"sizes_{len(self.constants)}")
-            value = ir.val(tensor.name, _INT, tensor.shape, const_value=tensor)
+            value = ir.val(tensor.name, _INT, list(np.shape(numbers)), const_value=tensor)
             while value.name in self.graph.initializers:  # a weight may have any name
                 value.name = f"{value.name}_"
             self.graph.register_initializer(value)

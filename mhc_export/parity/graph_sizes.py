@@ -131,7 +131,7 @@ class GraphSizes:
                 return self._value(size, others | {axis: length})
 
             padding = count if scores(1) > count else 0  # type: ignore[operator]
-            yield axis, bisect.bisect_right(range(_FAR), count + padding, 1, key=scores) - 1  # type: ignore[operator]
+            yield axis, bisect.bisect_right(range(_FAR), count + padding, 1, key=scores) - 1  # type: ignore[operator,type-var]
 
     def _axes_in(self, *sizes: Any) -> set[str]:
         """The axes to vary to change these sizes. For batch × length, the length is enough."""

@@ -42,7 +42,7 @@ def cut_file(model: ir.Model, words: int) -> None:
         elif not reached.intersection(node.inputs):
             continue
         for place, value in enumerate(node.inputs):
-            stored = value and value.const_value
+            stored = value.const_value if value else None
             if stored is not None and stored.shape.numpy()[-1:] == (words,):
                 _store(node, place, stored.numpy()[..., :KEPT])
         for value in node.outputs:
@@ -52,7 +52,7 @@ def cut_file(model: ir.Model, words: int) -> None:
 
 def _store(node: ir.Node, place: int, array: np.ndarray) -> None:
     tensor = ir.tensor(np.ascontiguousarray(array), name=f"{node.outputs[0].name}_cut_{place}")
-    value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(tensor.name, tensor.dtype, list(array.shape), const_value=tensor)
     node.graph.register_initializer(value)  # type: ignore[union-attr]
     node.replace_input_with(place, value)
 

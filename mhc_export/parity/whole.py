@@ -112,6 +112,9 @@ def check_whole(
     passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]
     failed = next((run for run in runs if run.outcome is Outcome.FAILED), None)
     skipped = None if failed else _why_undecided(runs)
+    culprit = (
+        find_culprit(pair, captured, failed, words if failed.cut else None) if failed else None
+    )
     return WholeCheck(
         passed=not (failed or skipped),
         skipped=skipped,
@@ -120,7 +123,7 @@ def check_whole(
         runs=tuple(runs),
         longest={axis: max(sizes[axis] for sizes in passed) for axis in valid.ranges if passed},
         unreached=probes.unreached,
-        culprit=failed and find_culprit(pair, captured, failed, words if failed.cut else None),
+        culprit=culprit,
         agreement=agreement if agreement.tokens else None,
         independent_rows=rows,
         unproven=_unproven(added, basic),

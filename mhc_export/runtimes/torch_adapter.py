@@ -4,6 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ class Table:
             return
         self._libraries[spec, device] = native
         op, values, on_gpu = spec.op, spec.attributes.values(), device.type == "cuda"
-        layouts = [_layout(spec, slot) for slot in op.inputs + op.outputs]
+        layouts: list[Any] = [_layout(spec, slot) for slot in op.inputs + op.outputs]
         functions = [native.address("mhc_launch"), native.address("mhc_workspace_bytes")]
         _adapter().mhc_torch_add(
             self._table,
@@ -78,7 +79,7 @@ def _adapter() -> ctypes.PyDLL:
     adapter = ctypes.PyDLL(str(path))  # it keeps the GIL, so calls do not overlap
     adapter.mhc_torch_attach.argtypes = [c_char_p, POINTER(c_int)]
     adapter.mhc_torch_attach.restype = c_void_p
-    array = [c_void_p, c_int]
+    array: list[Any] = [c_void_p, c_int]
     adapter.mhc_torch_add.argtypes = [c_void_p, c_int, *array, c_int, *array, c_void_p, c_void_p]
     adapter.mhc_torch_add.restype = None
     return adapter

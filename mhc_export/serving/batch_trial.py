@@ -40,7 +40,7 @@ def _feeds(model: ir.Model, length: int) -> dict[str, np.ndarray]:
         if (name := str(value.name)) not in shapes:
             continue
         if axes.dtypes[name].is_floating_point():
-            drawn = generator.standard_normal(shapes[name])
+            drawn: np.ndarray = generator.standard_normal(shapes[name])
         elif rows := _table_rows(value):
             drawn = generator.integers(rows, size=shapes[name])
         else:  # perhaps a mask, which must hide some tokens and leave most of them

@@ -57,7 +57,9 @@ class _AnyStrides(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         chosen = name in _RESHAPES or (name in _PRODUCTS and len(args) > 1)
         tensors = [x for x in args[:2] if isinstance(x, Tensor)] if chosen else []
-        derived = [size for tensor in tensors for size in tensor.shape if is_derived(size)]
+        derived: list[Any] = [
+            size for tensor in tensors for size in tensor.shape if is_derived(size)
+        ]
         if not derived:
             return func(*args, **kwargs or {})
         with derived[0].node.shape_env.suppress_guards():

@@ -74,7 +74,7 @@ class Snapshot:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if type(item) not in _ATOMS:
                     self._add(_joined(name, key), item, depth + 1)
-        elif _holds_attributes(type(value)) and hasattr(value, "__dict__"):
+        elif _holds_attributes(type(value)) and hasattr(value, "__dict__"):  # type: ignore[arg-type]
             self._add(name, vars(value), depth)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -106,8 +106,8 @@ class Snapshot:
                     live[key] = item
             else:
                 (live.update if isinstance(live, set) else live.extend)(saved)
-        for _, array, content in self._arrays:
-            array[...] = content
+        for _, array, values in self._arrays:
+            array[...] = values
         with outside_modes():
             for storage, content in self._contents.items():
                 if storage.nbytes() != content.nbytes():

@@ -68,11 +68,11 @@ def _convolution(
 
 def _batch_norm(x: Tensor, *settings: Any) -> Any:
     """With running statistics, PyTorch returns no statistics of the batch."""
-    *tensors, training, momentum, eps = settings
+    weight, bias, mean, variance, training, momentum, eps = settings
     if training:
         return NotImplemented
     return (
-        torch.batch_norm(x, *tensors, False, momentum, eps, False),
+        torch.batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False),
         x.new_zeros(0),
         x.new_zeros(0),
     )

@@ -30,8 +30,8 @@ def _running(step: Callable[..., ir.Value], first: float, x: Any, dim: int, dtyp
     others = op.Concat(op.Shape(x, end=axis), op.Shape(x, start=axis + 1), axis=0)
     start = op.Expand(op.Constant(value=ir.tensor(first, dtype=kind)), others)
     order = [axis, *range(axis), *range(axis + 1, rank)]
-    inputs, settings = [start, op.Transpose(x, perm=order)], {"body": body, "num_scan_inputs": 1}
-    _, steps = record(ir.node("Scan", inputs, settings, num_outputs=2))
+    inputs = [start, op.Transpose(x, perm=order)]
+    _, steps = record(ir.node("Scan", inputs, {"body": body, "num_scan_inputs": 1}, num_outputs=2))
     return op.Transpose(steps, perm=[order.index(place) for place in range(rank)])
 
 

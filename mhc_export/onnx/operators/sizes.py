@@ -90,7 +90,7 @@ def _floordiv(a: Any, b: Any) -> Any:
     def natural(number: Any) -> bool:
         if not isinstance(number, ir.Value):
             return number >= 0
-        source = (producer := number.producer()) and producer.meta.get("node")
+        source: Any = (producer := number.producer()) and producer.meta.get("node")
         return bool(source) and is_never_negative(source.meta["val"])
 
     return _arithmetic(op.Div if natural(a) and natural(b) else floor_divide, None)(a, b)
