@@ -2,7 +2,7 @@
 
     python -m tools.measure_packed FOLDER
 
-The defaults need 3 GB in FOLDER. Everything is removed afterwards. Linux only.
+The defaults need 2 GB in FOLDER. Everything is removed afterwards. Linux only.
 """
 
 import tempfile
@@ -38,7 +38,7 @@ def run(*arguments: str) -> tuple[int, float]:
     return command(list(arguments)), time.process_time()
 
 
-def main(place: Path, layers: int = 2, experts: int = 16, vocabulary: int = 32000) -> None:
+def main(place: Path, layers: int = 2, experts: int = 12, vocabulary: int = 16000) -> None:
     """Print the sizes of the checkpoint and the file, and each command's time and peak memory."""
     with tempfile.TemporaryDirectory(dir=place) as scratch:
         source, out = Path(scratch, "model"), Path(scratch, "out", "model.onnx")
