@@ -27,7 +27,7 @@ from mhc_export.runtimes import Backend, Runner, open_runner, torch_kernels
 from mhc_export.spec import Spec
 from mhc_export.tensors import to_numpy
 from mhc_export.toolchain.cxx import shared_object
-from mhc_export.torch_internals.modules import compile_error
+from mhc_export.torch_internals.module_tables import compile_error
 
 Prepare = Callable[[Mapping[str, Tensor]], Repeat]
 

@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 
 import mhc_export.ops  # noqa: F401  (a saved graph may call our ops)
 from mhc_export.checkpoint.allowed import RefusedError
+from mhc_export.checkpoint.budget import Budget
 from mhc_export.checkpoint.formats import MAX_JSON_BYTES, escapes, zip_records
-from mhc_export.checkpoint.limits import Budget
 from mhc_export.checkpoint.pickles import read_pickle
 from mhc_export.checkpoint.unknown import refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode

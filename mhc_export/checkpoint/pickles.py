@@ -23,8 +23,8 @@ from mhc_export.checkpoint.allowed import (
     checked_state,
     substitute,
 )
+from mhc_export.checkpoint.budget import Budget
 from mhc_export.checkpoint.formats import Format, format_of
-from mhc_export.checkpoint.limits import Budget
 from mhc_export.checkpoint.unknown import Unknown, refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.errors import InputError, MhcError

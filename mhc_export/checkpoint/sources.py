@@ -11,9 +11,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from mhc_export.checkpoint import weights
+from mhc_export.checkpoint.budget import MAX_REPEATED_BYTES
 from mhc_export.checkpoint.distributed import is_distributed
 from mhc_export.checkpoint.formats import Format, format_of, zip_records
-from mhc_export.checkpoint.limits import MAX_REPEATED_BYTES
 from mhc_export.checkpoint.state_dicts import (
     EXAMPLE_NAMES,
     StateDict,

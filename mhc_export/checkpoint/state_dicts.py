@@ -8,10 +8,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from mhc_export.checkpoint.budget import check_layers
 from mhc_export.checkpoint.distributed import is_distributed, read_distributed
 from mhc_export.checkpoint.formats import Format, escapes, format_of, read_json
 from mhc_export.checkpoint.grown import without_tripwires
-from mhc_export.checkpoint.limits import check_layers
 from mhc_export.checkpoint.pickles import read_pickle
 from mhc_export.checkpoint.unknown import Unknown, refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode
@@ -20,7 +20,7 @@ from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import about, describe, first_line, listed
 from mhc_export.options import LoadOptions
 from mhc_export.progress import log
-from mhc_export.torch_internals.modules import buffer_table, parameter_table
+from mhc_export.torch_internals.module_tables import buffer_table, parameter_table
 
 StateDict = dict[str, Tensor]
 Keep = Callable[[str], bool]

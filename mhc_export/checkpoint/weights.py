@@ -15,7 +15,7 @@ from mhc_export.checkpoint.state_dicts import is_bookkeeping
 from mhc_export.checkpoint.wrappers import plain_names
 from mhc_export.errors import InputError
 from mhc_export.failures import listed
-from mhc_export.torch_internals.modules import buffer_table, parameter_table, unsaved_buffers
+from mhc_export.torch_internals.module_tables import buffer_table, parameter_table, unsaved_buffers
 
 _SAME_SIZES = "Build the model as it was when the weights were saved."
 

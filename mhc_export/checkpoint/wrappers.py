@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from mhc_export.torch_internals.modules import child_table, compiled_wrappers
+from mhc_export.torch_internals.module_tables import child_table, compiled_wrappers
 
 _HOLDERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 

@@ -14,7 +14,7 @@ from mhc_export.commands.export_report import ExportReport
 from mhc_export.errors import InputError, MismatchError, UnavailableError
 from mhc_export.failures import first_line
 from mhc_export.files import keeping_inputs, output_file
-from mhc_export.loading import Model, trace
+from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import batch_record, inlining, provenance, ranges, storage
 from mhc_export.onnx.convert import convert
 from mhc_export.onnx.guards import add_guards

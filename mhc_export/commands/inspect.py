@@ -7,7 +7,7 @@ from typing import Any
 from mhc_export.capture.result import NearMiss, Site
 from mhc_export.capture.rewrite import capture
 from mhc_export.gates.program import Code, Program
-from mhc_export.loading import Model, trace
+from mhc_export.model_loader import Model, trace
 from mhc_export.options import LoadOptions
 from mhc_export.spec import DType
 

@@ -14,7 +14,7 @@ from mhc_export.codegen.libraries import library_in
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
-from mhc_export.loading import Model, trace
+from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import nodes, provenance, storage
 from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
 
 from mhc_export.capture.result import near_miss_lines
-from mhc_export.compiling import GraphReport, reports, weights
+from mhc_export.compiling import GraphReport, live_weights, reports
 from mhc_export.compiling.live_capture import IN_PLACE, capture_live
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
@@ -91,7 +91,7 @@ def _is_weight(node: Node, value: Any) -> bool:
     return (
         bool(static or isinstance(value, nn.Parameter))
         and fixed
-        and weights.could_be_mhc(value.shape)
+        and live_weights.could_be_mhc(value.shape)
     )
 
 

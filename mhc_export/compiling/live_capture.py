@@ -12,7 +12,7 @@ from mhc_export.capture.editor import GraphEditor
 from mhc_export.capture.result import NearMiss, Site
 from mhc_export.capture.rewrite import replace_sites
 from mhc_export.capture.tidy import tidied_graph
-from mhc_export.compiling import GraphReport, weights
+from mhc_export.compiling import GraphReport, live_weights
 from mhc_export.runtimes.torch_kernels import kernel_overload
 
 IN_PLACE = "its mHC may depend on a write in place"
@@ -39,10 +39,10 @@ def capture_live(
     `module` is an ATen graph, and `shapes` names the inputs that are weights.
     """
     left_out: list[NearMiss] = []
-    doubtful = weights.irregular(module.graph, shapes)
+    doubtful = live_weights.irregular(module.graph, shapes)
     # A second round goes without the weights that could not be read as they are.
     for _ in range(2):
-        draws = [weights.draw(shapes, seed) for seed in range(2)]
+        draws = [live_weights.draw(shapes, seed) for seed in range(2)]
         first = _attempt(module, draws[0])
         if first and not first.sites:
             return None, GraphReport(near_misses=tuple(left_out) or first.near_misses)
@@ -51,7 +51,7 @@ def capture_live(
             return None, GraphReport(skipped=IN_PLACE)
         if list(map(_outline, first.graph.nodes)) != list(map(_outline, second.graph.nodes)):
             break
-        finder = weights.Finder(*draws)
+        finder = live_weights.Finder(*draws)
         pairs = zip(first.made.items(), second.made.values(), strict=True)
         sources = {node: finder.source_of((value, other)) for (node, value), other in pairs}
         nodes = {node.name: node for node in first.graph.nodes}
@@ -106,7 +106,9 @@ def _origins(call: Node) -> list[Node]:
     return [n for given in call.all_input_nodes for n in (given, *given.all_input_nodes)]
 
 
-def _weights_read(call: Node, sources: Mapping[Node, weights.Source | None]) -> set[str | None]:
+def _weights_read(
+    call: Node, sources: Mapping[Node, live_weights.Source | None]
+) -> set[str | None]:
     """The graph inputs behind an op's tensors, and None for a parameter that was not found."""
     names: set[str | None] = {node.name for node in call.all_input_nodes}
     for source in (sources[node] for node in _origins(call) if node in sources):
@@ -114,7 +116,7 @@ def _weights_read(call: Node, sources: Mapping[Node, weights.Source | None]) -> 
     return names
 
 
-def _connect(attempt: _Attempt, sources: Mapping[Node, weights.Source]) -> None:
+def _connect(attempt: _Attempt, sources: Mapping[Node, live_weights.Source]) -> None:
     """Read the new parameters from the model's own, and call the kernels."""
     graph = attempt.graph
     inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}

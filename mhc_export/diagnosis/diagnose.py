@@ -16,7 +16,7 @@ from mhc_export.files import keeping_inputs, user_path
 from mhc_export.options import LoadOptions
 
 if TYPE_CHECKING:
-    from mhc_export.loading import Model
+    from mhc_export.model_loader import Model
 
 _DEFAULTS = LoadOptions()
 

@@ -13,7 +13,7 @@ from mhc_export.diagnosis import hooks
 from mhc_export.diagnosis.graph_runner import GraphRunner
 from mhc_export.diagnosis.readings import Runner
 from mhc_export.errors import InputError
-from mhc_export.loading import Model, load
+from mhc_export.model_loader import Model, load
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.nn.static import StaticMix
 from mhc_export.options import LoadOptions

@@ -12,7 +12,7 @@ from transformers.utils import logging
 from mhc_export.checkpoint.formats import read_json
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line, quiet
-from mhc_export.hf import sizes
+from mhc_export.hf import config_limits
 
 # These may name a kernel on the hub, which transformers would download and run.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -49,7 +49,7 @@ def config_of(settings: dict[str, Any], path: Path) -> Any:
         config_class = transformers.CONFIG_MAPPING[kind]
         settings = config_class._decode_special_floats(settings)
         # The eager form reads one expert at a time, so mapped weights are never joined.
-        with sizes.bounded_memory(path):
+        with config_limits.bounded_memory(path):
             return config_class.from_dict(settings, experts_implementation="eager")
 
 
@@ -69,7 +69,7 @@ def architectures(config: Any, path: Path) -> list[type]:
 
 def skeleton(architecture: type, config: Any, source: Path | str) -> Any:
     """The model without data in any tensor."""
-    with _blaming(source), sizes.bounded_memory(source), torch.device("meta"):
+    with _blaming(source), config_limits.bounded_memory(source), torch.device("meta"):
         return architecture(config).eval()
 
 
@@ -110,5 +110,5 @@ def _vetted(value: Any, key: str, path: Path) -> Any:
         }
     if isinstance(value, list):
         return [_vetted(item, key, path) for item in value]
-    sizes.check_setting(key, value, path)
+    config_limits.check_setting(key, value, path)
     return value

@@ -10,10 +10,10 @@ from mhc_export.checkpoint.grown import regrow, split_grown
 from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
 from mhc_export.hf import foreign, hub, only_mhc, pretrained, quantised
-from mhc_export.hf.cache import with_cache
 from mhc_export.hf.cache_layout import check_supported
 from mhc_export.hf.calling import last_logits, without_cache
 from mhc_export.hf.config import architectures, config_of, read_settings, skeleton
+from mhc_export.hf.kv_cache import with_cache
 from mhc_export.options import LoadOptions
 from mhc_export.progress import step
 from mhc_export.tensors import TORCH_DTYPES

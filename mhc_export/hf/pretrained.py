@@ -14,10 +14,10 @@ from mhc_export.checkpoint.grown import mhc_weight_names
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line, listed
-from mhc_export.hf import sizes
+from mhc_export.hf import config_limits
 from mhc_export.hf.config import architectures, silenced, skeleton
 from mhc_export.patching import replaced
-from mhc_export.torch_internals.modules import buffer_table, parameter_table
+from mhc_export.torch_internals.module_tables import buffer_table, parameter_table
 
 MHC_MODULES = ("attn_hc", "ffn_hc", "hc_head")
 
@@ -38,7 +38,7 @@ def from_weights(
     for architecture in candidates:
         empty = skeleton(architecture, config, config_path)
         try:
-            sizes.check_against(empty, weights)
+            config_limits.check_against(empty, weights)
             return _filled(architecture, config, weights, dtype)
         except InputError as error:
             errors.append(error)

@@ -11,7 +11,7 @@ from mhc_export.nn.static import GatedFusion, StaticMix, static_layers
 
 if TYPE_CHECKING:
     from mhc_export.diagnosis.monitor import Monitor
-    from mhc_export.hf.grown import load_grown
+    from mhc_export.hf.load_grown import load_grown
 
 # These build on this package, so they live above it and are imported on use.
 _HOMES = {"Monitor": "diagnosis.monitor", "load_grown": "hf.grown"}

@@ -7,11 +7,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
-from mhc_export.onnx import carriers, experts, packed
+from mhc_export.onnx import carriers, expert_nodes, packed_nodes
 from mhc_export.onnx.builder import OPSET
 from mhc_export.onnx.precision import folding_rounds, narrow_types
 from mhc_export.onnx.shortcuts import take_shortcuts
-from mhc_export.onnx.weights import NAMELESS, expose_matrices
+from mhc_export.onnx.weight_layout import NAMELESS, expose_matrices
 from mhc_export.spec import DOMAIN
 
 _FLOAT8_OPSET = 19  # the first that has those types
@@ -27,8 +27,8 @@ def simplify(model: ir.Model) -> None:
     if narrow_types(model) or any(map(carriers.lacks_type, model.graph.all_nodes())):
         # Values from inside onnxscript's functions have no type yet.
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    experts.expand(model)
-    packed.keep_packed(model)
+    expert_nodes.expand(model)
+    packed_nodes.keep_packed(model)
     expose_matrices(model)
     carriers.carry(model)
     common.OutputFixPass()(model)

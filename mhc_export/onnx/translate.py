@@ -19,7 +19,7 @@ from mhc_export.onnx.lowering import lowered, untranslatable
 from mhc_export.onnx.nodes import make_node
 from mhc_export.onnx.operators.recording import record
 from mhc_export.onnx.precision import exact_scalars
-from mhc_export.onnx.weights import LARGEST_NAMELESS, NAMELESS, Weight
+from mhc_export.onnx.weight_layout import LARGEST_NAMELESS, NAMELESS, Weight
 from mhc_export.ops import OP_OF_TARGET, overload
 from mhc_export.torch_internals.exporter import (
     ConversionError,

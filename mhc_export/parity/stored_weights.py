@@ -15,7 +15,7 @@ import torch
 
 from mhc_export.capture.result import Captured
 from mhc_export.failures import listed
-from mhc_export.onnx.weights import Weight
+from mhc_export.onnx.weight_layout import Weight
 from mhc_export.parity.distance import worst_error
 from mhc_export.progress import step
 from mhc_export.tensors import to_torch

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mhc_export.failures import quiet
 from mhc_export.torch_internals.dispatch import TorchDispatchMode, tree_leaves
-from mhc_export.torch_internals.modules import buffer_table, parameter_table
+from mhc_export.torch_internals.module_tables import buffer_table, parameter_table
 from mhc_export.torch_internals.symbolic import (
     DataDependentOutputException,
     FakeTensorMode,

@@ -17,7 +17,7 @@ from mhc_export.torch_internals.dispatch import (
     schema_of,
     tree_leaves,
 )
-from mhc_export.torch_internals.modules import MODULE_TABLES, outside_modes
+from mhc_export.torch_internals.module_tables import MODULE_TABLES, outside_modes
 
 MAX_DEPTH = 4  # of containers and objects below a module's attributes
 

@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import describe, quiet
 from mhc_export.progress import log, step
-from mhc_export.torch_internals.modules import with_forward
+from mhc_export.torch_internals.module_tables import with_forward
 from mhc_export.torch_internals.symbolic import ShapeEnv, no_fake_tensor_cache
 from mhc_export.trace import shapes
 from mhc_export.trace.general_sizes import general_sizes

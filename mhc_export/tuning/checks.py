@@ -8,7 +8,7 @@ from torch import Tensor
 from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, hard_cases, make_inputs
 from mhc_export.spec import NEXT_INPUT, Slot, Spec
-from mhc_export.tuning.device import Device, Tensors
+from mhc_export.tuning.target_gpu import Device, Tensors
 from mhc_export.tuning.workers import Outcome, SkipError
 
 _GUARD = 256

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
-from mhc_export.codegen.candidates import AUTO, Rule, Shape, Single
+from mhc_export.codegen.cuda_candidates import AUTO, Rule, Shape, Single
 from mhc_export.spec import Spec
 from mhc_export.tuning.sweep import Findings, Schedule, name_of
 

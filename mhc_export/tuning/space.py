@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import Any
 
-from mhc_export.codegen.candidates import Feed, Lockstep, Ring, Shape, Single
+from mhc_export.codegen.cuda_candidates import Feed, Lockstep, Ring, Shape, Single
 from mhc_export.spec import DType, Spec
 
 _MOST = {"single": 12, "ring": 26, "grid": 16, "lockstep": 6}

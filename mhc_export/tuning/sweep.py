@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 
-from mhc_export.codegen.candidates import AUTO, STANDARD_SCHEDULES, Shape, Single
+from mhc_export.codegen.cuda_candidates import AUTO, STANDARD_SCHEDULES, Shape, Single
 from mhc_export.spec import Spec
 from mhc_export.tuning.checks import qualify
-from mhc_export.tuning.device import Device
-from mhc_export.tuning.timing import time_schedule
+from mhc_export.tuning.graph_timing import time_schedule
+from mhc_export.tuning.target_gpu import Device
 from mhc_export.tuning.workers import Outcome, Task, Worker
 
 # A cluster for each tile loads `fn` for each, so beyond this it is no contest.

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from mhc_export.codegen.candidates import AUTO, Rule, Shape, Tuning
+from mhc_export.codegen.cuda_candidates import AUTO, Rule, Shape, Tuning
 from mhc_export.codegen.libraries import plan_of
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, MismatchError, UnavailableError
@@ -17,9 +17,9 @@ from mhc_export.progress import log, step
 from mhc_export.spec import Spec
 from mhc_export.toolchain.cache import cache_entry
 from mhc_export.toolchain.gpu import parse_archs
-from mhc_export.tuning.device import Device
 from mhc_export.tuning.rules import rules_for
 from mhc_export.tuning.sweep import Findings, Schedule, Sweep, contenders, name_of
+from mhc_export.tuning.target_gpu import Device
 from mhc_export.tuning.workers import Outcome, Worker
 
 # Each takes about a minute, and a model's time goes to the few that it repeats.

@@ -18,7 +18,7 @@ from typing import IO, Any, Literal
 import torch
 
 from mhc_export.errors import UnavailableError
-from mhc_export.tuning.device import Device
+from mhc_export.tuning.target_gpu import Device
 
 _START_SECONDS = 180.0
 _END_SECONDS = 30.0

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from mhc_export.codegen.candidates import STANDARD_SCHEDULES, UNTUNED
+from mhc_export.codegen.cuda_candidates import STANDARD_SCHEDULES, UNTUNED
 from mhc_export.codegen.parts.cuda import with_tuning
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.codegen.render import parts_of, render

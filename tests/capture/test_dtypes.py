@@ -7,7 +7,7 @@ from torch import nn
 from mhc_export.capture.rewrite import capture
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
-from mhc_export.loading import load, trace
+from mhc_export.model_loader import load, trace
 from mhc_export.options import LoadOptions
 from mhc_export.parity.oracle import Oracle
 from mhc_export.spec import DType

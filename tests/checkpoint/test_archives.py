@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 from mhc_export.errors import InputError
-from mhc_export.loading import trace
+from mhc_export.model_loader import trace
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.options import LoadOptions, Range
 from tests.checkpoint.saved_models import assert_graph_matches, is_mapped

@@ -14,7 +14,7 @@ from torch import nn
 
 from mhc_export.cli.app import run
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.options import LoadOptions
 from tests.checkpoint.saved_models import IDS, Script, is_mapped

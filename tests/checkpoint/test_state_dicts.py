@@ -12,7 +12,7 @@ from torch import nn
 
 from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from tests.checkpoint.saved_models import IDS, Script, is_mapped
 

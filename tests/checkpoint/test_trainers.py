@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from tests.checkpoint.saved_models import IDS, Script, is_mapped
 from tests.checkpoint.test_pickles import Call

@@ -4,7 +4,7 @@ import transformers
 
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from mhc_export.spec import DType
 from testkit import tiny_hf

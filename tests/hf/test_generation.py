@@ -14,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as failures
 from examples import generate
 from mhc_export import export, kernels
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from testkit import tiny_hf
 from tests.hf.folders import saved

@@ -14,7 +14,7 @@ from mhc_export import nn as mhc
 from mhc_export.diagnosis import verdict
 from mhc_export.diagnosis.live import live_signals
 from mhc_export.diagnosis.report import Snapshot
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 
 IDS = torch.tensor([[5, 1, 7, 30, 2, 9]])
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from testkit import tiny_hf
 from tests.hf.folders import saved

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mhc_export import export
 from mhc_export.cli.app import run
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from testkit import tiny_hf
 from tests.hf.folders import edit_config, edit_weights, saved

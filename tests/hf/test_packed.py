@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mhc_export import export, verify
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from mhc_export.parity.probes import EXPORT
 from testkit import tiny_hf

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from mhc_export import nn as mhc
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 
 STORED = Path(__file__).parent / "stored"
 

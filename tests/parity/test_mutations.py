@@ -12,7 +12,7 @@ from examples.small_model import plain_model
 from mhc_export import export
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands import verify as verifying
-from mhc_export.loading import trace
+from mhc_export.model_loader import trace
 from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity.comparison import Pair

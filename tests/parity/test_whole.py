@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from mhc_export import MismatchError, UnavailableError, export, verify
 from mhc_export.cli.app import run
-from mhc_export.loading import trace
+from mhc_export.model_loader import trace
 from mhc_export.onnx import batch_record, storage
 from mhc_export.parity import comparison, running
 from mhc_export.parity.distance import Agreement, worst_error

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mhc_export.codegen.candidates import Single
+from mhc_export.codegen.cuda_candidates import Single
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.spec import OPS, DType, Size, Slot, Spec
 from mhc_export.toolchain.gpu import gpu_archs

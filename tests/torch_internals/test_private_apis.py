@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mhc_export
-from mhc_export.torch_internals import dispatch, modules, symbolic
+from mhc_export.torch_internals import dispatch, module_tables, symbolic
 
 PACKAGE = Path(mhc_export.__file__).parent
 PRIVATE = re.compile(r"torch\.(?!ops\.)(\w+\.)*(_[A-Za-z]|experimental)")
@@ -110,11 +110,11 @@ def test_torch_takes_the_arguments_that_we_pass(name):
 def test_a_module_keeps_its_parts_in_the_tables_that_we_write_to():
     norm = torch.nn.BatchNorm1d(2)
     norm.register_buffer("cache", torch.ones(1), persistent=False)
-    assert modules.parameter_table(norm)["weight"] is norm.weight
-    assert modules.buffer_table(norm)["cache"] is norm.cache
-    assert modules.unsaved_buffers(norm) == {"cache"}
-    assert modules.child_table(torch.nn.Sequential(norm)) == {"0": norm}
-    assert modules.with_forward(norm, lambda x: x + 1)(1) == 2
+    assert module_tables.parameter_table(norm)["weight"] is norm.weight
+    assert module_tables.buffer_table(norm)["cache"] is norm.cache
+    assert module_tables.unsaved_buffers(norm) == {"cache"}
+    assert module_tables.child_table(torch.nn.Sequential(norm)) == {"0": norm}
+    assert module_tables.with_forward(norm, lambda x: x + 1)(1) == 2
 
 
 def test_operators_describe_themselves():

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from mhc_export import LoadOptions, export
 from mhc_export.errors import InputError
-from mhc_export.loading import load, trace
+from mhc_export.model_loader import load, trace
 from tests.onnx.running import first_output, session
 
 X = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(0))

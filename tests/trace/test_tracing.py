@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from mhc_export.errors import InputError
-from mhc_export.loading import load, trace
+from mhc_export.model_loader import load, trace
 from mhc_export.options import LoadOptions, Range
 from tests.checkpoint.saved_models import Function, assert_graph_matches, block
 

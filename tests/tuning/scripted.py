@@ -3,7 +3,7 @@
 import os
 import time
 
-from mhc_export.codegen.candidates import AUTO, Ring, Single
+from mhc_export.codegen.cuda_candidates import AUTO, Ring, Single
 from mhc_export.tuning.workers import Outcome
 from testkit.cuda.emulator.device import Emulated
 

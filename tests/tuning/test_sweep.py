@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mhc_export.codegen.candidates import AUTO, Feed, Ring, Single
+from mhc_export.codegen.cuda_candidates import AUTO, Feed, Ring, Single
 from mhc_export.errors import UnavailableError
 from mhc_export.spec import OPS, DType, Size, Spec
 from mhc_export.tuning.rules import rules_for

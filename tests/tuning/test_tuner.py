@@ -9,7 +9,7 @@ import torch
 
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
-from mhc_export.codegen.candidates import AUTO, Rule, Tuning
+from mhc_export.codegen.cuda_candidates import AUTO, Rule, Tuning
 from mhc_export.codegen.libraries import specs_in
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage

@@ -7,8 +7,8 @@ import torch
 
 from mhc_export import reference
 from mhc_export.spec import Spec
-from mhc_export.tuning.device import Tensors, Work
-from mhc_export.tuning.timing import cell_of
+from mhc_export.tuning.graph_timing import cell_of
+from mhc_export.tuning.target_gpu import Tensors, Work
 from mhc_export.tuning.workers import Outcome
 from tools.gpu.suite import Bench
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from mhc_export.codegen.candidates import Shape, Tuning
+from mhc_export.codegen.cuda_candidates import Shape, Tuning
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import atomic_file, scratch_dir
 from mhc_export.spec import Spec

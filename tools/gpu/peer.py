@@ -17,8 +17,8 @@ from torch import Tensor
 
 from mhc_export import reference
 from mhc_export.spec import Slot, Spec
-from mhc_export.tuning.device import Tensors
-from mhc_export.tuning.timing import cell_of
+from mhc_export.tuning.graph_timing import cell_of
+from mhc_export.tuning.target_gpu import Tensors
 from mhc_export.tuning.workers import Outcome, SkipError
 from tools.gpu.suite import Bench
 

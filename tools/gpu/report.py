@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mhc_export.codegen.candidates import AUTO
+from mhc_export.codegen.cuda_candidates import AUTO
 from mhc_export.tuning.workers import Outcome
 
 # Contenders beside our schedules. ONE_ROUND is the winner with one Sinkhorn round, which shows the

@@ -13,14 +13,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from mhc_export.codegen.candidates import AUTO, STANDARD_SCHEDULES, Shape
+from mhc_export.codegen.cuda_candidates import AUTO, STANDARD_SCHEDULES, Shape
 from mhc_export.errors import UnavailableError
 from mhc_export.files import atomic_file
 from mhc_export.spec import OPS, Spec
 from mhc_export.tuning.checks import qualify
+from mhc_export.tuning.graph_timing import time_schedule
 from mhc_export.tuning.rules import winner
 from mhc_export.tuning.sweep import Findings, Sweep, contenders, name_of
-from mhc_export.tuning.timing import time_schedule
 from mhc_export.tuning.workers import Outcome, Task, Worker
 from testkit.problems import BOUNDARY
 from tools.gpu import baselines, checks, peer, report, sanitizer

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from mhc_export.codegen.candidates import Shape, Tuning
+from mhc_export.codegen.cuda_candidates import Shape, Tuning
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Op, Size, Spec
-from mhc_export.tuning.device import Device, load
+from mhc_export.tuning.target_gpu import Device, load
 from testkit import programs
 from testkit.cuda.emulator import build as emulator
 from testkit.cuda.emulator.device import Emulated

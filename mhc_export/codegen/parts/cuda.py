@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-from mhc_export.codegen.candidates import AUTO, STANDARD_SCHEDULES, UNTUNED, Shape, Tuning
+from mhc_export.codegen.cuda_candidates import AUTO, STANDARD_SCHEDULES, UNTUNED, Shape, Tuning
 from mhc_export.codegen.parts.common import variant_of
 from mhc_export.codegen.plan import Part, Plan
 from mhc_export.spec import Size, Spec

@@ -2,9 +2,9 @@
 
 import time
 
-from mhc_export.codegen.candidates import Ring, Single
-from mhc_export.tuning.device import Device
+from mhc_export.codegen.cuda_candidates import Ring, Single
 from mhc_export.tuning.space import Gpu
+from mhc_export.tuning.target_gpu import Device
 from testkit.cuda.emulator import build
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from mhc_export.codegen.candidates import Feed, Lockstep, Ring, Single, Tuning
+from mhc_export.codegen.cuda_candidates import Feed, Lockstep, Ring, Single, Tuning
 from mhc_export.spec import OPS, Slot, Spec
 from testkit.cuda.emulator import build
 from testkit.problems import BOUNDARY, Problem

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mhc_export.codegen.candidates import Feed, Ring, Single
+from mhc_export.codegen.cuda_candidates import Feed, Ring, Single
 from mhc_export.spec import OPS, DType, Size, Slot
 from testkit import programs
 from testkit.cuda.emulator.client import Device, RefusedError, emulator_for

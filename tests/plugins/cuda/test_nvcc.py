@@ -9,7 +9,7 @@ import pytest
 
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
-from mhc_export.codegen.candidates import Tuning
+from mhc_export.codegen.cuda_candidates import Tuning
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import PLUGINS
 from mhc_export.onnx import storage

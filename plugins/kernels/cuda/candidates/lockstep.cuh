@@ -8,7 +8,7 @@
 
 namespace mhc::cuda {
 
-// S has the fields of `Lockstep` in mhc_export/codegen/candidates.py.
+// S has the fields of `Lockstep` in mhc_export/codegen/cuda_candidates.py.
 template <class D, class S>
 struct LockstepKernel : ClusterKernel<D, S::kBlocks, S::kPaired> {
   using Base = ClusterKernel<D, S::kBlocks, S::kPaired>;

@@ -24,7 +24,7 @@
 
 namespace mhc::cuda {
 
-// S has the fields of `Ring` in mhc_export/codegen/candidates.py, and kPost.
+// S has the fields of `Ring` in mhc_export/codegen/cuda_candidates.py, and kPost.
 template <class D, class S>
 class RingKernel : public PlainKernel {
   static constexpr int kM = D::kM;

@@ -17,7 +17,7 @@
 
 namespace mhc::cuda {
 
-// S has the fields of `Single` in mhc_export/codegen/candidates.py, and kPost.
+// S has the fields of `Single` in mhc_export/codegen/cuda_candidates.py, and kPost.
 template <class D, class S>
 class SingleKernel : public PlainKernel {
   using G = typename D::Gates;

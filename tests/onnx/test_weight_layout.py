@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.onnx import weights
+from mhc_export.onnx import weight_layout
 from testkit.translating import Translated, assert_same
 from tests.checkpoint.saved_models import Function
 
@@ -31,7 +31,7 @@ def test_matmul_reads_each_matrix_that_nothing_else_needs():
     read = {node.inputs[1].name for node in file.model.graph if node.op_type == "MatMul"}
     assert stored & read == {"twice.weight.T", "flat.weight.T", "tied.weight.T", "inputs_first"}
     assert stored - read == {"shared.weight"}
-    assert weights.origin("flat.weight.T") == ("flat.weight", True)
+    assert weight_layout.origin("flat.weight.T") == ("flat.weight", True)
 
 
 class Pieces(io.BytesIO):
@@ -47,7 +47,7 @@ def test_a_large_matrix_is_written_a_block_at_a_time(merged):
     bands = [torch.randn(700, 1500) for _ in range(2)]
     whole = torch.cat(bands).bfloat16()
     matrix = Deferred(bands, whole.shape, whole.dtype, False) if merged else whole
-    stored, file = weights._Transposed(matrix, "w.T"), Pieces()
+    stored, file = weight_layout._Transposed(matrix, "w.T"), Pieces()
     stored.tofile(file)
     assert file.getvalue() == stored.tobytes() == ir.tensor(whole.T.contiguous()).tobytes()
     assert file.largest < whole.nbytes / 6

@@ -13,7 +13,7 @@ from torch import Tensor
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed, table_of
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.weights import Weight
+from mhc_export.onnx.weight_layout import Weight
 
 _ROUNDING = "_rounded"
 

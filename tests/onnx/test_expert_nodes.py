@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from mhc_export import engine
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed
-from mhc_export.onnx import experts, packed
+from mhc_export.onnx import expert_nodes, packed_nodes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.onnx.weights import Weight
+from mhc_export.onnx.weight_layout import Weight
 from tests import tensorrt_needs
 
 SEEDS = st.integers(0, 1000)
@@ -55,8 +55,8 @@ def run(node, feeds):
         name="main",
     )
     model = ir.Model(graph, ir_version=IR_VERSION)
-    experts.expand(model)
-    packed.keep_packed(model)
+    expert_nodes.expand(model)
+    packed_nodes.keep_packed(model)
     session = onnxruntime.InferenceSession(
         ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"]
     )
@@ -100,7 +100,7 @@ def test_packed_experts_hold_any_routing(seed, choices, routing, code, block, mo
     )
     stack = Deferred(parts, (choices, 10, 6), torch.float32, True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experts, "MAX_ELEMENTS", most * choices)
+        patch.setattr(expert_nodes, "MAX_ELEMENTS", most * choices)
         model = check_mixture(stack, torch.cat(numbers).view(stack.shape), *routing)
     assert all(v.const_value.size <= most * choices for v in model.graph.initializers.values())
 

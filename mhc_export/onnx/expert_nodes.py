@@ -16,7 +16,7 @@ import torch
 from mhc_export.checkpoint.deferred import Deferred, row_of
 from mhc_export.checkpoint.packed import Packed
 from mhc_export.errors import InputError
-from mhc_export.onnx import packed
+from mhc_export.onnx import packed_nodes
 from mhc_export.onnx.builder import Builder
 
 # As hf/translations.py writes it. Inputs: rows, the stacked weight, how many rows each expert
@@ -53,12 +53,12 @@ def _side_by_side(
     assert stack.shape is not None
     experts, *shape = stack.shape.numpy()
     depth, width = reversed(shape) if transposed else shape
-    tensor, products = packed.tensor_of(stack), []
+    tensor, products = packed_nodes.tensor_of(stack), []
     for expert, own in enumerate(b.node("Split", [rows, counts], experts, axis=0)):
         if tensor is None:  # the model computes its weights
             matrix = _typed(b.Gather(stack, b.constant("value_int", expert)), stack, *shape)
         else:
-            matrix = packed.add_weight(stack, str(expert), row_of(tensor, expert))
+            matrix = packed_nodes.add_weight(stack, str(expert), row_of(tensor, expert))
         if transposed:
             matrix = _typed(b.Transpose(matrix, perm=[1, 0]), stack, depth, width)
         products.append(_typed(b.MatMul(_typed(own, rows, None, depth), matrix), rows, None, width))
@@ -67,7 +67,7 @@ def _side_by_side(
 
 def _bands(stack: ir.Value) -> list[Sequence[Packed]]:
     """For each band of an expert's rows, that band of every expert. Empty for plain weights."""
-    parts, tensor = packed.packed_parts(stack), packed.tensor_of(stack)
+    parts, tensor = packed_nodes.packed_parts(stack), packed_nodes.tensor_of(stack)
     if not parts or not isinstance(tensor, Deferred):
         return []
     count, most = len(parts) // len(tensor), MAX_ELEMENTS // len(tensor)
@@ -109,8 +109,8 @@ def _one_at_a_time(
             _chosen(body, stack, f"{field}.{index}", [getattr(m, field) for m in band], owner)
             for field in ("codes", "scales")
         )
-        planes = packed.decoded(body, codes, scales, band[0])
-        matrices.append(packed.rounded(body, _joined(body, planes, 1), stack))
+        planes = packed_nodes.decoded(body, codes, scales, band[0])
+        matrices.append(packed_nodes.rounded(body, _joined(body, planes, 1), stack))
     if transposed:
         products = [body.Gemm(block, matrix, transB=1) for matrix in matrices]
     else:
@@ -160,7 +160,7 @@ def _chosen(
 ) -> ir.Value:
     """Store one tensor for each expert as a stack, and take the owner's."""
     stacked = Deferred(tensors, (len(tensors), *tensors[0].shape), tensors[0].dtype, True)
-    stored = packed.add_weight(stack, suffix, stacked)
+    stored = packed_nodes.add_weight(stack, suffix, stacked)
     return _typed(body.Gather(stored, owner), stored, *tensors[0].shape)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from mhc_export.parity.cases import make_inputs
 from mhc_export.spec import Slot, Spec
-from mhc_export.tuning.device import Device, Tensors, Work
+from mhc_export.tuning.target_gpu import Device, Tensors, Work
 from mhc_export.tuning.workers import Outcome, SkipError
 
 _MOST_COPIES = 256

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mhc_export import ops
 from mhc_export.codegen.build import build
-from mhc_export.codegen.candidates import AUTO, Shape, Tuning
+from mhc_export.codegen.cuda_candidates import AUTO, Shape, Tuning
 from mhc_export.codegen.parts.cuda import with_tuning
 from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from mhc_export.errors import InputError
-from mhc_export.hf import sizes
-from mhc_export.loading import load
+from mhc_export.hf import config_limits
+from mhc_export.model_loader import load
 from testkit import tiny_hf
 from tests.hf.folders import edit_config, saved
 
@@ -30,7 +30,7 @@ HUGE = 10**9
     ],
 )
 def test_counts(settings, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(sizes, "_BUILDING_BYTES", 16 << 20)
+    monkeypatch.setattr(config_limits, "_BUILDING_BYTES", 16 << 20)
     (tmp_path / "config.json").write_text(json.dumps(settings))
     save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
     before = resource.getrlimit(resource.RLIMIT_DATA)

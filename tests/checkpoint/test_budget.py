@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mhc_export.errors import InputError
-from mhc_export.loading import load
+from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
 from tests.checkpoint.test_pickles import Call
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from mhc_export.errors import InputError
-from mhc_export.torch_internals.modules import child_table
+from mhc_export.torch_internals.module_tables import child_table
 from mhc_export.trees import MAX_DEPTH
 
 MAX_REPEATED_BYTES = 256 << 20  # by which tensors may exceed the file that holds them
