@@ -7,6 +7,7 @@ import mhc_export
 from mhc_export.options import LoadOptions
 from testkit import tiny_hf
 from testkit.cuda_provider import placement, rig
+from testkit.packed_hf import write_packed
 from tests import tensorrt_needs as needs
 from tests.hf.folders import saved
 from tests.runtimes.provider_client import GENERATED, SIZES
@@ -36,6 +37,16 @@ def test_a_family_stays_on_the_device(family, library, tmp_path):
         for file, found in zip(files, placement.of(files, version, library), strict=True):
             assert (found.error, found.large_copies) == (None, []), (version, file.name)
             assert found.mhc_nodes >= 5
+
+
+def test_packed_weights_are_widened_on_the_device(library, tmp_path):
+    sizes = {"moe_intermediate_size": 32, "layer_types": ["sliding_attention"]}
+    model = tiny_hf.deepseek_v4(1, hc_sinkhorn_iters=1, **sizes)
+    folder = write_packed(tmp_path / "m", type(model), model.config, block=(4, 8))
+    path = mhc_export.export(folder, None, tmp_path / "m.onnx", check=False).path
+    for version in rig.VERSIONS:
+        (found,) = placement.of([path], version, library)
+        assert (found.error, found.large_copies) == (None, []), version
 
 
 @pytest.mark.parametrize("version", rig.VERSIONS)
