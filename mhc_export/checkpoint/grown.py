@@ -54,6 +54,14 @@ def without_tripwires(weights: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_tripwire_for_weight(name: str, weights: Mapping[str, Any]) -> bool:
+    """Whether the empty entry `name` only marks where a grown block's weight used to be."""
+    return any(
+        f"{name[: at.end()]}block.{name[at.end() :]}" in weights
+        for at in re.finditer(r"\.0\.", name)
+    )
+
+
 def regrow(model: nn.Module, gates: Mapping[str, Tensor]) -> None:
     """Wrap the blocks of `model` in place, giving their mHC these weights in fp32."""
     for stack in _stacks_of(gates):

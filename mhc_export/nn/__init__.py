@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mhc_export.hf.load_grown import load_grown
 
 # These build on this package, so they live above it and are imported on use.
-_HOMES = {"Monitor": "diagnosis.monitor", "load_grown": "hf.grown"}
+_HOMES = {"Monitor": "diagnosis.monitor", "load_grown": "hf.load_grown"}
 
 __all__ = [
     "GatedFusion",

@@ -47,7 +47,9 @@ def test_the_file_keeps_names_and_tells_nothing_of_the_source(tmp_path):
     export(model, IDS, path)
     onnx.checker.check_model(path, full_check=True)
     file = onnx.load(path)
-    assert {tensor.name for tensor in file.graph.initializer} >= model.state_dict().keys()
+    matrices = {"out.weight", "blocks.0.linear.weight"}  # these are stored transposed
+    names = {f"{name}.T" if name in matrices else name for name in model.state_dict()}
+    assert {tensor.name for tensor in file.graph.initializer} >= names
     assert [value.name for value in file.graph.input] == ["input_ids"]
     assert [d.dim_param for d in file.graph.output[0].type.tensor_type.shape.dim[:2]] == [
         "batch",
