@@ -25,14 +25,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 # Each rank holds some rows of one weight and some columns of another.
 TWO_RANKS = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=2)
 mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(301.0 * 303).view(301, 303)
 state = {f"layer.{axis}": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in (0, 1)}
 dcp.save({"model": state | {"layer.whole": whole[0]}}, checkpoint_id=folder)
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads sometimes abort the interpreter's shutdown
 """
 
 
