@@ -42,10 +42,11 @@ def test_one_changed_op_never_changes_the_result(size, spelling, mutation, place
     program = traced(sp.build(*size, [spelling], spelling), x, dynamic=0)
     graph = program.graph
     graph.eliminate_dead_code()
+    live = _sources(graph.output_node())  # assertions keep some unused nodes in the graph
     nodes = [
         node
         for node in list(graph.nodes)[:-2]
-        if node.op == "call_function" and node.users and getattr(node.meta.get("val"), "ndim", 0)
+        if node.op == "call_function" and node in live and getattr(node.meta.get("val"), "ndim", 0)
     ]
     victim = nodes[int(place * len(nodes))]
     target, *arguments = MUTATIONS[mutation]
@@ -64,6 +65,14 @@ def test_one_changed_op_never_changes_the_result(size, spelling, mutation, place
         bounds = {number for step in steps if step.code is Code.NUMBERS for number in step.data}
         kept = any(node.target is target for node in captured.program.graph.nodes)
         assert kept or bounds >= set(arguments)
+
+
+def _sources(node):
+    found = {node}
+    for earlier in reversed(node.graph.nodes):
+        if earlier in found:
+            found.update(earlier.all_input_nodes)
+    return found
 
 
 def _depends_on_input(node):
