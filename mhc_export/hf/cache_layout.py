@@ -5,15 +5,16 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import cache_utils
 
 from mhc_export.errors import InputError
 from mhc_export.failures import describe
-from mhc_export.hf.calling import plain_settings
+from mhc_export.hf.calling import plain_settings, position_limit, random_tokens
 from mhc_export.trace.loaded import Axes, inference
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
-_PROBED_TOKENS = 3
+_PROBED_TOKENS = 16
 _MAX_ELEMENTS = 1 << 28  # for each sequence, before its first token
 _WITHOUT = "Export without it: that graph reads the whole sequence on each call."
 
@@ -83,13 +84,19 @@ def cached_call(model: Any, cache: Any, **inputs: Any) -> Any:
     return model(**inputs, cache=cache, **plain_settings(model) | {"use_cache": True})
 
 
-def _probed(model: Any) -> list[Entry]:
-    """A config does not say how wide keys and values are in any one way, so the model is run."""
+def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
+    """The keys and values, by layer and part, that `model` caches for a few random tokens.
+
+    It is empty for the families whose caches hold more than that.
+    """
+    if model.config.get_text_config(decoder=True).model_type in _FAMILIES:
+        return {}
     cache, kind = empty_cache(model), type(model).__name__
-    tokens = torch.ones(1, _PROBED_TOKENS, dtype=torch.int64)
+    length = min(_PROBED_TOKENS, position_limit(model) or _PROBED_TOKENS)
+    tokens = random_tokens(model, 1, length, torch.Generator().manual_seed(0))
     try:
         with inference(model):
-            cached_call(model, cache, input_ids=tokens, attention_mask=tokens)
+            cached_call(model, cache, input_ids=tokens, attention_mask=torch.ones_like(tokens))
     except Exception as error:  # a model with a cache of its own kind fails in its own way
         raise InputError(
             f"--kv-cache: {kind} does not run on a plain cache: {describe(error)} {_WITHOUT}"
@@ -100,11 +107,16 @@ def _probed(model: Any) -> list[Entry]:
         for part, tensor in (("key", layer.keys), ("value", layer.values))
         if tensor is not None
     }
-    if not held or any(t.ndim != 4 or t.shape[::2] != (1, _PROBED_TOKENS) for t in held.values()):
+    if not held or any(t.ndim != 4 or t.shape[::2] != (1, length) for t in held.values()):
         raise InputError(f"--kv-cache: {kind} caches no key and value for each token. {_WITHOUT}")
+    return held
+
+
+def _probed(model: Any) -> list[Entry]:
+    """A config does not say how wide keys and values are in any one way, so the model is run."""
     return [
         Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
-        for (index, part), tensor in held.items()
+        for (index, part), tensor in own_cache(model).items()
     ]
 
 

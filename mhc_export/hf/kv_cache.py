@@ -13,7 +13,14 @@ from torch import Tensor
 
 from mhc_export.errors import InputError
 from mhc_export.hf.cache_layers import fetch, store, traceable
-from mhc_export.hf.cache_layout import Entry, cached_call, empty_cache, fixed_window, layout
+from mhc_export.hf.cache_layout import (
+    Entry,
+    cached_call,
+    empty_cache,
+    fixed_window,
+    layout,
+    own_cache,
+)
 from mhc_export.hf.calling import padded_mask, position_limit, random_tokens
 from mhc_export.hf.patches import exportable
 from mhc_export.hf.selection import last
@@ -34,7 +41,7 @@ def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
             "Export the model's ForCausalLM class."
         )
     entries = layout(model)
-    sampler = partial(_sample, model, entries)
+    sampler = partial(_sample, model, entries, own_cache(model))
     # Long enough that torch sees no compressed length of 0 or 1, and no two that are equal.
     past = 5 * max(entry.rate or 1 for entry in entries) + 18
     example = sampler({"batch": 3, "seq": 13, "total": past + 13}, 0)
@@ -101,7 +108,11 @@ def _step(
 
 
 def _sample(
-    model: Any, entries: Sequence[Entry], sizes: Mapping[str, int], seed: int
+    model: Any,
+    entries: Sequence[Entry],
+    own: Mapping[tuple[int, str], Tensor],
+    sizes: Mapping[str, int],
+    seed: int,
 ) -> tuple[Tensor, ...]:
     """The cache's lengths follow from `total`, which is raised if it leaves no room for `seq`."""
     batch, length, total = sizes["batch"], sizes["seq"], sizes["total"]
@@ -109,13 +120,22 @@ def _sample(
     if limit := position_limit(model):
         past = max(min(past, limit - length), 0)
     generator = torch.Generator().manual_seed(seed)
-    return (
-        random_tokens(model, batch, length, generator),
-        padded_mask(batch, past + length),
-        *(
-            torch.randn(entry.shape(batch, past), generator=generator).to(
-                entry.dtype or model.dtype
-            )
-            for entry in entries
-        ),
-    )
+    tokens, mask = random_tokens(model, batch, length, generator), padded_mask(batch, past + length)
+    cache = []
+    for entry in entries:
+        drawn = torch.randn(entry.shape(batch, past), generator=generator)
+        if (real := own.get((entry.layer, entry.part))) is not None:
+            drawn = _like_own(real[0].float(), drawn, mask[:, :past], seed)
+        cache.append(drawn.to(entry.dtype or model.dtype))
+    return tokens, mask, *cache
+
+
+def _like_own(real: Tensor, noise: Tensor, mask: Tensor, seed: int) -> Tensor:
+    """A cache made of the model's `real` one, [heads, tokens, width], varied by `noise`.
+
+    On a cache of plain noise a trained model magnifies rounding until no comparison can decide.
+    It relies most on its first token, so that stands at each row's first unmasked place.
+    """
+    places = torch.randint(real.shape[1], mask.shape, generator=torch.Generator().manual_seed(seed))
+    places = places.clamp(1, real.shape[1] - 1).masked_fill(mask.cumsum(1) == 1, 0)
+    return (real[:, places].transpose(0, 1) * (1 + noise / 10)).contiguous()
