@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -57,10 +58,17 @@ def check_supported(config: Any) -> None:
         )
 
 
-def layout(model: Any) -> list[Entry]:
-    """The tensors of the model's cache, layer by layer."""
-    config = model.config.get_text_config(decoder=True)
-    return _listed(config) if config.model_type in _FAMILIES else _probed(model)
+def layout(model: Any, own: Mapping[tuple[int, str], Tensor]) -> list[Entry]:
+    """The tensors of the model's cache, layer by layer. `own` is the result of `own_cache`.
+
+    A config does not say how wide plain keys and values are in any one way, so `own` tells that.
+    """
+    if not own:
+        return _listed(model.config.get_text_config(decoder=True))
+    return [
+        Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
+        for (index, part), tensor in own.items()
+    ]
 
 
 def fixed_window(model: Any) -> int | None:
@@ -110,14 +118,6 @@ def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
     if not held or any(t.ndim != 4 or t.shape[::2] != (1, length) for t in held.values()):
         raise InputError(f"--kv-cache: {kind} caches no key and value for each token. {_WITHOUT}")
     return held
-
-
-def _probed(model: Any) -> list[Entry]:
-    """A config does not say how wide keys and values are in any one way, so the model is run."""
-    return [
-        Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
-        for (index, part), tensor in own_cache(model).items()
-    ]
 
 
 def _listed(config: Any) -> list[Entry]:

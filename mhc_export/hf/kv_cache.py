@@ -40,8 +40,9 @@ def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
             f"--kv-cache needs a language-model head, which {type(model).__name__} lacks. "
             "Export the model's ForCausalLM class."
         )
-    entries = layout(model)
-    sampler = partial(_sample, model, entries, own_cache(model))
+    own = own_cache(model)
+    entries = layout(model, own)
+    sampler = partial(_sample, model, entries, own)
     # Long enough that torch sees no compressed length of 0 or 1, and no two that are equal.
     past = 5 * max(entry.rate or 1 for entry in entries) + 18
     example = sampler({"batch": 3, "seq": 13, "total": past + 13}, 0)
