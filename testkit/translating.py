@@ -11,13 +11,12 @@ from torch import nn
 
 from mhc_export.capture.rewrite import capture
 from mhc_export.onnx.convert import convert
-from mhc_export.onnx.guards import add_guards
-from mhc_export.onnx.limits import limits
-from mhc_export.onnx.ranges import MARK
+from mhc_export.onnx.guards import MARK, add_guards
 from mhc_export.tensors import to_numpy, to_torch
-from mhc_export.trace.loaded import Loaded, named_sizes
+from mhc_export.trace.loaded import Loaded, named_sizes, shape_at
 from mhc_export.trace.state import StateWatch
 from mhc_export.trace.tracing import trace_loaded
+from mhc_export.trace.valid_sizes import decide
 
 
 class SizeRefused(Exception):
@@ -36,14 +35,18 @@ class Translated:
             axes=tuple(axes),
             example=tuple(example),
             example_origin="user",
-            sampler=None,
+            sampler=lambda sizes, seed: tuple(
+                torch.zeros(shape_at(own, sizes), dtype=tensor.dtype)
+                for own, tensor in zip(axes, example, strict=True)
+            ),
             trace_sizes=named_sizes(axes, example),
         )
         traced = trace_loaded(loaded)
         StateWatch().judge(traced)
-        self.model, conditions = convert(traced, capture(traced.program))
-        valid = limits(traced.ranges, conditions, ())
-        self.ranges, self.conditions = valid.ranges, add_guards(self.model, valid)
+        self.model = convert(traced, capture(traced.program))
+        contract = decide(traced, lambda sizes: False)
+        add_guards(self.model, contract)
+        self.ranges, self.conditions = contract.ranges, [text for text, _ in contract.relations]
         self.serialized = ir.to_proto(self.model).SerializeToString()
         onnx.checker.check_model(self.serialized, full_check=True)
         self._session = None

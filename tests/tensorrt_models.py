@@ -12,8 +12,8 @@ import torch
 
 import mhc_export
 from examples.small_model import plain_model
-from mhc_export.onnx import ranges
 from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.sizes.contract import RANGES_KEY
 
 
 def example():
@@ -36,7 +36,7 @@ def written(path, text, limits=None):
         f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}]> graph {text}'
     )
     if limits:
-        model.metadata_props.add(key=ranges.KEY, value=json.dumps(limits))
+        model.metadata_props.add(key=RANGES_KEY, value=json.dumps(limits))
     onnx.save(model, path)
     return path
 

@@ -39,15 +39,16 @@ class Inputs:
 
     def sizes(self, tokens: int) -> dict[str, int]:
         """The size of each axis. Those that nothing sets are as short as the file allows."""
-        sizes = {axis: max(1, self._axes.allowed(axis).lower) for axis in self._axes.names}
+        sizes = {
+            axis: max(1, self._axes.contract.range_of(axis).lower) for axis in self._axes.names
+        }
         return sizes | dict(self._fixed) | ({self.token_axis: tokens} if self.token_axis else {})
 
     def refusal(self, sizes: Mapping[str, int]) -> str | None:
         """Why the file does not take these sizes, or None if it does."""
-        for axis, size in sizes.items():
-            if not (allowed := self._axes.allowed(axis)).holds(size):
-                return f"{self._path}: takes {axis} = {allowed}, not {size}."
-        return None
+        needed = self._axes.contract.refusal(sizes)
+        asked = " ".join(f"{axis}={size}" for axis, size in sizes.items())
+        return needed and f"{self._path}: takes {needed}, not {asked}."
 
     def feeds(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
         """An array for each input."""

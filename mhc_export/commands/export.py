@@ -1,7 +1,6 @@
-"""`export`: capture, translate, guard, check, and only then publish."""
+"""`export`: trace, capture, translate, decide the sizes, write, check, and only then publish."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,20 @@ from mhc_export.errors import InputError, MismatchError, UnavailableError
 from mhc_export.failures import first_line
 from mhc_export.files import keeping_inputs, output_file
 from mhc_export.model_loader import Model, trace
-from mhc_export.onnx import batch_record, inlining, provenance, ranges, storage
+from mhc_export.onnx import batch_record, inlining, provenance, storage
 from mhc_export.onnx.convert import convert
 from mhc_export.onnx.guards import add_guards
-from mhc_export.onnx.limits import Limits, Point, doubtful, limits
 from mhc_export.options import LoadOptions
 from mhc_export.parity import record
-from mhc_export.parity.comparison import Pair
-from mhc_export.parity.site_checks import SiteCheck, Tensors, check_sites, real_inputs
-from mhc_export.parity.whole import WholeCheck, check_whole, proven_by_graph
+from mhc_export.parity.comparison import Pair, graph_agrees
+from mhc_export.parity.site_checks import SiteCheck, check_sites, real_inputs
+from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.progress import log
 from mhc_export.runtimes import providers
-from mhc_export.trace.tracing import Traced
+from mhc_export.sizes.contract import Contract
+from mhc_export.trace.input_specs import parse_specs
+from mhc_export.trace.tracing import Traced, refuse_fixed_axes
+from mhc_export.trace.valid_sizes import decide
 
 _DEFAULTS = LoadOptions()
 _UNCHECKED = WholeCheck(False, skipped="--no-check was given. Run `mhc-export verify` before use.")
@@ -72,101 +73,79 @@ def export(
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
             raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")
-        onnx_model, conditions = convert(traced, captured)
+        onnx_model = convert(traced, captured)
+        contract = decide(traced, partial(graph_agrees, traced))
+        refuse_fixed_axes(traced, parse_specs(options.input_specs), contract.ranges)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     provenance.write(onnx_model, options)
+    onnx_model.metadata_props.update(contract.metadata())
+    add_guards(onnx_model, contract)
+    with_sites = onnx_model.clone() if inline else None
+    if inline:
+        inlining.inline(onnx_model)
 
-    # The file takes these sizes, which its trace does not cover, if they turn out to be right.
-    added = doubtful(traced.ranges, conditions)
-    if not check:
-        added = proven_by_graph(traced, limits(traced.ranges, conditions, added), added)
-    job = _Job(traced, captured, onnx_model, path, check, inline)
-    while True:
-        try:
-            return job.publish(limits(traced.ranges, conditions, added))
-        except _Unproven as error:
-            added = [point for point in added if point not in error.points]
+    with storage.staged(onnx_model, path) as draft:
+        _refuse_invalid(draft, path)
+        whole, sites = _UNCHECKED, list[SiteCheck]()
+        if check:
+            whole, sites = _compare(traced, captured, contract, with_sites, draft, path)
+        record.append(draft, whole.longest if check else None)
+        batch_record.append(draft, onnx_model, whole.independent_rows)
+        loadings = providers.loadable(draft)
+    if needed := contract.refusal(traced.sizes):
+        log.warning("The file refuses the example's own sizes, as it needs %s.", needed)
+    return ExportReport(
+        path=path,
+        data_files=tuple(storage.data_files(path)),
+        sites=captured.sites,
+        inlined=inline,
+        near_misses=captured.near_misses,
+        standard_nodes=sum(not node.domain for node in onnx_model.graph),
+        ranges=contract.ranges,
+        conditions=tuple(relation.text for relation in contract.relations),
+        whole=whole,
+        site_checks=tuple(sites),
+        providers=loadings,
+    )
 
 
-class _Unproven(Exception):
-    """The file was not shown to be right at these sizes, which its trace does not cover."""
+def _refuse_invalid(draft: Path, path: Path) -> None:
+    try:
+        onnx.checker.check_model(draft, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"{path}: was not written, as the model has no valid ONNX form: "
+            f"{first_line(error)}. Rewrite that step with other ops."
+        ) from error
 
-    def __init__(self, points: Collection[Point]) -> None:
-        self.points = points
+
+def _compare(
+    traced: Traced,
+    captured: Captured,
+    contract: Contract,
+    with_sites: ir.Model | None,
+    draft: Path,
+    path: Path,
+) -> tuple[WholeCheck, list[SiteCheck]]:
+    """The checks of a draft that has passed them all. `with_sites` has its nodes, if it has not."""
+    real, file = real_inputs(captured, traced.example), storage.load(draft)
+    try:
+        sites = check_sites(captured, real, with_sites or file, draft)
+        whole = check_whole(Pair(traced, draft), captured, contract, model=file)
+    except (InputError, UnavailableError) as error:
+        raise _not_compared(path, str(error).replace(str(draft), "It")) from error
+    wrong = [str(site) for site in sites if not site.passed]
+    if wrong or not (whole.passed or whole.skipped):
+        title = f"{path}: was not written, as it differs from PyTorch."
+        raise MismatchError("\n".join([title, *whole.lines(), *wrong]))
+    if whole.skipped:
+        raise _not_compared(path, "\n".join(whole.lines()))
+    return whole, sites
 
 
-@dataclass
-class _Job:
-    traced: Traced
-    captured: Captured
-    model: ir.Model  # without guards
-    path: Path
-    check: bool
-    inline: bool
-    real: Mapping[str, Tensors] | None = None  # each site's inputs for the example, once known
-
-    def publish(self, valid: Limits) -> ExportReport:
-        """Write a draft that takes the `valid` sizes, check it, and move it into place."""
-        model = self.model.clone()
-        guarded = add_guards(model, valid)
-        ranges.write(model, valid.ranges)
-        if self.inline:
-            inlining.inline(model)
-        with storage.staged(model, self.path) as draft:
-            self._refuse_invalid(draft)
-            whole, sites = self._compare(draft) if self.check else (_UNCHECKED, [])
-            record.append(draft, whole.longest if self.check else None)
-            batch_record.append(draft, model, whole.independent_rows)
-            loadings = providers.loadable(draft)
-        if broken := valid.conditions.broken_by(self.traced.sizes):
-            log.warning("The file refuses the example's own sizes, which break %s.", broken[0])
-        return ExportReport(
-            path=self.path,
-            data_files=tuple(storage.data_files(self.path)),
-            sites=self.captured.sites,
-            inlined=self.inline,
-            near_misses=self.captured.near_misses,
-            standard_nodes=sum(not node.domain for node in model.graph),
-            ranges=valid.ranges,
-            conditions=tuple(guarded),
-            whole=whole,
-            site_checks=tuple(sites),
-            providers=loadings,
-        )
-
-    def _refuse_invalid(self, draft: Path) -> None:
-        try:
-            onnx.checker.check_model(draft, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise InputError(
-                f"{self.path}: was not written, as the model has no valid ONNX form: "
-                f"{first_line(error)}. Rewrite that step with other ops."
-            ) from error
-
-    def _compare(self, draft: Path) -> tuple[WholeCheck, list[SiteCheck]]:
-        """The checks of a draft that has passed them all."""
-        self.real = self.real or real_inputs(self.captured, self.traced.example)
-        file = storage.load(draft)
-        try:
-            sites = check_sites(
-                self.captured, self.real, self.model if self.inline else file, draft
-            )
-            whole = check_whole(Pair(self.traced, draft), self.captured, model=file)
-        except (InputError, UnavailableError) as error:
-            raise self._not_compared(str(error).replace(str(draft), "It")) from error
-        if whole.unproven:
-            raise _Unproven(whole.unproven)
-        wrong = [str(site) for site in sites if not site.passed]
-        if wrong or not (whole.passed or whole.skipped):
-            title = f"{self.path}: was not written, as it differs from PyTorch."
-            raise MismatchError("\n".join([title, *whole.lines(), *wrong]))
-        if whole.skipped:
-            raise self._not_compared("\n".join(whole.lines()))
-        return whole, sites
-
-    def _not_compared(self, reason: str) -> UnavailableError:
-        return UnavailableError(
-            f"{self.path}: was not written, as it could not be compared with PyTorch.\n{reason}\n"
-            "To write it all the same, add --no-check."
-        )
+def _not_compared(path: Path, reason: str) -> UnavailableError:
+    return UnavailableError(
+        f"{path}: was not written, as it could not be compared with PyTorch.\n{reason}\n"
+        "To write it all the same, add --no-check."
+    )

@@ -19,6 +19,7 @@ from mhc_export.onnx import nodes, provenance, storage
 from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity import record
+from mhc_export.parity.claims import claimed_sizes
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.probes import VERIFY
 from mhc_export.parity.site_checks import (
@@ -77,7 +78,8 @@ def verify(
         model: A module, an `ExportedProgram`, a path or a hub id.
         path: The ONNX file.
         inputs: An example call, as for `export`.
-        options: How to load and call the model. The file supplies its dtype and its cache.
+        options: How to load and call the model. The file supplies its dtype, its cache and its
+            named axes.
         backends: Where to run the file. By default, on its portable bodies and the CPU kernels.
         library: A kernel library, or the folder that `kernels` wrote. By default a cached build.
         tolerance: The error to allow in the outputs and the weights of a file that was quantised
@@ -99,7 +101,10 @@ def verify(
     if library and not library.exists():
         raise InputError(f"{library}: does not exist. Build it with `mhc-export kernels`.")
     file = storage.load(path)
-    traced = trace(model, inputs, replace(options, **provenance.read(file)))
+    recorded = provenance.read(file)
+    if options.input_specs:
+        recorded.pop("input_specs", None)
+    traced = trace(model, inputs, replace(options, **recorded))
     captured = capture(traced.program)
     kept = replace(captured, sites=tuple(site for site, _ in paired(captured, file, path)))
     if captured.sites and not kept.sites and (library or Backend.CPU in asked):
@@ -110,8 +115,8 @@ def verify(
     dropped = any(node.op_identifier() not in file.functions for node in nodes.mhc_nodes(file))
     if dropped and Backend.PORTABLE in asked:
         raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
-    weights = check_weights(file, convert(traced, captured)[0], captured, tolerance)
-    real = real_inputs(captured, traced.example)
+    weights = check_weights(file, convert(traced, captured), captured, tolerance)
+    real, valid = real_inputs(captured, traced.example), claimed_sizes(traced, file, path)
 
     def check(backend: Backend) -> BackendCheck:
         if dropped and backend is Backend.PORTABLE:
@@ -119,7 +124,8 @@ def verify(
         kernels = _library(library, backend)
         try:
             sites = check_sites(captured, real, file, path, backend, kernels, tolerance is None)
-            whole = check_whole(Pair(traced, path, backend, kernels, tolerance), captured, VERIFY)
+            pair = Pair(traced, path, backend, kernels, tolerance)
+            whole = check_whole(pair, captured, valid, VERIFY)
         except UnavailableError as error:
             if asked or library or dropped or backend is Backend.PORTABLE:
                 raise

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import ranges
-from mhc_export.options import Range
+from mhc_export.sizes.contract import read_contract
 
 
 class InputAxes:
@@ -25,15 +24,11 @@ class InputAxes:
             self.dtypes[name] = value.dtype
         # The dynamic axes, in the order in which they first appear.
         self.names = list(dict.fromkeys(axis for name in self.shapes for axis in self.of(name)))
-        self._ranges = ranges.read(model)
+        self.contract = read_contract(model.metadata_props)
 
     def of(self, name: str) -> list[str]:
         """The dynamic axes of one input."""
         return [axis for axis in self.shapes[name] if isinstance(axis, str)]
-
-    def allowed(self, axis: str) -> Range:
-        """The sizes that the file takes on `axis`: any, if it does not say."""
-        return self._ranges.get(axis, Range(0))
 
     def shapes_at(self, sizes: Mapping[str, int]) -> dict[str, list[int]]:
         """The shape of each input, given the size of each axis."""

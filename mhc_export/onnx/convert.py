@@ -5,15 +5,15 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured
 from mhc_export.failures import quiet
 from mhc_export.onnx import cleanup
-from mhc_export.onnx.conditions import Conditions, conditions_of
 from mhc_export.onnx.nodes import add_functions
 from mhc_export.onnx.translate import translate
 from mhc_export.progress import step
+from mhc_export.trace.shapes import named_axes
 from mhc_export.trace.tracing import Traced
 
 
-def convert(traced: Traced, captured: Captured) -> tuple[ir.Model, Conditions]:
-    """The ONNX model, still without guards, and the conditions on sizes that it needs.
+def convert(traced: Traced, captured: Captured) -> ir.Model:
+    """The ONNX model, still without guards.
 
     Its weights are the program's own tensors, not copies. Raises InputError, naming the op, if a
     step has no right translation.
@@ -22,9 +22,9 @@ def convert(traced: Traced, captured: Captured) -> tuple[ir.Model, Conditions]:
         model = translate(captured, traced.translations)
         with quiet():
             cleanup.simplify(model)
-        conditions = conditions_of(traced)
-        cleanup.name(model, traced.input_names, traced.output_names, conditions.axis_names)
+        names = {str(size): axis for axis, size in [*named_axes(traced.program, traced.axes)][::-1]}
+        cleanup.name(model, traced.input_names, traced.output_names, names)
         for value, axes in zip(model.graph.inputs, traced.axes, strict=True):
             value.shape = ir.Shape([*axes, *(value.shape or ())[len(axes) :]])
         add_functions(model)
-    return model, conditions
+    return model

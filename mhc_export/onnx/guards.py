@@ -1,4 +1,4 @@
-"""Nodes that make a run fail at input sizes for which the graph may be wrong.
+"""Nodes that make a run fail at input sizes which the file's contract does not allow.
 
 ONNX has no assertion. A guard reshapes an input to its own shape, made longer if the guard is
 broken, which ONNX does not allow. The node's name, which the error shows, gives the reason.
@@ -6,65 +6,40 @@ broken, which ONNX does not allow. The node's name, which the error shows, gives
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import onnx_ir as ir
-import sympy
 
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.conditions import symbol
-from mhc_export.onnx.limits import Limits
-from mhc_export.onnx.proofs import DIVISIONS
-from mhc_export.onnx.ranges import MARK
 from mhc_export.options import Range
-from mhc_export.progress import log
+from mhc_export.sizes.contract import Contract
+from mhc_export.sizes.terms import Term, parts
+
+MARK = "mhc-export: this file needs"  # starts the name of each guard
 
 _INT, _REAL = ir.DataType.INT64, ir.DataType.DOUBLE
 _NAMED_ONE_BY_ONE = 3  # inputs that share an axis. More, as in a cache, get one guard in all
-_FOLDS = {name: name for name in ("Add", "Mul", "Max", "Min", "And", "Or")} | {
-    "Equality": "Equal",
-    "LessThan": "LessOrEqual",
-    "StrictLessThan": "Less",
-    "GreaterThan": "GreaterOrEqual",
-    "StrictGreaterThan": "Greater",
-    "IntTrueDiv": "Div",
-    "FloatTrueDiv": "Div",
+_FOLDS = {name: name.title() for name in ("add", "mul", "max", "min", "and", "or")} | {
+    "eq": "Equal",
+    "le": "LessOrEqual",
+    "lt": "Less",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "truediv": "Div",
 }
-_ROUNDINGS = {
-    "CeilToInt": "Ceil",
-    "FloorToInt": "Floor",
-    "RoundToInt": "Round",
-    "ceiling": "Ceil",
-    "floor": "Floor",
-}
+_ROUNDINGS = ("ceil", "floor", "round", "trunc")
 
 
-def add_guards(model: ir.Model, limits: Limits) -> list[str]:
-    """Guard `limits`, and that axes of one name agree. Returns the conditions as text."""
-    graph, conditions = model.graph, limits.conditions
+def add_guards(model: ir.Model, contract: Contract) -> None:
+    """Make `model` refuse the sizes outside `contract`, and axes of one name that differ."""
+    graph = model.graph
     dynamic = [value for value in graph.inputs if _axes(value)]
     if not dynamic:
-        return []
+        return
     sizes = _Sizes(graph)
-    checks = dict(_range_checks(sizes, limits.ranges, graph)) | dict(sizes.agreements())
-    relations = {}
-    for relation in conditions.relations:
-        try:
-            relations[describe(relation)] = sizes.holds(relation)
-        except NotImplementedError:
-            log.warning("%s cannot be checked in ONNX, so its axes are fixed.", describe(relation))
-            for axis in relation.free_symbols:
-                fixed = sympy.Eq(axis, conditions.traced_sizes[axis.name])
-                relations[describe(fixed)] = sizes.evaluate(fixed)
-    if checks | relations:
-        _enforce(graph, sizes.b, max(dynamic, key=lambda v: bool(v.uses())), checks | relations)
-    return list(relations)
-
-
-def describe(relation: Any) -> str:
-    """A relation as users see it, in the report and in the name of its guard."""
-    sign = getattr(relation, "rel_op", None)
-    return f"{relation.lhs} {sign} {relation.rhs}" if sign else str(relation)
+    checks = dict(_range_checks(sizes, contract.ranges, graph)) | dict(sizes.agreements())
+    checks |= {text: sizes.holds(term) for text, term in contract.relations}
+    if checks:
+        _enforce(graph, sizes.b, max(dynamic, key=lambda v: bool(v.uses())), checks)
 
 
 def _axes(value: ir.Value) -> dict[int, str]:
@@ -78,9 +53,9 @@ def _range_checks(
         # An empty axis that every output has leaves nothing to be wrong.
         harmless = lower == 1 and all(axis in _axes(value).values() for value in graph.outputs)
         if lower > 0 and not harmless:
-            yield f"{axis} >= {lower}", sizes.evaluate(symbol(axis) >= lower)
+            yield f"{axis} >= {lower}", sizes.evaluate(("ge", axis, lower))
         if upper is not None:
-            yield f"{axis} <= {upper}", sizes.evaluate(symbol(axis) <= upper)
+            yield f"{axis} <= {upper}", sizes.evaluate(("le", axis, upper))
 
 
 def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str, ir.Value]) -> None:
@@ -100,7 +75,7 @@ def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str,
 
 
 class _Sizes:
-    """Evaluates sympy expressions of the inputs' axes, as tensors of one element."""
+    """Evaluates terms on the sizes of the inputs, as tensors of one element."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.b = Builder("guard_")
@@ -108,7 +83,12 @@ class _Sizes:
         for value in graph.inputs:
             for index, axis in _axes(value).items():
                 self.places.setdefault(axis, []).append((value, index))
-        self.evaluate = functools.cache(self._evaluate)
+        self._known: dict[str, ir.Value] = {}  # by text, since 2 and 2.0 are equal as keys
+
+    def evaluate(self, term: Term) -> ir.Value:
+        if repr(term) not in self._known:
+            self._known[repr(term)] = self._evaluate(term)
+        return self._known[repr(term)]
 
     def size(self, value: ir.Value, index: int) -> ir.Value:
         return self.b.Shape(value, start=index, end=index + 1)
@@ -117,58 +97,57 @@ class _Sizes:
         """Runtimes do not compare axes that share a name."""
         for axis, ((first, _), *others) in self.places.items():
             if len(others) > _NAMED_ONE_BY_ONE:
-                sizes = [self.evaluate(symbol(axis)), *(self.size(*place) for place in others)]
+                sizes = [self.evaluate(axis), *(self.size(*place) for place in others)]
                 text = f"the axis {axis} to have one size in all inputs"
                 yield text, self.b.Equal(self.b.Min(*sizes), self.b.Max(*sizes))
                 continue
             for value, index in others:
                 text = f"axis {index} of {value.name} to equal {axis} of {first.name}"
-                yield text, self.b.Equal(self.evaluate(symbol(axis)), self.size(value, index))
+                yield text, self.b.Equal(self.evaluate(axis), self.size(value, index))
 
-    def holds(self, relation: Any) -> ir.Value:
+    def holds(self, relation: Term) -> ir.Value:
         """A relation that would divide by zero does not hold."""
-        divisions = (term for term in sympy.preorder_traversal(relation) if _may_fail(term))
-        needs = [relation, *(sympy.Ne(term.args[1], 0, evaluate=False) for term in divisions)]
-        return functools.reduce(self.b.And, map(self.evaluate, needs))
+        divisors = (("ne", term[2], 0) for term in parts(relation) if _may_fail(term))  # type: ignore[index]
+        return self.evaluate(("and", relation, *divisors))
 
-    def _evaluate(self, term: Any) -> ir.Value:
-        b, kind = self.b, type(term).__name__
-        if term.is_Symbol:
-            return self.size(*self.places[term.name][0])
-        if term.is_Integer:
-            return b.ints(int(term))
-        if term.is_Number:
-            return b.Constant(value=ir.tensor([float(term)], dtype=_REAL))
-        if kind in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
-            return functools.reduce(b.Mul, [self.evaluate(term.args[0])] * int(term.args[1]))
-        operands = [self.evaluate(argument) for argument in term.args]
-        if _is_real(term) or any(map(_is_real, term.args)):
-            operands = [b.Cast(operand, to=_REAL) for operand in operands]
+    def _evaluate(self, term: Term) -> ir.Value:
+        b = self.b
+        if isinstance(term, str):
+            return self.size(*self.places[term][0])
+        if isinstance(term, int):
+            return b.ints(term)
+        if isinstance(term, float):
+            return b.Constant(value=ir.tensor([term], dtype=_REAL))
+        kind, operands = term[0], [self.evaluate(operand) for operand in term[1:]]
         if _may_fail(term):
             operands[1] = b.Where(b.Equal(operands[1], b.ints(0)), b.ints(1), operands[1])
-        if kind in _FOLDS:
-            return functools.reduce(getattr(b, _FOLDS[kind]), operands)
-        if kind in _ROUNDINGS:
-            return b.Cast(getattr(b, _ROUNDINGS[kind])(*operands), to=_INT)
+        if kind in _ROUNDINGS or _is_real(term) or any(map(_is_real, term[1:])):
+            operands = [b.Cast(operand, to=_REAL) for operand in operands]
         match kind:
-            case "Unequality":
+            case "ne":
                 return b.Not(b.Equal(*operands))
-            case "Not":
+            case "not":
                 return b.Not(*operands)
-            case "Mod" | "PythonMod":
+            case "mod":
                 return b.Mod(*operands)
-            case "FloorDiv" | "CleanDiv":  # Div rounds towards zero
+            case "floordiv":  # Div rounds towards zero
                 return b.Div(b.Sub(operands[0], b.Mod(*operands)), operands[1])
-            case "TruncToInt":
+            case "ceil" | "floor" | "round":
+                return b.Cast(getattr(b, kind.title())(*operands), to=_INT)
+            case "trunc":
                 return b.Cast(*operands, to=_INT)
-            case "ToFloat":
+            case "float":
                 return operands[0]
-        raise NotImplementedError(kind)
+        return functools.reduce(getattr(b, _FOLDS[kind]), operands)
 
 
-def _may_fail(term: Any) -> bool:
-    return type(term).__name__ in DIVISIONS and not term.args[1].is_Number
+def _may_fail(term: Term) -> bool:
+    divides = isinstance(term, tuple) and term[0] in ("floordiv", "mod")
+    return divides and not isinstance(term[2], int)  # type: ignore[index]
 
 
-def _is_real(term: Any) -> bool:
-    return isinstance(term, sympy.Expr) and not term.is_integer
+def _is_real(term: Term) -> bool:
+    if not isinstance(term, tuple):
+        return isinstance(term, float)
+    arithmetic = term[0] in ("add", "mul", "max", "min")
+    return term[0] in ("truediv", "float") or (arithmetic and any(map(_is_real, term[1:])))

@@ -22,7 +22,7 @@ def write(model: ir.Model, options: LoadOptions) -> None:
     model.producer_name, model.producer_version = _PRODUCER, version(_PRODUCER)
     used = {
         name: value
-        for name in ("dtype", *TRANSFORMERS_SWITCHES)
+        for name in ("dtype", "input_specs", *TRANSFORMERS_SWITCHES)
         if (value := getattr(options, name))
     }
     model.metadata_props[KEY] = json.dumps(used)
@@ -35,6 +35,8 @@ def read(model: ir.Model) -> dict[str, Any]:
         options: dict[str, Any] = {
             name: True for name in TRANSFORMERS_SWITCHES if recorded.get(name)
         }
+        if specs := recorded.get("input_specs"):
+            options["input_specs"] = tuple(map(str, specs))
         return options | ({"dtype": DType(recorded["dtype"])} if "dtype" in recorded else {})
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"The metadata {KEY} is damaged. Export the model again.") from error

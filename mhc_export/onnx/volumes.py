@@ -2,12 +2,16 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from mhc_export.onnx.guards import add_guards
+from mhc_export.sizes.contract import Contract, Relation
+from mhc_export.sizes.terms import Term, evaluate, parse
 
 LIMIT = 1 << 31  # elements
-LONGEST_EXPRESSION = 200  # characters; an axis's size comes from the file, which is not trusted
 
 
 class Volumes:
@@ -31,6 +35,29 @@ class Volumes:
         lengths = range(1, most + 1)
         return bisect.bisect_left(lengths, True, key=lambda n: bool(self.too_large(sizes_at(n))))
 
+    def guard(self, model: ir.Model) -> bool:
+        """Make `model` refuse the sizes at which a tensor is too large. Tells if there are any.
+
+        ONNX Runtime's CUDA kernels crash or give wrong results there, and a server's config cannot
+        bound an axis.
+        """
+        axes = {str(a) for v in model.graph.inputs for a in v.shape or () if not isinstance(a, int)}
+        factors: dict[tuple[str, ...], int] = {}  # dynamic sizes, and their largest fixed factor
+        for shape in self.shapes:
+            dynamic = tuple(sorted(str(a) for a in shape if not isinstance(_term(a, axes), int)))
+            fixed = math.prod(a for a in shape if isinstance(a, int))
+            if dynamic and fixed > 0:
+                factors[dynamic] = max(fixed, factors.get(dynamic, 1))
+        relations = []
+        for sizes, fixed in sorted(factors.items()):
+            text, most = "*".join(s if s in axes else f"({s})" for s in sizes), (LIMIT - 1) // fixed
+            product = ("mul", *(_term(size, axes) for size in sizes))
+            relations.append(Relation(f"{text} <= {most}", ("le", product, most)))
+        if relations:
+            add_guards(model, Contract(relations=tuple(relations)))
+            NameFixPass()(model)
+        return bool(relations)
+
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
     """Every tensor that a node of `model` reads or writes."""
@@ -39,15 +66,21 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def _length(axis: int | ir.SymbolicDim, sizes: Mapping[str, int]) -> int:
+    try:
+        return int(evaluate(_term(axis, sizes), sizes))
+    except ArithmeticError:
+        return 1
+
+
+def _term(axis: int | str | ir.SymbolicDim, known: Collection[str]) -> Term:
+    """An axis's size in terms of the `known` axes, or 1 if the file does not give it."""
     if isinstance(axis, int):
         return axis
-    text = axis.value or ""
-    if text in sizes:
-        return sizes[text]
-    if not text or "**" in text or len(text) > LONGEST_EXPRESSION:
-        return 1
+    if (text := str(axis)) in known:
+        return text
     try:
-        length = axis.evaluate(sizes)
-    except (ValueError, TypeError, ZeroDivisionError):
+        term = parse(text) or 1
+        evaluate(term, dict.fromkeys(known, 1 << 10))
+    except (ArithmeticError, KeyError, TypeError):
         return 1
-    return length if isinstance(length, int) else 1
+    return term

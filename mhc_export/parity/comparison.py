@@ -128,6 +128,15 @@ def inputs_at(traced: Traced, sizes: Mapping[str, int]) -> Sequence[Tensor]:
     return traced.example if sizes == traced.sizes else traced.sample(sizes, sum(sizes.values()))
 
 
+def graph_agrees(traced: Traced, sizes: Mapping[str, int]) -> bool:
+    """Whether the traced graph gives the results of the model's code at `sizes`. No file is run."""
+    oracle, inputs = Oracle(traced), inputs_at(traced, sizes)
+    try:
+        return outcome_of(oracle.judge(inputs, oracle.graph.expected(inputs))) is Outcome.PASSED
+    except NoReference:
+        return False
+
+
 def feeds_of(traced: Traced, inputs: Sequence[Tensor]) -> dict[str, np.ndarray]:
     """A model's inputs as a file takes them."""
     return dict(zip(traced.input_names, map(to_numpy, inputs), strict=True))

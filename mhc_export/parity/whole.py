@@ -1,6 +1,6 @@
 """Compares an ONNX file on a backend with the PyTorch model, at many input sizes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,17 +11,17 @@ from torch import Tensor
 from mhc_export.capture.result import Captured
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage
-from mhc_export.onnx.limits import Limits, Point
 from mhc_export.parity import independence
 from mhc_export.parity.comparison import Comparison, Pair, Run, feeds_of, inputs_at
 from mhc_export.parity.culprit import Culprit, find_culprit
 from mhc_export.parity.distance import Agreement
-from mhc_export.parity.graph_sizes import GraphSizes, Sizes
-from mhc_export.parity.oracle import NAN_IN_PYTORCH, NoReference, Oracle, Outcome, outcome_of
-from mhc_export.parity.probes import EXPORT, Effort, Search, claimed_limits, probe_sizes
+from mhc_export.parity.oracle import NAN_IN_PYTORCH, NoReference, Oracle, Outcome
+from mhc_export.parity.probes import EXPORT, Effort, probe_sizes
 from mhc_export.parity.vocabulary import KEPT, vocabulary_of
 from mhc_export.progress import step
-from mhc_export.trace.tracing import Traced
+from mhc_export.sizes.contract import Contract, Sizes
+from mhc_export.trace.graph_sizes import GraphSizes
+from mhc_export.trace.size_search import Search
 
 _WHOLE_OUTPUTS = 1 << 23  # elements; a run with more computes the logits of the first words only
 _AGREEMENT_TOKENS = 1024
@@ -42,7 +42,6 @@ class WholeCheck:
     culprit: Culprit | None = None
     agreement: Agreement | None = None  # in `verify`, if an output holds logits
     independent_rows: bool | None = None  # in `export`, if it could be measured
-    unproven: tuple[Point, ...] = ()  # sizes beyond the trace that the file should refuse
 
     def lines(self) -> list[str]:
         """A summary, with the runs that did not pass."""
@@ -71,18 +70,21 @@ class WholeCheck:
 
 
 def check_whole(
-    pair: Pair, captured: Captured, effort: Effort = EXPORT, model: ir.Model | None = None
+    pair: Pair,
+    captured: Captured,
+    valid: Contract,
+    effort: Effort = EXPORT,
+    model: ir.Model | None = None,
 ) -> WholeCheck:
-    """Run the file and the model's own eager code on the same inputs, at sizes from the graph.
+    """Run the file and the model's own eager code on the same inputs, at sizes that are `valid`.
 
     `model` is the file if it has been read already, and is used up. Raises InputError if the file
-    does not load or is another model's, and UnavailableError if nothing here can run it.
+    does not load, and UnavailableError if nothing here can run it.
     """
     traced, model = pair.traced, model or storage.load(pair.path)
-    _check_interface(pair, model)
-    (valid, added), words = claimed_limits(traced, model), vocabulary_of(model)
+    search, words = Search(traced, valid), vocabulary_of(model)
     graph = GraphSizes(traced, {words: KEPT} if words else {})
-    probes = probe_sizes(traced, valid, added, graph, effort)
+    probes = probe_sizes(traced, search, graph, effort)
     every = [*probes.basic, *probes.further]
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
     runs, agreement, rows = [], Agreement(), None
@@ -98,20 +100,19 @@ def check_whole(
                 del got
                 advance(1)
             if effort is EXPORT and every:
-                rows = _independent_rows(whole, Search(traced, valid), words)
+                rows = _independent_rows(whole, search, words)
         del whole
         if wide and (cut := _cut_runs(pair, words, wide, min(every, key=graph.cost))):
             runs += cut
         elif wide:  # go as far as whole logits allow
-            probes = probe_sizes(traced, valid, added, GraphSizes(traced, {}), effort)
+            probes = probe_sizes(traced, search, GraphSizes(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
             with pair.opened() as whole:
                 runs += [whole.at(sizes)[0] for sizes in rest]
 
-    basic = [run for run in runs if run.sizes in probes.basic]
     passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]
     failed = next((run for run in runs if run.outcome is Outcome.FAILED), None)
-    skipped = None if failed else _why_undecided(runs)
+    skipped = None if failed else _why_undecided(runs, valid)
     culprit = (
         find_culprit(pair, captured, failed, words if failed.cut else None) if failed else None
     )
@@ -126,36 +127,7 @@ def check_whole(
         culprit=culprit,
         agreement=agreement if agreement.tokens else None,
         independent_rows=rows,
-        unproven=_unproven(added, basic),
     )
-
-
-def proven_by_graph(traced: Traced, valid: Limits, points: Collection[Point]) -> list[Point]:
-    """Those of `points` at which the traced graph equals the model's code. No file is run."""
-    oracle, search = Oracle(traced), Search(traced, valid)
-
-    def holds(axis: str, size: int) -> bool:
-        sizes = search.nearest(search.short | {axis: size})
-        inputs = inputs_at(traced, sizes)
-        with suppress(NoReference):
-            checks = oracle.judge(inputs, oracle.graph.expected(inputs))
-            return sizes[axis] == size and outcome_of(checks) is Outcome.PASSED
-        return False
-
-    return [point for point in points if holds(*point)]
-
-
-def _check_interface(pair: Pair, model: ir.Model) -> None:
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    for kind, values, names in (
-        ("inputs", inputs, pair.traced.input_names),
-        ("outputs", model.graph.outputs, pair.traced.output_names),
-    ):
-        if (found := [value.name for value in values]) != list(names):
-            raise InputError(
-                f"{pair.path}: has the {kind} {found}, but the model has {list(names)}. "
-                "Give the model and the options that it was exported with."
-            )
 
 
 def _cut_runs(pair: Pair, words: int | None, wide: Sequence[Sizes], trial: Sizes) -> list[Run]:
@@ -166,29 +138,26 @@ def _cut_runs(pair: Pair, words: int | None, wide: Sequence[Sizes], trial: Sizes
     return []
 
 
-def _why_undecided(runs: Sequence[Run]) -> str | None:
+def _why_undecided(runs: Sequence[Run], valid: Contract) -> str | None:
     """A size at which PyTorch gives no numbers has no right result. Any other must be decided."""
     undecided = (o for run in runs for o in run.outputs if o.outcome is Outcome.UNDECIDED)
     if any(output.problem != NAN_IN_PYTORCH for output in undecided):
         return "The model is too sensitive to rounding for a comparison."
-    if not any(run.outcome is Outcome.PASSED for run in runs):
+    if not (passed := [run.sizes for run in runs if run.outcome is Outcome.PASSED]):
         return "No size gave a result to compare."
+    dynamic = (axis for axis, (lower, upper) in valid.ranges.items() if lower != upper)
+    if alone := {a: passed[0][a] for a in dynamic if len({sizes[a] for sizes in passed}) == 1}:
+        return (
+            f"A dynamic axis must be compared at two sizes, but only {_text(alone)} could be. "
+            "If the model takes no other size, give that number in --input."
+        )
     return None
-
-
-def _unproven(added: Sequence[Point], basic: Sequence[Run]) -> tuple[Point, ...]:
-    """The added sizes to give up. None if the file is wrong at other sizes too."""
-    runs = [([p for p in added if p in run.sizes.items()], run.outcome) for run in basic]
-    if failed := [points for points, outcome in runs if outcome is Outcome.FAILED]:
-        return tuple(min(failed, key=len)[-1:])
-    proven = {point for points, outcome in runs if outcome is Outcome.PASSED for point in points}
-    return tuple(point for point in added if point not in proven)
 
 
 def _independent_rows(comparison: Comparison, search: Search, words: int | None) -> bool | None:
     traced = comparison.oracle.traced
     axis, *others = {axes[0] if axes else 0 for axes in traced.axes} or {0}
-    if others or not isinstance(axis, str) or not search.allows({axis: 1}):
+    if others or not isinstance(axis, str) or not search.contract.allows({axis: 1}):
         return None
     inputs = traced.sample(search.nearest(search.short | {axis: independence.ROWS}))
 

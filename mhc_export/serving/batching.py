@@ -6,9 +6,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import batch_record, ranges
+from mhc_export.onnx import batch_record
+from mhc_export.options import Range
 from mhc_export.serving.batch_trial import try_batch
 from mhc_export.serving.pbtxt import interface
+from mhc_export.sizes.contract import read_contract
+from mhc_export.sizes.terms import axes_in
 from mhc_export.tensorrt.profile import BATCH, Span
 
 _DEFAULT = 8
@@ -37,10 +40,10 @@ def choose(model: ir.Model, path: Path, asked: int | None, built_for: Span | Non
     Unless a size is `asked` for, requests are joined only along an axis named `batch` whose rows
     were shown to be independent: by export, or else by running the file now.
     """
-    axis = first_axis(model)
-    allowed = ranges.read(model).get(axis or "", ranges.Range(1))
+    axis, contract = first_axis(model), read_contract(model.metadata_props)
+    allowed = contract.range_of(axis or "")
     if built_for:
-        allowed = ranges.Range(built_for.min, built_for.max)
+        allowed = Range(built_for.min, built_for.max)
     independent = batch_record.read(model)
     if asked is not None:
         _check(asked, axis, allowed)
@@ -50,6 +53,9 @@ def choose(model: ir.Model, path: Path, asked: int | None, built_for: Span | Non
         return Batching(asked, leak if asked and independent is False else None)
     if axis != BATCH or not allowed.holds(1):
         return Batching(0)
+    for text, term in contract.relations:  # joining valid requests could make an invalid batch
+        if axis in axes_in(term):
+            return Batching(0, f"Batching is off, as the file needs {text}.")
     if independent is None:
         independent = try_batch(model, path)
     if independent is None:
@@ -63,7 +69,7 @@ def choose(model: ir.Model, path: Path, asked: int | None, built_for: Span | Non
     return Batching(built_for.max if built_for else min(_DEFAULT, allowed.upper or _DEFAULT))
 
 
-def _check(asked: int, axis: str | None, allowed: ranges.Range) -> None:
+def _check(asked: int, axis: str | None, allowed: Range) -> None:
     if asked and axis is None:
         raise InputError(
             "cannot be batched, as its inputs and outputs do not all start with one dynamic axis. "

@@ -44,9 +44,7 @@ def check_onnx(
 
 def guard_sizes(model: ir.Model) -> bool:
     """Make `model` refuse sizes that the CUDA provider cannot index. Tells if it was changed."""
-    from mhc_export.serving.size_guards import guard_volumes  # imports torch
-
-    return guard_volumes(model, ort_session.indexed_in_32_bits(model))
+    return ort_session.indexed_in_32_bits(model).guard(model)
 
 
 def check_versions(engine: Path, plan: Plan | None) -> None:

@@ -70,10 +70,12 @@ class Axes(InputAxes):
                 )
         spans = self._with_tied({a: given.get(a) or self._default(a) for a in self._free})
         for axis, span in spans.items():
-            if not all(map(self.allowed(axis).holds, span)):
-                raise InputError(
-                    f"Takes {axis} = {self.allowed(axis)}, not {span}. Change --shape."
-                )
+            if not all(map((allowed := self.contract.range_of(axis)).holds, span)):
+                raise InputError(f"Takes {axis} = {allowed}, not {span}. Change --shape.")
+        for corner in zip(*spans.values(), strict=True):  # the builder evaluates guards at each
+            if needed := self.contract.refusal(dict(zip(spans, corner, strict=True))):
+                shown = " ".join(f"{axis}={span}" for axis, span in spans.items())
+                raise InputError(f"Needs {needed} at each size of {shown}. Change --shape.")
         return spans
 
     def around(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Span]:
@@ -101,10 +103,10 @@ class Axes(InputAxes):
         return Span(*(self._within(axis, size) for size in _DEFAULTS.get(axis, _OTHER_AXES)))
 
     def _within(self, axis: str, size: int) -> int:
-        lower, upper = self.allowed(axis)
-        if self._tied and axis in (_SEQ, _PAST) and (total := self.allowed(_TOTAL).upper):
-            upper = min(upper or total, total // 2)
-        return max(lower, min(size, _LARGEST if upper is None else upper))
+        total = self.contract.range_of(_TOTAL).upper
+        if self._tied and axis in (_SEQ, _PAST) and total:
+            size = min(size, total // 2)
+        return next(self.contract.around(axis, size), size)
 
     def _with_tied(self, spans: dict[str, Span]) -> dict[str, Span]:
         for axis in self._tied:

@@ -1,8 +1,10 @@
 """Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from traceback import StackSummary
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -14,7 +16,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import _config, symbolic_shapes
+from torch.fx.experimental import _config, sym_node, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -151,6 +153,51 @@ def mended_shape_rules() -> Iterator[None]:
     with (
         replaced(_meta_registrations, "div_rtn", lambda x, y: x // y),
         replaced(decompositions, "one_layer_lstm", layer),
+    ):
+        yield
+
+
+def guards_of(env: ShapeEnv) -> list[Any]:
+    """Every relation between sizes that a trace relies on, as sympy expressions."""
+    checks = (check for group in env.deferred_runtime_asserts.values() for check in group)
+    return [guard.expr for guard in env.guards] + [check.expr for check in checks]
+
+
+@contextmanager
+def watching_sizes(
+    answered: Callable[[FrameType, Any, list[Any]], None], fixed: Callable[[int], None]
+) -> Iterator[None]:
+    """Report each time that a symbolic size gives a plain answer, and each that becomes fixed.
+
+    `answered` gets the frame that asked, the claim that the answer makes, and the guards that
+    torch added for it. It is not called where guards are suppressed.
+    """
+    stock_evaluate, stock_replace = sym_node.SymNode.evaluate, ShapeEnv._set_replacement
+    plumbing = (sym_node.__file__, torch.__file__)
+
+    def evaluate(self: Any, size_oblivious: bool = False) -> Any:
+        env, question = self.shape_env, self.expr
+        known = len(env.guards)
+        answer = stock_evaluate(self, size_oblivious)
+        if not env._suppress_guards_tls():
+            asker = sys._getframe(1)
+            while asker.f_back and asker.f_code.co_filename in plumbing:
+                asker = asker.f_back
+            if self.pytype is bool:
+                claim = question if answer else sympy.Not(question)
+            else:
+                claim = sympy.Eq(question, answer)
+            answered(asker, claim, [guard.expr for guard in env.guards[known:]])
+        return answer
+
+    def set_replacement(self: ShapeEnv, a: Any, tgt: Any, msg: str) -> None:
+        if sympy.sympify(tgt).is_Integer:
+            fixed(int(tgt))
+        stock_replace(self, a, tgt, msg)
+
+    with (
+        replaced(sym_node.SymNode, "evaluate", evaluate),
+        replaced(ShapeEnv, "_set_replacement", set_replacement),
     ):
         yield
 

@@ -13,7 +13,7 @@ from mhc_export.options import Range
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.symbolic import ShapeEnv, bound_sympy
 from mhc_export.trace.dry_run import dry_run
-from mhc_export.trace.loaded import Axes, Loaded
+from mhc_export.trace.loaded import Axes, Loaded, named_sizes
 
 aten = torch.ops.aten
 
@@ -77,16 +77,23 @@ def expression(size: int | torch.SymInt) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def _named(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
+def named_axes(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
+    """Each place at which an input has a named axis: the name, and its size in torch's symbols."""
     for names, value in zip(axes, input_values(program), strict=True):
         for axis, size in zip(names, value.shape, strict=True):
             if isinstance(axis, str):
                 yield axis, expression(size)
 
 
+def traced_sizes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[str, int]:
+    """The size at which each named axis was traced."""
+    sizes: dict[str, Any] = named_sizes(axes, input_values(program))
+    return {axis: n if isinstance(n, int) else int(n.node.hint) for axis, n in sizes.items()}
+
+
 def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
     """The named axes that the trace fixed at one size."""
-    return {name for name, size in _named(program, axes) if size.is_number}
+    return {name for name, size in named_axes(program, axes) if size.is_number}
 
 
 def excluded_size(relation: Any) -> int | None:
@@ -104,9 +111,9 @@ def axes_unfit_for(
     """The axes whose trace took another path than the model takes at `sizes`."""
     unfit = frozen_axes(program, axes)
     env = shape_env(program)
-    names = {size: name for name, size in _named(program, axes) if size.is_Symbol}
+    names = {size: name for name, size in named_axes(program, axes) if size.is_Symbol}
     # Sizes below 2, and single excluded sizes, break guards that torch adds for its own sake.
-    # Export checks them by running.
+    # `valid_sizes` decides on those.
     values = {symbol: sizes[name] for symbol, name in names.items() if sizes[name] > 1}
     for guard in (env.replace(guard.expr) for guard in env.guards) if env else ():
         if guard.subs(values) is sympy.false and not excluded_size(guard):
@@ -118,7 +125,7 @@ def traced_axes(
     program: ExportedProgram, axes: Sequence[Axes], limits: Mapping[str, Range]
 ) -> tuple[tuple[Axes, ...], dict[str, Range]]:
     """Axes that the trace froze become numbers, and those that it tied share a name."""
-    named = list(_named(program, axes))
+    named = list(named_axes(program, axes))
     final: dict[str, int | str] = {name: int(size) for name, size in named if size.is_number}
     first: dict[Any, int | str] = {}
     for name, size in named:
@@ -163,7 +170,7 @@ def tied_sizes(
     program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
 ) -> dict[str, int]:
     """`sizes`, with each axis that the trace derives from others set to match them."""
-    named = list(_named(program, axes))
+    named = list(named_axes(program, axes))
     symbols = {size: sizes[name] for name, size in reversed(named) if size.is_Symbol}
     values = {name: size.subs(symbols) for name, size in named}
     tied = dict(sizes) | {name: int(size) for name, size in values.items() if size.is_number}

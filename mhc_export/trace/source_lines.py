@@ -1,6 +1,7 @@
 """Makes tracing record the line that computes each node."""
 
 import re
+import traceback
 from contextlib import AbstractContextManager
 from traceback import StackSummary
 from typing import Any
@@ -23,6 +24,12 @@ def innermost_lines() -> AbstractContextManager[Any]:
         return StackSummary.from_list([next(own, stack[-1])])
 
     return recorded_frames(innermost)
+
+
+def current_line() -> str | None:
+    """The innermost line of the model's own code that is running now."""
+    own = (frame for frame in reversed(traceback.extract_stack()) if _is_own(frame.filename))
+    return next((f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in own), None)
 
 
 def _is_own(filename: str) -> bool:

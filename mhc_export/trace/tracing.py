@@ -1,9 +1,9 @@
 """torch.export of a loaded model, with every axis dynamic that the model allows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from torch.export import Dim, ExportedProgram
 
 from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import describe, quiet
+from mhc_export.options import Range
 from mhc_export.progress import log, step
 from mhc_export.torch_internals.module_tables import with_forward
 from mhc_export.torch_internals.symbolic import ShapeEnv, no_fake_tensor_cache
 from mhc_export.trace import shapes
+from mhc_export.trace.decisions import Decisions, recording
 from mhc_export.trace.general_sizes import general_sizes
+from mhc_export.trace.input_specs import InputSpec
 from mhc_export.trace.loaded import Loaded, inference, shape_at
 from mhc_export.trace.source_lines import innermost_lines
 from mhc_export.trees import Path, output_names, tensors_in
@@ -23,10 +26,11 @@ from mhc_export.trees import Path, output_names, tensors_in
 
 @dataclass(frozen=True, kw_only=True)
 class Traced(Loaded):
-    """A model and its graph. `axes` and `ranges` are those that the graph is valid for."""
+    """A model and its graph. `axes` and `ranges` are those that torch traced it for."""
 
     program: ExportedProgram  # positional tensors in, a tuple of tensors out
     output_names: tuple[str, ...]
+    decisions: Decisions = field(default_factory=Decisions)  # none for a saved program
 
     @property
     def shape_env(self) -> ShapeEnv | None:
@@ -51,25 +55,59 @@ def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) 
     )
 
 
+class _Trace(NamedTuple):
+    program: ExportedProgram
+    outputs: list[Path]
+    decisions: Decisions
+
+
 def trace_loaded(loaded: Loaded) -> Traced:
     """Trace at sizes that tell the axes apart, and keep the example's where the model needs it."""
-    own = loaded.sizes
+    own, failure = loaded.sizes, None
     moved = shapes.telling_sizes(loaded)
     with step("Tracing"):
         try:
-            program, outputs = _export(loaded, own | moved)
-        except InputError:
-            workable = shapes.workable_moves(loaded, moved)
+            trace = _export(loaded, own | moved)
+        except InputError as error:
+            workable, failure = shapes.workable_moves(loaded, moved), error.__cause__
             if workable == moved:
                 raise
             moved = workable
-            program, outputs = _export(loaded, own | moved)
-        unfit = shapes.axes_unfit_for(program, loaded.axes, own) - loaded.trace_sizes.keys()
+            trace = _export(loaded, own | moved)
+        unfit = shapes.axes_unfit_for(trace.program, loaded.axes, own) - loaded.trace_sizes.keys()
         if unfit & moved.keys():
             moved = {name: size for name, size in moved.items() if name not in unfit}
-            program, outputs = _export(loaded, own | moved)
-    _warn_of_fixed_axes(loaded, shapes.frozen_axes(program, loaded.axes))
-    return with_program(loaded, program, outputs)
+            trace = _export(loaded, own | moved)
+    if failure:  # an axis that had to stay at 1 never had a symbol, so no line fixed it
+        trace.decisions.fixed_at[1] = f"At another size: {describe(failure)}"
+    _warn_of_fixed_axes(loaded, shapes.frozen_axes(trace.program, loaded.axes))
+    return replace(with_program(loaded, trace.program, trace.outputs), decisions=trace.decisions)
+
+
+def trace_at(
+    loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str]
+) -> tuple[ExportedProgram, Decisions]:
+    """Trace at exactly `sizes`, with the `fixed` axes as constants."""
+    program, _, decisions = _export(loaded, sizes, fixed)
+    return program, decisions
+
+
+def refuse_fixed_axes(
+    traced: Traced, specs: Sequence[InputSpec], ranges: Mapping[str, Range]
+) -> None:
+    """Raise InputError, with the line at fault, if an axis that `specs` name is fixed."""
+    by_name = dict(zip(traced.input_names, traced.axes, strict=True))
+    for spec in specs:
+        found = by_name.get(spec.name, traced.axes[0])  # a lone one may have been renamed
+        for asked, axis in zip(spec.axes, found, strict=True):
+            lower, upper = ranges[axis] if isinstance(axis, str) else (axis, axis)
+            if isinstance(asked, str) and lower == upper:
+                cause = traced.decisions.fixed_at.get(lower)
+                raise InputError(
+                    f"--input makes the axis {asked} of {spec.name} dynamic, but the model fixes "
+                    f"it at {lower}. Change the model, or write {lower} in place of {asked}."
+                    + (f"\n  {cause}" if cause else "")
+                )
 
 
 def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
@@ -85,24 +123,25 @@ def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
                 )
 
 
-def _export(loaded: Loaded, sizes: Mapping[str, int]) -> tuple[ExportedProgram, list[Path]]:
+def _export(loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str] = ()) -> _Trace:
     try:
-        return _export_with(general_sizes, loaded, sizes)
+        return _export_with(general_sizes, loaded, sizes, fixed)
     except InputError as error:
         log.debug("Tracing again with torch's own rules for sizes, as the model %s", error)
-        return _export_with(nullcontext, loaded, sizes)
+        return _export_with(nullcontext, loaded, sizes, fixed)
 
 
 def _export_with(
-    rules: Callable[[], AbstractContextManager[Any]], loaded: Loaded, sizes: Mapping[str, int]
-) -> tuple[ExportedProgram, list[Path]]:
+    rules: Callable[[], AbstractContextManager[Any]],
+    loaded: Loaded,
+    sizes: Mapping[str, int],
+    fixed: Collection[str],
+) -> _Trace:
     tensors = loaded.example if sizes == loaded.sizes else loaded.sample(sizes)
     # Copies, because torch takes one tensor given twice for one input, and guards on strides.
     tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
-    dynamic = tuple(
-        {i: Dim.AUTO for i, axis in enumerate(axes) if isinstance(axis, str) and sizes[axis] > 1}
-        for axes in loaded.axes
-    )
+    free = {axis for axis in loaded.sizes if sizes[axis] > 1 and axis not in fixed}
+    dynamic = tuple({i: Dim.AUTO for i, a in enumerate(axes) if a in free} for axes in loaded.axes)
     outputs: list[Path] = []
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
@@ -118,6 +157,7 @@ def _export_with(
             quiet(),
             no_fake_tensor_cache(),
             rules(),
+            recording() as decisions,
         ):
             program = torch.export.export(
                 with_forward(loaded.module, forward),
@@ -135,4 +175,4 @@ def _export_with(
         raise InputError(f"cannot be traced on {shown}: {describe(error)}") from error
     if not outputs:
         raise InputError("forward returns no tensor. Return tensors, alone or in tuples or dicts.")
-    return program, outputs
+    return _Trace(program, outputs, decisions)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnx.inliner import inline_local_functions
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import mhc_export
 from examples import small_model
@@ -121,7 +121,9 @@ def test_a_rounded_fn_passes_only_at_a_tolerance_that_was_asked_for(verify):
 
 
 def test_a_quantised_file_is_judged_by_its_logits(verify, saved, tmp_path):
-    quantize_dynamic(saved[1], tmp_path / "int8.onnx", op_types_to_quantize=["MatMul", "Gather"])
+    # Unsigned, as in docs/recipes.md: sums of signed weights overflow on CPUs without VNNI.
+    settings = {"op_types_to_quantize": ["MatMul", "Gather"], "weight_type": QuantType.QUInt8}
+    quantize_dynamic(saved[1], tmp_path / "int8.onnx", **settings)
 
     def quantised(model):
         model.CopyFrom(onnx.load(tmp_path / "int8.onnx"))

@@ -13,11 +13,13 @@ from mhc_export import export
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands import verify as verifying
 from mhc_export.model_loader import trace
+from mhc_export.onnx import storage
 from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.oracle import FP32_TOLERANCE
 from mhc_export.parity.whole import check_whole
+from mhc_export.sizes.contract import read_contract
 from tests.parity import spoiling as spoil
 
 WIDTH, WORDS, POSITIONS, WINDOW, EXPERTS, RARE = 32, 50, 2048, 300, 5, 4
@@ -112,7 +114,8 @@ def verify(exported, monkeypatch, tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_check_of_an_export_catches_and_places(mode, mutant, exported, tmp_path):
     (path, traced, captured, _), (edit, line) = exported(mode), MUTANTS[mutant]
-    whole = check_whole(Pair(traced, spoil.spoiled(path, edit, tmp_path)), captured)
+    valid = read_contract(storage.load(path).metadata_props)
+    whole = check_whole(Pair(traced, spoil.spoiled(path, edit, tmp_path)), captured, valid)
     assert not whole.passed and not whole.skipped
     if line is None:
         assert f"seq={POSITIONS}: failed" in whole.lines()[1]

@@ -1,19 +1,22 @@
 """Which sizes an engine is built for."""
 
+import json
+
 import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import ranges
+from mhc_export.options import Range
+from mhc_export.sizes.contract import RANGES_KEY
 from mhc_export.tensorrt.profile import Axes, Span, parse
 
 
 def axes(limits=None, **shapes):
     inputs = [ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()]
     model = ir.Model(ir.Graph(inputs, [], nodes=[]), ir_version=10)
-    ranges.write(model, limits or {})
+    model.metadata_props[RANGES_KEY] = json.dumps(limits or {})
     return Axes(model)
 
 
@@ -35,7 +38,7 @@ def test_bad_options(texts):
 
 @given(st.integers(0, 5000), st.none() | st.integers(0, 5000), st.sampled_from(["batch", "seq"]))
 def test_defaults_lie_within_the_recorded_range(lower, width, axis):
-    allowed = ranges.Range(lower, None if width is None else lower + width)
+    allowed = Range(lower, None if width is None else lower + width)
     span = axes({axis: allowed}, x=[axis, 4]).choose({})[axis]
     assert span.min <= span.opt <= span.max and all(map(allowed.holds, span))
 

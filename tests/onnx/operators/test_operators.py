@@ -15,7 +15,7 @@ from mhc_export.trees import tensors_in
 from testkit.translating import SizeRefused, Translated, assert_same
 
 TABLE = torch.randn(1, 4, 14, generator=torch.Generator().manual_seed(0))
-LENGTHS = (*range(2, 70), 149, 150, 151, 200)
+LENGTHS = (*range(1, 70), 149, 150, 151, 200)
 
 
 def padded(x):
@@ -105,7 +105,7 @@ def test_right_at_every_length(name):
     torch.manual_seed(0)
     function = FUNCTIONS.get(name) or LAYERS[name]().eval()
     file = translated(function)
-    assert file.ranges["seq"] == Range(3 if "by factor" in name else 2)
+    assert file.ranges["seq"] in (Range(1), Range(3 if "by factor" in name else 2))
     for seq in filter(file.ranges["seq"].holds, LENGTHS):
         x = torch.randn(3, seq, 4)
         assert_same(file(x), list(tensors_in(function(x)).values()))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mhc_export.sizes.contract import Sizes
 from mhc_export.torch_internals.dispatch import tree_leaves
 from mhc_export.trace.shapes import expression, input_values
 from mhc_export.trace.tracing import Traced
@@ -24,7 +25,6 @@ _THRESHOLDS = {
     *("clamp", "clamp_min", "clamp_max", "div", "floor_divide", "remainder", "fmod"),
 }
 
-Sizes = dict[str, int]
 Factors = tuple[int, ...]
 
 

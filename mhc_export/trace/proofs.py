@@ -10,15 +10,15 @@ from typing import Any
 
 import sympy
 
-from mhc_export.onnx.conditions import symbol
 from mhc_export.options import Range
 from mhc_export.torch_internals.symbolic import ValueRanges, bound_sympy
+from mhc_export.trace.relations import symbol
 
 Ranges = Mapping[str, Range]
 
 _LARGEST = 1 << 60  # torch writes "to the end" as a size above this
 _LONGEST_PERIOD = 128
-DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
 def always(relation: Any, ranges: Ranges) -> bool:
@@ -76,7 +76,7 @@ def _kind(term: Any) -> str:
 
 
 def _divides_by_number(term: Any) -> bool:
-    return _kind(term) in DIVISIONS and term.args[1].is_Integer and bool(term.args[1] > 0)
+    return _kind(term) in _DIVISIONS and term.args[1].is_Integer and bool(term.args[1] > 0)
 
 
 def _whole_parts_removed(term: Any) -> Any:

@@ -1,0 +1,42 @@
+"""Records each question that a model's own Python code asks about a size while it is traced.
+
+torch's guards do not hold these. It traces as if no size were 1, so `if batch == 1` leaves no
+guard, and it does not repeat a guard that it has already made for the sake of a stride.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from mhc_export.failures import is_model_code
+from mhc_export.torch_internals.symbolic import watching_sizes
+from mhc_export.trace.source_lines import current_line
+
+
+@dataclass
+class Decisions:
+    """What the model's code relied on. Claims are sympy relations between torch's symbols."""
+
+    claims: dict[Any, None] = field(default_factory=dict)  # an ordered set
+    guards: set[Any] = field(default_factory=set)  # those of torch's guards that they brought
+    fixed_at: dict[int, str] = field(default_factory=dict)  # where each size became fixed
+
+
+@contextmanager
+def recording() -> Iterator[Decisions]:
+    """A context for one trace. It gives the record, which fills as the model runs."""
+    record = Decisions()
+
+    def answered(asker: FrameType, claim: Any, guards: list[Any]) -> None:
+        if is_model_code(asker.f_code.co_filename):
+            record.claims[claim] = None
+            record.guards.update(guards)
+
+    def fixed(size: int) -> None:
+        if size not in record.fixed_at and (line := current_line()):
+            record.fixed_at[size] = f"at {line}"
+
+    with watching_sizes(answered, fixed):
+        yield record
