@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.errors import InputError
+from mhc_export.trace.guessed_axes import guess_axes, settled_axes
 from mhc_export.trace.input_specs import InputSpec, as_options, example_sizes
-from mhc_export.trace.loaded import Axes, Loaded, Origin, named_sizes, shape_at
+from mhc_export.trace.loaded import Loaded, Origin, named_sizes, shape_at
 from mhc_export.trace.samplers import make_sampler
 from mhc_export.trace.shapes import weight_sizes
 from mhc_export.trees import flat_name, map_tensors, tensors_in
@@ -80,7 +81,7 @@ def from_example(
     sizes = named_sizes(all_axes, example)
     if any(shape_at(a, sizes) != t.shape for a, t in zip(all_axes, example, strict=True)):
         raise InputError("axes of one name differ in size in the example. Name them apart.")
-    return Loaded(
+    guessed = Loaded(
         module=module,
         forward=forward,
         input_names=names,
@@ -89,6 +90,9 @@ def from_example(
         example_origin=origin,
         sampler=make_sampler(module, forward, names, all_axes, example),
     )
+    settled = settled_axes(guessed, {spec.name for spec in specs})
+    sampler = make_sampler(module, forward, names, settled, example)
+    return replace(guessed, axes=settled, sampler=sampler)
 
 
 def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
@@ -133,31 +137,3 @@ def from_specs(
         module, call.forward, call.input_names, call.axes, call.example, True, limits
     )
     return replace(call, sampler=sampler, example=sampler(call.sizes, 0))
-
-
-def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]) -> list[Axes]:
-    """Name the axes that may be batch or sequence. Tracing finds those that are not."""
-
-    def leading(tensor: Tensor) -> int:
-        features = tensor.is_floating_point() and tensor.ndim > 1
-        return min(tensor.ndim - features, 2)
-
-    main = max(tensors, key=leading)
-    tokens = dict(zip(("batch", "seq"), main.shape[: leading(main)], strict=False))
-    result: list[Axes] = []
-    for name, tensor in zip(names, tensors, strict=True):
-        axes: list[int | str] = []
-        for index, size in enumerate(tensor.shape):
-            same = [axis for axis, length in tokens.items() if length == size]
-            if index < len(tokens) and list(tokens)[index] in same and tensor.ndim > 1:
-                axes.append(list(tokens)[index])
-            elif same and size > 1 and size not in widths and tensor is not main:
-                axes.append(same[-1])
-            elif tensor is main and index < len(tokens):
-                axes.append(list(tokens)[index])
-            elif index < leading(tensor) and size > 1 and size not in widths:
-                axes.append(f"{name.replace('.', '_')}_{index}")
-            else:
-                axes.append(size)
-        result.append(tuple(axes))
-    return result

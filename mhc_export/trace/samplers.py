@@ -59,7 +59,7 @@ def make_sampler(
             positions = torch.arange(shape[-1]) % (limit or shape[-1] + 1)
             return positions.to(like.dtype).expand(shape).contiguous()
         if limit is None and not blank and like.numel():
-            return _tiled(like, shape)
+            return tiled(like, shape)
         limit = min(limit or 2, torch.iinfo(like.dtype).max)
         return torch.randint(limit, shape, generator=generator, dtype=like.dtype)
 
@@ -74,12 +74,13 @@ def _like(name: str, like: Tensor, shape: Shape, generator: torch.Generator) -> 
     """The example's own values are the only ones known to be valid."""
     patterned = is_mask(name) or is_positions(name) or like.dtype is torch.bool
     if patterned or not like.isfinite().all() or len(like.unique()) <= 2:
-        return _tiled(like, shape)
+        return tiled(like, shape)
     return like.flatten()[torch.randint(like.numel(), shape, generator=generator)]
 
 
-def _tiled(like: Tensor, shape: Shape) -> Tensor:
+def tiled(like: Tensor, shape: Shape) -> Tensor:
     """Repeating keeps a mask's pattern, so that no row is left with nothing to attend to."""
     for axis, size in enumerate(shape):
-        like = like.index_select(axis, torch.arange(size) % like.shape[axis])
-    return like.clone()
+        if size != like.shape[axis]:
+            like = like.index_select(axis, torch.arange(size) % like.shape[axis])
+    return like.clone(memory_format=torch.contiguous_format)
