@@ -24,6 +24,7 @@ from mhc_export.torch_internals.symbolic import (
     size_oblivious,
     statically_known_true,
 )
+from mhc_export.trace.einx_sizes import general_einx
 
 aten = torch.ops.aten
 
@@ -37,6 +38,7 @@ def general_sizes() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(no_shortcuts_on_derived_sizes())
         stack.enter_context(mended_shape_rules())
+        stack.enter_context(general_einx())
         stack.enter_context(_AnyStrides())
         stack.enter_context(fake_rule(aten.slice.Tensor, _first_or_last))
         for view in (aten.view, aten._unsafe_view):

@@ -30,7 +30,7 @@ def test_every_site_is_captured_and_fused(name):
         (FORMS | PACKAGES)[name](4, 400, 4 if name == "x_transformers" else 3),
         name == "x_transformers",
     )
-    # x-transformers fixes its sizes when it is traced.
+    # einx fixes the sizes of x-transformers under plain torch.export, which this test uses.
     captured = captured_exactly(model, torch.randn(2, 5, 400), dynamic=0 if whole_layers else 2)
     assert not captured.near_misses
     kinds = [site.spec.op.kind for site in captured.sites]
