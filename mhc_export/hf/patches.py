@@ -15,6 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from mhc_export.hf import experts, linear_attention, rotary, selection, shared_keys, unguarded
 from mhc_export.patching import replaced, replaced_entry
 from mhc_export.torch_internals.symbolic import size_oblivious
+from mhc_export.trace.decisions import choosing_kernels
 
 _HY = {
     "prepare_indexer_keys": selection.prepare_indexer_keys,
@@ -26,6 +27,9 @@ _HYBRID = {
     "select_compression_indices": selection.select_compression_indices,
 }
 _QWEN = _HYBRID | {"torch_chunk_gated_delta_rule": linear_attention.delta_attention}
+
+# Layers of linear attention, which take a recurrent kernel for a single token.
+_RECURRENT = ("LinearAttention", "GatedDeltaNet")
 
 # For each model of transformers, the functions to replace.
 FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
@@ -61,7 +65,7 @@ def exportable(model: nn.Module) -> Iterator[None]:
 
     Raises UnavailableError if a function to replace is not as in the tested transformers.
     """
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    kinds: set[Any] = {kind for module in model.modules() for kind in type(module).__mro__}
     homes = {kind.__module__ for kind in kinds}
     targets: list[tuple[Any, str, Any]] = [
         (masking_utils, "build_selection_mask", selection.build_selection_mask),
@@ -79,7 +83,10 @@ def exportable(model: nn.Module) -> Iterator[None]:
                 kind, _, attribute = target.rpartition(".")
                 # If a class is gone, so is its method, and `replaced` says that.
                 targets.append((getattr(module, kind, module), attribute, function))
+    patched = {f"transformers.models.{name}.modeling_{name}" for name in FUNCTIONS}
+    recurrent = (k for k in kinds if k.__module__ in patched and k.__name__.endswith(_RECURRENT))
     with ExitStack() as stack:
+        stack.enter_context(choosing_kernels(kind.forward for kind in recurrent))
         # Otherwise torch assumes that no derived length, such as ceil(seq / 128), is 1.
         stack.enter_context(size_oblivious())
         stack.enter_context(unguarded.NoLayoutGuards())

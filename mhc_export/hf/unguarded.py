@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from mhc_export.torch_internals.symbolic import FakeTensor
+from mhc_export.torch_internals.symbolic import FakeTensor, statically_known_true
 
 _SAME_AT_EVERY_SIZE = {
     torch.bmm,
@@ -54,9 +54,14 @@ def sdpa_attention(
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    """transformers' own. Given a mask, its branches on the length only choose a faster kernel."""
+    """transformers' own. Its branches on the length only choose a faster kernel.
+
+    The exception is a causal layer with no mask and more keys than queries.
+    """
     settings = (dropout, scaling, is_causal, position_bias)
-    with nullcontext() if attention_mask is None else _unguarded([query]):
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    square = statically_known_true(query.shape[2] == key.shape[2])
+    with nullcontext() if causal and attention_mask is None and not square else _unguarded([query]):
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, *settings, **kwargs
         )

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
-from mhc_export.onnx import carriers, expert_nodes, packed_nodes
+from mhc_export.onnx import carriers, expert_nodes, near_norms, packed_nodes
 from mhc_export.onnx.builder import OPSET
 from mhc_export.onnx.precision import folding_rounds, narrow_types
 from mhc_export.onnx.shortcuts import take_shortcuts
@@ -27,6 +27,7 @@ def simplify(model: ir.Model) -> None:
     if narrow_types(model) or any(map(carriers.lacks_type, model.graph.all_nodes())):
         # Values from inside onnxscript's functions have no type yet.
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    near_norms.protect(model)
     expert_nodes.expand(model)
     packed_nodes.keep_packed(model)
     expose_matrices(model)

@@ -2,7 +2,8 @@
 
 ONNX Runtime computes whatever needs only weights, such as a cast or a transpose, as early as it
 can, and so would hold a copy of them all. Here each such step waits for the product before it,
-and a linear layer takes its weight a block of rows at a time.
+and a linear layer takes its weight a block of rows at a time. An fp32 weight that is read where it
+lies stays a constant, so the runtime's optimiser fuses what it would in a default session.
 """
 
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Linear(NamedTuple):
 def stream_weights(model: ir.Model) -> None:
     """Rewrite `model` in place. It computes the same, but for the order of some sums."""
     graph = model.graph
-    latest = graph.inputs[0]
+    latest, constant = graph.inputs[0], set(graph.initializers.values())
     for index, node in enumerate(list(graph)):
         b = Builder(f"streamed_{index}_")
         linear = linear_of(node)
@@ -47,12 +48,15 @@ def stream_weights(model: ir.Model) -> None:
             latest = result
             continue
         if not (linear or node.domain == DOMAIN or node.op_type in LOOKUPS or _feeds_linear(node)):
+            folds = all(value is None or value in constant for value in node.inputs)
             for place, value in enumerate(node.inputs):
-                if value and _is_large(value):
+                if value and _is_large(value) and (folds or value.dtype is not ir.DataType.FLOAT):
                     late = b.Reshape(value, b.Add(b.Shape(value), _zero_after(b, latest)))
                     late.type, late.shape = value.type, value.shape
                     node.replace_input_with(place, late)
             graph.insert_before(node, b.nodes)
+        if all(value is None or value in constant for value in node.inputs):
+            constant.update(node.outputs)
         if node.domain == DOMAIN or node.op_type in ("MatMul", "Gemm"):
             latest = node.outputs[-1]
     RemoveUnusedNodesPass()(model)

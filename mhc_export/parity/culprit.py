@@ -19,7 +19,7 @@ from mhc_export.capture.match import module_of
 from mhc_export.capture.observe import run_observed
 from mhc_export.capture.result import Captured, source_of
 from mhc_export.onnx.builder import Builder
-from mhc_export.parity.comparison import Pair, Run, inputs_at
+from mhc_export.parity.comparison import Pair, Run, graph_agrees, inputs_at
 from mhc_export.parity.distance import worst_error
 from mhc_export.parity.ties import Following
 from mhc_export.progress import log
@@ -37,8 +37,14 @@ class Culprit:
     module: str = ""
     source: str = ""  # "file:line: code", where the graph records it
     site: str | None = None  # the first mHC node from there on
+    fused: bool = False  # the file is right while its values are watched, which stops fusions
 
     def __str__(self) -> str:
+        if self.fused:
+            return (
+                "The file is right when its nodes run one by one, so ONNX Runtime's optimiser, or "
+                "the backend's own, fuses some of them wrongly. Your model is not at fault."
+            )
         if self.node is None:
             return (
                 "The file equals the traced graph, so at these sizes the model's code does "
@@ -88,7 +94,7 @@ def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culpri
     pairs = zip(results, map(worst_error, file.outputs, outputs), strict=True)
     wrong = {node: error for node, error in pairs if error > run.worst.tolerance}
     if not wrong:
-        return Culprit(None)
+        return Culprit(None, fused=graph_agrees(pair.traced, run.sizes))
     # Halfway, in digits, between what rounding explains and what was seen.
     threshold = math.sqrt(run.worst.tolerance * max(min(run.worst.error, 1), run.worst.tolerance))
     differing = _differing(list(wrong), errors | dict.fromkeys(wrong, math.inf), threshold)

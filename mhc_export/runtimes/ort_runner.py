@@ -27,7 +27,7 @@ _NO_GRAPH = -1  # the id of a run that is neither captured nor replayed
 
 
 class OrtRunner:
-    """A session. `lean` trades speed for memory: weights are neither copied nor folded."""
+    """A session. `lean` trades speed for memory: weights are not copied into packed forms."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class OrtRunner:
 
 
 def _make_lean(options: ort.SessionOptions, model: ir.Model) -> None:
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    """The optimiser stays on, so that the graph is the one which a default session runs."""
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.enable_mem_reuse = False  # or a freed buffer waits for another of its shape

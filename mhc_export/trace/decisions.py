@@ -4,15 +4,19 @@ torch's guards do not hold these. It traces as if no size were 1, so `if batch =
 guard, and it does not repeat a guard that it has already made for the sake of a stride.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from mhc_export.failures import is_model_code
 from mhc_export.torch_internals.symbolic import watching_sizes
 from mhc_export.trace.source_lines import current_line
+
+_OVERLOOKED: ContextVar[frozenset[CodeType]] = ContextVar("overlooked", default=frozenset())
 
 
 @dataclass
@@ -30,7 +34,7 @@ def recording() -> Iterator[Decisions]:
     record = Decisions()
 
     def answered(asker: FrameType, claim: Any, guards: list[Any]) -> None:
-        if is_model_code(asker.f_code.co_filename):
+        if is_model_code(asker.f_code.co_filename) and asker.f_code not in _OVERLOOKED.get():
             record.claims[claim] = None
             record.guards.update(guards)
 
@@ -40,3 +44,16 @@ def recording() -> Iterator[Decisions]:
 
     with watching_sizes(answered, fixed):
         yield record
+
+
+@contextmanager
+def choosing_kernels(functions: Iterable[Callable[..., Any]]) -> Iterator[None]:
+    """Declare that these functions branch on a size only to choose between equal kernels.
+
+    That saves a trace of the other branch. The check still runs the size that takes it.
+    """
+    token = _OVERLOOKED.set(frozenset(inspect.unwrap(f).__code__ for f in functions))
+    try:
+        yield
+    finally:
+        _OVERLOOKED.reset(token)

@@ -19,7 +19,15 @@ aten = torch.ops.aten
 
 _MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too
 _LARGEST_TRIED = 4096
-_SAME_VALUES = (aten.to, aten._to_copy, aten.unsqueeze, aten.expand, aten.view, aten.reshape)
+_SAME_VALUES = (
+    aten.to,
+    aten.repeat,
+    aten._to_copy,
+    aten.unsqueeze,
+    aten.expand,
+    aten.view,
+    aten.reshape,
+)
 
 
 def weight_sizes(module: nn.Module) -> set[int]:
@@ -143,19 +151,27 @@ def traced_axes(
 
 
 def _position_tables(program: ExportedProgram) -> dict[Any, int]:
-    """The limit of each size n for which `embedding(arange(n))` is looked up. torch sets none."""
+    """The limit of each size n for which `arange(n)` is looked up in a table. torch sets none."""
     lengths: dict[Any, int] = {}
-    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
-        table, positions = node.args[:2]
-        while getattr(positions.target, "overloadpacket", None) in _SAME_VALUES:
-            positions = positions.args[0]
-        counts = positions.target is aten.arange.default or (
-            positions.target is aten.arange.start and positions.args[0] == 0
-        )
-        if counts and isinstance(rows := table.meta["val"].shape[0], int):
-            size = expression(positions.meta["val"].shape[0])
-            lengths[size] = min(rows, lengths.get(size, rows))
+    for lookup in (aten.embedding.default, aten.index.Tensor):
+        for node in program.graph.find_nodes(op="call_function", target=lookup):
+            table, indices = node.args[:2]
+            positions = indices[0] if lookup is aten.index.Tensor else indices
+            while positions is not None and _keeps_values(positions):
+                positions = positions.args[0]
+            counts = positions is not None and (
+                positions.target is aten.arange.default
+                or (positions.target is aten.arange.start and positions.args[0] == 0)
+            )
+            if counts and isinstance(rows := table.meta["val"].shape[0], int):
+                size = expression(positions.meta["val"].shape[0])
+                lengths[size] = min(rows, lengths.get(size, rows))
     return lengths
+
+
+def _keeps_values(node: Any) -> bool:
+    op = getattr(node.target, "overloadpacket", None)
+    return op in _SAME_VALUES or (op is aten.add and type(node.args[1]) is int and not node.args[1])
 
 
 def _traced_range(program: ExportedProgram, size: Any) -> Range:

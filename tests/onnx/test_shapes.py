@@ -162,7 +162,7 @@ def test_an_axis_that_was_compared_at_one_size_only_does_not_pass(tmp_path):
         assert torch.compiler.is_exporting() or x.shape[1] == 12
         return x + 1
 
-    with pytest.raises(UnavailableError, match="two sizes, but only .*seq=12 could be"):
+    with pytest.raises(UnavailableError, match=r"two sizes, but only .*seq=12 could be"):
         export(Function(forward), torch.randn(3, 12, 4), tmp_path / "model.onnx")
 
 

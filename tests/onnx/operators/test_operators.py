@@ -105,7 +105,8 @@ def test_right_at_every_length(name):
     torch.manual_seed(0)
     function = FUNCTIONS.get(name) or LAYERS[name]().eval()
     file = translated(function)
-    assert file.ranges["seq"] in (Range(1), Range(3 if "by factor" in name else 2))
+    needs_two = name in ("circular pad", "max pool", "divisor")  # PyTorch fails on one token
+    assert file.ranges["seq"] == Range(3 if "by factor" in name else 2 if needs_two else 1)
     for seq in filter(file.ranges["seq"].holds, LENGTHS):
         x = torch.randn(3, seq, 4)
         assert_same(file(x), list(tensors_in(function(x)).values()))
