@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import keeping_inputs, note_input, output_file, staging_dir, user_path
-from mhc_export.onnx import nodes
+from mhc_export.onnx import nodes, storage
 from mhc_export.progress import log
 from mhc_export.tensorrt import graph, loading, plugins, profile
 from mhc_export.tensorrt.bindings import Edition, for_building
@@ -67,7 +67,8 @@ def engine(
         tf32: Let the standard ops' fp32 matrix products round their inputs to TF32.
 
     Raises:
-        InputError: The options, sizes or library do not fit the file, or TensorRT refuses it.
+        InputError: The options, sizes or library do not fit the file, its weights do not fit the
+            GPU, or TensorRT refuses it.
         UnavailableError: TensorRT, its headers, nvcc or a GPU is missing, or the driver is too old.
     """
     model = user_path(model)
@@ -80,6 +81,7 @@ def engine(
         spans = profile.Axes(onnx).choose(wanted)
     except InputError as error:
         raise InputError(f"{model}: {error}") from error
+    gpu.require_room(model, [storage.weight_bytes(onnx)], targets)
     bindings = for_building(portable, targets)
     log.info("Building with %s. Sizes (least:tuned:most): %s", bindings, _described(spans))
 

@@ -1,13 +1,16 @@
 """Which NVIDIA GPUs and driver this machine has, and the names of GPU architectures."""
 
 import ctypes
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from mhc_export.errors import InputError, UnavailableError
 
 OLDEST_ARCH = 80  # the first with bf16 tensor cores
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+_SHARE_OF_WEIGHTS = 0.8  # of a GPU's memory; the rest is for activations, a cache and uneven stages
 
 
 def parse_archs(texts: Iterable[str]) -> tuple[int, ...]:
@@ -26,17 +29,34 @@ def parse_archs(texts: Iterable[str]) -> tuple[int, ...]:
 
 def gpu_archs() -> tuple[int, ...]:
     """The architectures of the GPUs that the driver shows; none if there is no driver."""
-    driver = _driver()
-    count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return ()
-    archs = set()
-    for ordinal in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        archs.add(10 * major.value + minor.value)
-    return tuple(sorted(archs))
+    return tuple(sorted({arch for _, _, arch in _devices()}))
+
+
+def largest_memory(archs: Collection[int] = ()) -> int:
+    """The bytes of the largest GPU here that has one of `archs`, or any; 0 if there is none."""
+    largest, memory = 0, ctypes.c_size_t()
+    for driver, device, arch in _devices():
+        if arch in archs or not archs:
+            driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+            largest = max(largest, memory.value)
+    return largest
+
+
+def require_room(model: Path, stages: Sequence[int], archs: Collection[int] = ()) -> None:
+    """Refuse a model whose weights cannot fit a GPU here, and say how many stages would.
+
+    `stages` has the bytes of weights in each stage, or in the whole model. They are compared with
+    the largest GPU of `archs`. With no such GPU the model is for another machine, and passes.
+    """
+    memory = largest_memory(archs)
+    if memory and max(stages) > memory:
+        needed = max(math.ceil(sum(stages) / (_SHARE_OF_WEIGHTS * memory)), len(stages) + 1)
+        subject = "has" if len(stages) == 1 else f"the largest of {len(stages)} stages has"
+        raise InputError(
+            f"{model}: {subject} {max(stages) / 1e9:.1f} GB of weights, and the GPU here has "
+            f"{memory / 1e9:.1f} GB of memory. Spread it over {needed} GPUs, with "
+            f"`mhc-export package --stages {needed}`."
+        )
 
 
 def is_here(archs: Collection[int]) -> bool:
@@ -84,6 +104,19 @@ def usable_gpu_archs() -> list[int]:
 def arch_names(archs: Iterable[int]) -> str:
     """Architectures as users write them: "sm_89, sm_90"."""
     return ", ".join(f"sm_{arch}" for arch in archs)
+
+
+def _devices() -> Iterator[tuple[ctypes.CDLL, int, int]]:
+    """Yield the driver, the handle and the architecture of each GPU."""
+    driver = _driver()
+    count, device, major, minor = (ctypes.c_int() for _ in range(4))
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return
+    for ordinal in range(count.value):
+        driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+        yield driver, device.value, 10 * major.value + minor.value
 
 
 def _driver() -> ctypes.CDLL | None:

@@ -122,6 +122,14 @@ def test_tensors_of_2_to_the_31_are_refused_early_on_the_versions_that_fail(
     network._check_volumes({"batch": 8, "seq": 4096}, "")
 
 
+def test_weights_that_cannot_fit_the_gpu_are_refused_before_a_build(tmp_path, monkeypatch):
+    half = storage.weight_bytes(storage.load(exported())) // 2
+    monkeypatch.setattr("mhc_export.toolchain.gpu.largest_memory", lambda archs: half)
+    monkeypatch.delattr(Network, "__init__")
+    with pytest.raises(InputError, match=r"plain\.onnx: has .*package --stages 3"):
+        portable(exported(), tmp_path / "out.engine")
+
+
 def test_a_driver_too_old_for_nvcc_is_refused_before_the_plugins_are_built(monkeypatch):
     needs.plugin_tools()
     monkeypatch.setattr("mhc_export.toolchain.gpu.driver_version", lambda: (11, 8))
