@@ -14,10 +14,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from mhc_export.aliasing import mutates
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 from mhc_export.graphs import copy_of, made_functional
-from mhc_export.onnx.mutation import mutates, remove_mutation
+from mhc_export.onnx.mutation import remove_mutation
 from mhc_export.onnx.operators import REWRITES
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import HigherOrderOperator, OpOverload, can_decompose

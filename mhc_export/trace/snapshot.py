@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,11 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mhc_export.aliasing import written_arguments
 from mhc_export.torch_internals.dispatch import (
-    OpOverload,
     TorchDispatchMode,
-    schema_of,
-    tree_leaves,
 )
 from mhc_export.torch_internals.module_tables import MODULE_TABLES, outside_modes
 
@@ -156,33 +154,6 @@ class BackingUp(TorchDispatchMode):
         for tensor in written_arguments(func, args, kwargs):
             self.snapshot.back_up(tensor)
         return func(*args, **kwargs)
-
-
-def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those of an operator's arguments that it writes to: tensors, or the nodes of a graph."""
-    if not isinstance(op, OpOverload) or not (names := _written_names(op)):
-        return []
-    given = named_arguments(op, args, kwargs)
-    if not given.get("training", given.get("use_input_stats", True)):
-        names = tuple(name for name in names if not name.startswith("running_"))
-    return [leaf for leaf in tree_leaves([given[name] for name in names]) if leaf is not None]
-
-
-def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """All arguments of an operator's call by name, defaults included."""
-    defaults = {argument.name: argument.default_value for argument in schema_of(op).arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
-
-
-@functools.cache
-def _written_names(op: OpOverload) -> tuple[str, ...]:
-    """The norms update their running statistics in training, and do not declare it."""
-    return tuple(
-        argument.name
-        for argument in schema_of(op).arguments
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (argument.name in ("running_mean", "running_var") and "no_training" not in op.name())
-    )
 
 
 @functools.cache

@@ -4,9 +4,8 @@ Tracing shows, at no cost, whether a call changes anything in the model. If it d
 called a few times over to tell state from a cache, which leaves the results as they are.
 """
 
-import operator
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,11 +17,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
+from mhc_export.aliasing import Aliases, named_arguments, targets
 from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import describe, listed
-from mhc_export.torch_internals.dispatch import OpOverload, schema_of
+from mhc_export.torch_internals.dispatch import OpOverload
 from mhc_export.trace.loaded import Loaded
-from mhc_export.trace.snapshot import Snapshot, named_arguments, written_arguments
+from mhc_export.trace.snapshot import Snapshot
 from mhc_export.trace.tracing import Traced
 
 aten = torch.ops.aten
@@ -101,36 +101,9 @@ def write_to_copies(program: ExportedProgram) -> None:
 def _written_state(program: ExportedProgram) -> dict[str, Node]:
     """The weights, buffers and constants that the graph writes to, by their names in the model."""
     names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
-    written = _written_inputs(program.graph_module)
-    return {name: node for node in written if (name := names[node.name])}
-
-
-def _written_inputs(module: GraphModule) -> list[Node]:
-    owners = (_owner(target) for node in module.graph.nodes for target in _targets(node))
-    return [node for node in dict.fromkeys(owners) if node.op == "placeholder"]
-
-
-def _targets(node: Node) -> Iterator[Node]:
-    """The nodes that `node` writes to, itself or in a block such as that of `torch.autocast`."""
-    yield from written_arguments(node.target, node.args, node.kwargs)
-    for index, argument in enumerate(node.args):
-        if isinstance(argument, Node) and argument.op == "get_attr":
-            block = operator.attrgetter(str(argument.target))(node.graph.owning_module)
-            if isinstance(block, GraphModule):
-                inputs, written = block.graph.find_nodes(op="placeholder"), _written_inputs(block)
-                given = zip(inputs, node.args[index + 1 :], strict=False)
-                yield from (outer for own, outer in given if own in written and type(outer) is Node)
-
-
-def _owner(node: Node) -> Node:
-    """The node whose memory `node` is a view of."""
-    while node.all_input_nodes and (
-        any(result.alias_info for result in schema_of(node.target).returns)
-        if isinstance(node.target, OpOverload)
-        else node.target is operator.getitem
-    ):
-        node = node.all_input_nodes[0]
-    return node
+    written = Aliases(program.graph).written()
+    inputs = program.graph.find_nodes(op="placeholder")
+    return {name: node for node in inputs if node in written and (name := names[node.name])}
 
 
 def _refuse_random_operators(program: ExportedProgram) -> None:
@@ -151,7 +124,7 @@ def _used_nodes(module: GraphModule) -> list[Node]:
     """Those on which a result may depend. LayerDrop, say, draws a number and never reads it."""
     used: set[Node] = set()
     for node in reversed(module.graph.nodes):
-        if node.op == "output" or node in used or any(_targets(node)):
+        if node.op == "output" or node in used or targets(node):
             used.add(node)
             zeroed = node.target is aten.mul.Tensor and node.args[1] == 0
             used.update(() if zeroed else node.all_input_nodes)
