@@ -9,6 +9,7 @@ Three rules hold for every command:
   remove them at once, and after any other death the next run that uses the folder does.
 """
 
+import errno
 import fcntl
 import os
 import secrets
@@ -22,7 +23,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from mhc_export.errors import InputError
+from mhc_export.errors import InputError, UnavailableError
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries these folders inside the package; a checkout has them beside it.
@@ -32,6 +33,7 @@ PLUGINS = _ROOT / "plugins"
 
 # In a model's folder, files with these endings are earlier outputs. All others are the model's.
 _OUTPUT_SUFFIXES = (".onnx", ".html", ".htm")
+SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no fault of the input
 _SCRATCH_PREFIX = ".mhc-export-"
 
 
@@ -133,7 +135,7 @@ def staging_dir(target: Path) -> Iterator[Path]:
         with scratch_dir(target.parent) as folder:
             yield folder
     except OSError as error:
-        raise InputError(
+        raise (UnavailableError if error.errno in SHORTAGES else InputError)(
             f"{target}: cannot be written: {error.strerror or error}. "
             "Choose a writable place with enough free space."
         ) from error

@@ -1,6 +1,7 @@
 """What a user can say about a model. Importing this does not import torch."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,14 @@ from mhc_export.spec import DType
 
 # The switches that only a transformers model takes. An exported file records them.
 TRANSFORMERS_SWITCHES = ("kv_cache", "only_mhc", "dequantize", "last_logits")
+
+
+class Target(StrEnum):
+    """What a library runs on, and what a file can be made for."""
+
+    CPU = "cpu"
+    CUDA = "cuda"
+    TENSORRT = "tensorrt"
 
 
 class Range(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 from mhc_export.errors import INTERNAL_ERROR_STATUS, InputError, MhcError, UnavailableError
-from mhc_export.files import keeping_inputs
+from mhc_export.files import SHORTAGES, keeping_inputs
 from mhc_export.progress import log
 
 COMMANDS = (
@@ -31,7 +31,6 @@ COMMANDS = (
 )
 _INTERRUPTED = 128 + signal.SIGINT
 _BAD_PATHS = (errno.EACCES, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG)
-_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 _HELP = """Export mHC models to ONNX, with fused kernels for ONNX Runtime and TensorRT.
 
@@ -115,7 +114,7 @@ def _unforeseen(error: Exception, debug: bool) -> tuple[int, str]:
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, OSError) and error.errno in _BAD_PATHS and error.filename:
         return InputError.exit_status, f"error: {error.filename}: {error.strerror}."
-    if isinstance(error, MemoryError) or getattr(error, "errno", None) in _SHORTAGES:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) in SHORTAGES:
         message = f"error: this machine ran short of memory or disk space ({cause})."
         return UnavailableError.exit_status, message
     frame = traceback.extract_tb(error.__traceback__)[-1]

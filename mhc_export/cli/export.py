@@ -6,7 +6,7 @@ import typer
 
 from mhc_export.cli.model_options import ModelArgument, with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
-from mhc_export.options import LoadOptions
+from mhc_export.options import LoadOptions, Target
 
 
 @with_model_options
@@ -14,6 +14,14 @@ def command(
     model: ModelArgument,
     options: LoadOptions,
     out: Annotated[str, typer.Option(metavar="FILE.onnx", help="Where to write the model.")],
+    target: Annotated[
+        Target | None,
+        typer.Option(help="Fit the file to this runtime, and build its library beside it."),
+    ] = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(help="A GPU architecture such as sm_90; repeatable.  [default: this GPU's]"),
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if anything that resembles mHC is not captured.")
     ] = False,
@@ -31,7 +39,17 @@ def command(
     from mhc_export import export
 
     with reserved_stdout():
-        report = export(model, None, out, options, strict, check=not no_check, inline=inline)
+        report = export(
+            model,
+            None,
+            out,
+            options,
+            strict,
+            check=not no_check,
+            inline=inline,
+            target=target,
+            archs=arch or (),
+        )
     if json:
         print_json(report)
     else:

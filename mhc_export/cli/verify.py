@@ -30,14 +30,15 @@ def command(
     options: LoadOptions,
     backend: Annotated[
         list[Backend] | None,
-        typer.Option(help="Where to run it; repeatable. Default: portable and cpu."),
+        typer.Option(help="Where to run it; repeatable. Default: its target, or portable and cpu."),
     ] = None,
     library: Annotated[
         Path | None,
         typer.Option(
             "--library",
             "--kernels",
-            help="A kernel library, or the folder that `kernels` wrote. Default: a cached build.",
+            help="A kernel library, or the folder that `kernels` wrote. "
+            "Default: the one beside a file with a target, or else a cached build.",
         ),
     ] = None,
     tolerance: Annotated[

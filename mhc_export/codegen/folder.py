@@ -1,11 +1,11 @@
 """Writes a project into the user's folder, replacing only what an earlier run left there."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from mhc_export.errors import InputError
-from mhc_export.files import atomic_file
+from mhc_export.files import staging_dir
 
 # Lists what we wrote, in the format of sha256sum.
 MANIFEST = ".mhc-export.sha256"
@@ -29,18 +29,25 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
     check(folder, files)
     old = _recorded(folder)
     new = {name: _entry(name, content) for name, content in files.items()}
-    # Both are recorded first, so that a run that is killed half way can be repeated.
-    _record(folder, [*old, *new.values()])
-    for entry in old:
-        name = entry.partition("  ")[2]
-        inside = (folder / name).resolve().is_relative_to(folder.resolve())
-        if name not in files and inside and _found(folder, name) == entry:
-            (folder / name).unlink(missing_ok=True)
-    for name, content in files.items():
-        if _found(folder, name) != new[name]:
-            with atomic_file(folder / name) as path:
-                path.write_bytes(content)
-    _record(folder, new.values())
+    changed = [name for name in files if _found(folder, name) != new[name]]
+    # Whatever takes room is written before anything is replaced, so a full disk changes nothing.
+    with staging_dir(folder / MANIFEST) as scratch:
+        for index, name in enumerate(changed):
+            (scratch / str(index)).write_bytes(files[name])
+        for name, entries in (("both", [*old, *new.values()]), ("new", new.values())):
+            (scratch / name).write_text("".join(f"{entry}\n" for entry in entries), "utf-8")
+        for name in changed:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        # Both are recorded first, so that a run that is killed half way can be repeated.
+        (scratch / "both").replace(folder / MANIFEST)
+        for index, name in enumerate(changed):
+            (scratch / str(index)).replace(folder / name)
+        for entry in old:
+            name = entry.partition("  ")[2]
+            inside = (folder / name).resolve().is_relative_to(folder.resolve())
+            if name not in files and inside and _found(folder, name) == entry:
+                (folder / name).unlink(missing_ok=True)
+        (scratch / "new").replace(folder / MANIFEST)
 
 
 def _entry(name: str, content: bytes) -> str:
@@ -54,8 +61,3 @@ def _found(folder: Path, name: str) -> str | None:
 def _recorded(folder: Path) -> set[str]:
     path = folder / MANIFEST
     return set(path.read_text("utf-8", "replace").splitlines()) if path.is_file() else set()
-
-
-def _record(folder: Path, entries: Iterable[str]) -> None:
-    with atomic_file(folder / MANIFEST) as path:
-        path.write_text("".join(f"{entry}\n" for entry in entries), "utf-8")

@@ -1,28 +1,46 @@
 """Which kernel library an ONNX file needs, and what a built library holds."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mhc_export.codegen.plan import Plan, Target, distinct
 from mhc_export.errors import InputError
 from mhc_export.spec import OPS, DType, Size, Spec
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
 _ANY_SIZE = Size(1, 1, DType.FP32)
+# For each path that this process has loaded, the files that have been there, by device and inode.
+_OPENED: defaultdict[Path, list[tuple[int, int]]] = defaultdict(list)
 
 
 def plan_for(
     model: Path, target: Target, archs: Sequence[str] = (), tensorrt_include: Path | None = None
 ) -> Plan:
     """The library that an ONNX file needs."""
-    found = specs_in(model)
-    if not found:
+    from mhc_export.onnx import provenance, storage
+
+    file = storage.load(model)
+    provenance.require_runtime(file, model, target)
+    plan = plan_in(file, target, archs=tuple(archs), tensorrt_include=tensorrt_include)
+    if plan is None:
         raise InputError(
             f"{model}: holds no mHC op, so it needs no kernels. "
             "`mhc-export inspect` on the original model says why none was captured."
         )
-    return plan_of(found, target, archs=tuple(archs), tensorrt_include=tensorrt_include)
+    return plan
+
+
+def plan_in(model: "ir.Model", target: Target, **options: Any) -> Plan | None:
+    """The library that a model needs, if any. `options` are further fields of the `Plan`."""
+    from mhc_export.onnx import nodes
+
+    specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(model)]
+    return plan_of(specs, target, **options) if specs else None
 
 
 def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:
@@ -39,8 +57,9 @@ def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:
 def require_ops(library: Path, specs: Iterable[Spec]) -> None:
     """Raise InputError unless the library has each of these ops.
 
-    A runtime would silently run the slow portable body of one that it lacks. The library is not
-    loaded, since it may be for another machine: its table of ops holds each name as a C string.
+    With an earlier file, a runtime would silently run the slow body of one that it lacks. The
+    library is not loaded, since it may be for another machine: its table of ops holds each name
+    as a C string.
     """
     content = library.read_bytes()
     names = dict.fromkeys(spec.op.name for spec in specs)
@@ -61,6 +80,34 @@ def library_in(given: Path, target: Target) -> Path:
     return library
 
 
+def library_beside(model: Path) -> Path:
+    """Where `export --target` puts the library of the file `model`."""
+    return model.with_name(f"{model.name}.so")
+
+
+def own_library(model: "ir.Model", path: Path) -> Path | None:
+    """The library that was exported with the file at `path`, if it has a target and needs one."""
+    from mhc_export.onnx import provenance
+
+    if not ((target := provenance.target_of(model)) and plan_in(model, target)):
+        return None
+    if not (library := library_beside(path)).is_file():
+        raise InputError(f"{library}: is missing. Copy it with the model, or export again.")
+    return library
+
+
+def loader_name(library: Path) -> str:
+    """A path under which the system loads the file that is at `library` now.
+
+    The loader keeps a library for good under the text of its path, even after the file has been
+    replaced. So each file gets a spelling of its own, with as many "./" as it takes.
+    """
+    found, earlier = library.stat(), _OPENED[library.absolute()]
+    if (identity := (found.st_dev, found.st_ino)) not in earlier:
+        earlier.append(identity)
+    return f"{library.parent.absolute()}/{'./' * (earlier.index(identity) + 1)}{library.name}"
+
+
 def specs_in(model: Path) -> list[Spec]:
     """The mHC ops of an ONNX file."""
     from mhc_export.onnx import nodes, storage
@@ -71,7 +118,7 @@ def specs_in(model: Path) -> list[Spec]:
 def ask_library(path: Path, function: str, runtime: str, remedy: str) -> int:
     """The result of an entry point that only our libraries for `runtime` have."""
     try:
-        return getattr(ctypes.CDLL(str(path.absolute())), function)()
+        return getattr(ctypes.CDLL(loader_name(path)), function)()
     except (OSError, AttributeError) as error:
         raise InputError(
             f"{path}: is not an mHC library for {runtime} ({error}). {remedy}"

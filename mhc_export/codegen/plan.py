@@ -2,24 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 
 from mhc_export.errors import InputError
 from mhc_export.gates.program import Program
+from mhc_export.options import Target
 from mhc_export.spec import OPS, Op, Size
 from mhc_export.toolchain import Toolchain
 
 MAX_SIZES = 64
 MAX_PROGRAMS = 256
-
-
-class Target(StrEnum):
-    """What a library runs on."""
-
-    CPU = "cpu"
-    CUDA = "cuda"
-    TENSORRT = "tensorrt"
 
 
 @dataclass(frozen=True)

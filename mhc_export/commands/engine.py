@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import keeping_inputs, note_input, output_file, staging_dir, user_path
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import nodes, provenance, storage
 from mhc_export.progress import log
 from mhc_export.tensorrt import graph, loading, plugins, profile
 from mhc_export.tensorrt.bindings import Edition, for_building
@@ -76,6 +76,7 @@ def engine(
         raise InputError("--portable uses no plugins: leave out --library and --tensorrt-include.")
     wanted, targets = profile.parse(shapes), gpu.parse_archs(archs)
     onnx = graph.load(model, portable)
+    provenance.require_runtime(onnx, model, "tensorrt")
     out = output_file(out, model, ".engine")
     try:
         spans = profile.Axes(onnx).choose(wanted)

@@ -1,5 +1,6 @@
 """`export`: trace, capture, translate, decide the sizes, write, check, and only then publish."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured, near_miss_lines
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands.export_report import ExportReport
+from mhc_export.commands.export_target import Deployment, published_beside
 from mhc_export.errors import InputError, MismatchError, UnavailableError
 from mhc_export.failures import first_line
 from mhc_export.files import keeping_inputs, output_file
@@ -17,16 +19,16 @@ from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import batch_record, inlining, provenance, storage
 from mhc_export.onnx.convert import convert
 from mhc_export.onnx.guards import add_guards
-from mhc_export.options import LoadOptions
+from mhc_export.options import LoadOptions, Target
 from mhc_export.parity import record
 from mhc_export.parity.comparison import Pair, graph_agrees
 from mhc_export.parity.site_checks import SiteCheck, check_sites, real_inputs
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.progress import log
-from mhc_export.runtimes import providers
+from mhc_export.runtimes import Backend, providers
 from mhc_export.sizes.contract import Contract
 from mhc_export.trace.input_specs import parse_specs
-from mhc_export.trace.tracing import Traced, refuse_fixed_axes
+from mhc_export.trace.tracing import refuse_fixed_axes
 from mhc_export.trace.valid_sizes import decide
 
 _DEFAULTS = LoadOptions()
@@ -43,6 +45,8 @@ def export(
     *,
     check: bool = True,
     inline: bool = False,
+    target: Target | str | None = None,
+    archs: Sequence[str] = (),
 ) -> ExportReport:
     """Write a model as an ONNX file with its mHC as custom ops, if the file matches PyTorch.
 
@@ -56,6 +60,9 @@ def export(
         check: With False the file is written without a comparison, and records that.
         inline: Write standard ops only, for runtimes that have no functions. Kernel libraries
             then have nothing to take over.
+        target: "cpu", "cuda" or "tensorrt". The whole file is fitted to that runtime, and its
+            library is written beside it, with ".so" added. By default it is standard ONNX.
+        archs: For a GPU target, architectures such as "sm_90". By default, this machine's.
 
     Returns:
         What was written, the sizes that it takes, and the results of its checks.
@@ -63,8 +70,10 @@ def export(
     Raises:
         InputError: The model cannot be loaded, traced or translated, or `path` cannot be written.
         MismatchError: The file differs from PyTorch.
-        UnavailableError: The file could not be compared with PyTorch, or a package is missing.
+        UnavailableError: The file could not be compared with PyTorch, or a package or a compiler
+            is missing.
     """
+    deployment = Deployment.of(target, archs, inline)
     path = output_file(path, model, ".onnx")
     source = str(model) if isinstance(model, Path | str) else type(model).__name__
     traced = trace(model, inputs, options)
@@ -73,26 +82,35 @@ def export(
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
             raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")
-        onnx_model = convert(traced, captured)
+        onnx_model = convert(traced, captured, deployment.target)
+        # Where this machine cannot run some of the target's ops, their standard form is compared.
+        unrun = deployment.unrunnable(onnx_model)
+        standard = convert(traced, captured) if unrun and check else None
         contract = decide(traced, partial(graph_agrees, traced))
         refuse_fixed_axes(traced, parse_specs(options.input_specs), contract.ranges)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
-    provenance.write(onnx_model, options)
-    onnx_model.metadata_props.update(contract.metadata())
-    add_guards(onnx_model, contract)
+    library = deployment.library(onnx_model)
+    for each in filter(None, (onnx_model, standard)):
+        provenance.write(each, options, deployment.target)
+        each.metadata_props.update(contract.metadata())
+        add_guards(each, contract)
     with_sites = onnx_model.clone() if inline else None
     if inline:
         inlining.inline(onnx_model)
 
-    with storage.staged(onnx_model, path) as draft:
+    with published_beside(library, path) as beside, storage.staged(onnx_model, path) as draft:
         _refuse_invalid(draft, path)
-        whole, sites = _UNCHECKED, list[SiteCheck]()
+        whole, sites, compared = _UNCHECKED, list[SiteCheck](), draft
+        if standard:
+            storage.save(standard, compared := draft.parent / "standard" / draft.name)
         if check:
-            whole, sites = _compare(traced, captured, contract, with_sites, draft, path)
+            backend = deployment.backend
+            pair = Pair(traced, compared, backend, None if backend is Backend.PORTABLE else library)
+            whole, sites = _compare(pair, captured, contract, with_sites, path)
         record.append(draft, whole.longest if check else None)
         batch_record.append(draft, onnx_model, whole.independent_rows)
-        loadings = providers.loadable(draft)
+        loadings = () if deployment.target else providers.loadable(draft)
     if needed := contract.refusal(traced.sizes):
         log.warning("The file refuses the example's own sizes, as it needs %s.", needed)
     return ExportReport(
@@ -107,6 +125,10 @@ def export(
         whole=whole,
         site_checks=tuple(sites),
         providers=loadings,
+        target=deployment.target,
+        library=beside,
+        checked_on=deployment.backend if check else None,
+        standard_form_only=unrun,
     )
 
 
@@ -121,18 +143,14 @@ def _refuse_invalid(draft: Path, path: Path) -> None:
 
 
 def _compare(
-    traced: Traced,
-    captured: Captured,
-    contract: Contract,
-    with_sites: ir.Model | None,
-    draft: Path,
-    path: Path,
+    pair: Pair, captured: Captured, contract: Contract, with_sites: ir.Model | None, path: Path
 ) -> tuple[WholeCheck, list[SiteCheck]]:
     """The checks of a draft that has passed them all. `with_sites` has its nodes, if it has not."""
-    real, file = real_inputs(captured, traced.example), storage.load(draft)
+    draft = pair.path
+    real, file = real_inputs(captured, pair.traced.example), storage.load(draft)
     try:
-        sites = check_sites(captured, real, with_sites or file, draft)
-        whole = check_whole(Pair(traced, draft), captured, contract, model=file)
+        sites = check_sites(captured, real, with_sites or file, draft, pair.backend, pair.library)
+        whole = check_whole(pair, captured, contract, model=file)
     except (InputError, UnavailableError) as error:
         raise _not_compared(path, str(error).replace(str(draft), "It")) from error
     wrong = [str(site) for site in sites if not site.passed]

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mhc_export.capture.result import NearMiss, Site, near_miss_lines
-from mhc_export.options import Range
+from mhc_export.options import Range, Target
 from mhc_export.parity.site_checks import SiteCheck
 from mhc_export.parity.whole import WholeCheck
+from mhc_export.runtimes import Backend
 from mhc_export.runtimes.providers import Loading
 
 _ROWS = {
@@ -32,10 +33,15 @@ class ExportReport:
     whole: WholeCheck
     site_checks: tuple[SiteCheck, ...]  # one for each site, unless the check was turned off
     providers: tuple[Loading, ...]  # which of ONNX Runtime's can load the file
+    target: Target | None  # the runtime that the file was fitted to
+    library: Path | None  # its kernels, which must travel with the file
+    checked_on: Backend | None
+    standard_form_only: tuple[str, ...]  # the target's own ops, if the check could not run them
 
     def lines(self) -> Iterator[str]:
         """The report as the command prints it."""
-        yield f"Wrote {' and '.join(map(str, (self.path, *self.data_files)))}"
+        files = filter(None, (self.path, *self.data_files, self.library))
+        yield f"Wrote {' and '.join(map(str, files))}" + f", for {self.target}" * bool(self.target)
         if self.sites:
             kind = "sites, inlined into" if self.inlined else "nodes and"
             yield f"{len(self.sites)} mHC {kind} {self.standard_nodes} standard nodes:"
@@ -49,6 +55,13 @@ class ExportReport:
         yield from self.whole.lines()
         if self.site_checks:
             yield "Each mHC node alone, in its own dtype, against fp64: passed"
+        if self.target and self.checked_on is Backend.PORTABLE:
+            ops = ", ".join(["the mHC nodes"] * bool(self.sites) + list(self.standard_form_only))
+            yield (
+                "This machine has no such GPU, so the check ran on the CPU"
+                + f", and compared only the standard form of {ops}" * bool(ops)
+                + ". Run `mhc-export verify` on the GPU."
+            )
         if self.whole.independent_rows is not None:
             yield _ROWS[self.whole.independent_rows]
         yield from map(str, self.providers)

@@ -17,7 +17,7 @@ from mhc_export.codegen.plan import Plan, Target
 from mhc_export.commands.engine import engine as build_engine
 from mhc_export.errors import InputError
 from mhc_export.files import keeping_inputs, note_input, staging_dir, user_path
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import nodes, provenance, storage
 from mhc_export.runtimes import Backend
 from mhc_export.serving import batching, fitness
 from mhc_export.serving.pbtxt import Settings, config_text, on_gpu
@@ -104,6 +104,7 @@ def package(
     root = _server_path(out, served_from, backend)
 
     onnx, given, plan = storage.load(model), profile.parse(shapes), None
+    provenance.require_runtime(onnx, model, backend)
     if backend is not Backend.PORTABLE and list(nodes.mhc_nodes(onnx)):
         include = None if tensorrt_include is None else user_path(tensorrt_include)
         plan = plan_for(model, Target(backend.value), archs, include)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
-from mhc_export.codegen.libraries import library_in
+from mhc_export.codegen.libraries import library_in, own_library
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
@@ -80,8 +80,10 @@ def verify(
         inputs: An example call, as for `export`.
         options: How to load and call the model. The file supplies its dtype, its cache and its
             named axes.
-        backends: Where to run the file. By default, on its portable bodies and the CPU kernels.
-        library: A kernel library, or the folder that `kernels` wrote. By default a cached build.
+        backends: Where to run the file. By default, on the runtime that it was made for, or
+            else on its portable bodies and the CPU kernels.
+        library: A kernel library, or the folder that `kernels` wrote. By default the one that
+            was exported with the file, or else a cached build.
         tolerance: The error to allow in the outputs and the weights of a file that was quantised
             or converted afterwards. By default, only what rounding explains.
 
@@ -101,6 +103,12 @@ def verify(
     if library and not library.exists():
         raise InputError(f"{library}: does not exist. Build it with `mhc-export kernels`.")
     file = storage.load(path)
+    target = provenance.target_of(file)
+    asked = asked or [Backend(target.value)] if target else asked
+    for backend in asked:
+        provenance.require_runtime(file, path, backend)
+    if library is None and asked != [Backend.PORTABLE]:
+        library = own_library(file, path)
     recorded = provenance.read(file)
     if options.input_specs:
         recorded.pop("input_specs", None)
@@ -115,7 +123,7 @@ def verify(
     dropped = any(node.op_identifier() not in file.functions for node in nodes.mhc_nodes(file))
     if dropped and Backend.PORTABLE in asked:
         raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
-    weights = check_weights(file, convert(traced, captured), captured, tolerance)
+    weights = check_weights(file, convert(traced, captured, target), captured, tolerance)
     real, valid = real_inputs(captured, traced.example), claimed_sizes(traced, file, path)
 
     def check(backend: Backend) -> BackendCheck:

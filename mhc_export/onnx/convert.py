@@ -7,12 +7,13 @@ from mhc_export.failures import quiet
 from mhc_export.onnx import cleanup
 from mhc_export.onnx.nodes import add_functions
 from mhc_export.onnx.translate import translate
+from mhc_export.options import Target
 from mhc_export.progress import step
 from mhc_export.trace.shapes import named_axes
 from mhc_export.trace.tracing import Traced
 
 
-def convert(traced: Traced, captured: Captured) -> ir.Model:
+def convert(traced: Traced, captured: Captured, target: Target | None = None) -> ir.Model:
     """The ONNX model, still without guards.
 
     Its weights are the program's own tensors, not copies. Raises InputError, naming the op, if a

@@ -18,6 +18,7 @@ from mhc_export.onnx.functions import (
     attribute_type,
     function,
 )
+from mhc_export.onnx.missing_kernel import add_tripwire
 from mhc_export.spec import DOMAIN, DOMAIN_VERSION, OPS, DType, Op, Recipe, Size, Slot, Spec
 
 ONNX_DTYPES: Mapping[DType, ir.DataType] = {
@@ -83,6 +84,8 @@ def add_functions(model: ir.Model) -> None:
         sizes.setdefault(spec.op, set()).add((spec.size.m, spec.size.h))
     for op, used in sizes.items():
         body = function(op, model.opset_imports[""], used.pop() if len(used) == 1 else None)
+        if op.program:
+            add_tripwire(model, body)
         model.functions[body.identifier()] = body
         model.opset_imports[DOMAIN] = DOMAIN_VERSION
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from mhc_export.codegen.libraries import ask_library, require_ops
+from mhc_export.codegen.libraries import ask_library, loader_name, require_ops
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.volumes import Volumes
@@ -56,7 +56,7 @@ def add_library(
     if backend is Backend.CUDA and not has_cuda:
         raise InputError(f"{library}: holds no CUDA kernels. {remedy}")
     require_ops(library, [nodes.spec_of(node) for node in nodes.mhc_nodes(model)])
-    options.register_custom_ops_library(str(library.absolute()))
+    options.register_custom_ops_library(loader_name(library))
 
 
 def start(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mhc_export.codegen import build
-from mhc_export.codegen.libraries import ask_library, library_in, plan_of, require_ops
+from mhc_export.codegen.libraries import ask_library, library_in, loader_name, plan_of, require_ops
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError
 from mhc_export.spec import DOMAIN_VERSION, Spec
@@ -46,7 +46,7 @@ def load(registry: Any, library: Path, major: int, specs: Iterable[Spec] = ()) -
             f"{major}. Build it again, with --tensorrt-include set to this version's headers."
         )
     # A library that registers itself is refused here, and its plugins are found all the same.
-    registry.load_library(str(library.absolute()))
+    registry.load_library(loader_name(library))
     for spec in specs:
         if registry.get_creator(spec.op.name, str(DOMAIN_VERSION), spec.size.namespace) is None:
             raise InputError(f"{library}: has no {spec.op.name} for {spec.size}. {_REMEDY}")

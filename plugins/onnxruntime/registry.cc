@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "onnxruntime/kernel.h"
+#include "onnxruntime/missing_kernel.h"
 
 namespace mhc::ort {
 namespace {
@@ -72,6 +73,7 @@ class Domain {
     const std::lock_guard lock(mutex_);
     if (!domain_) {
       MHC_RETURN_IF_FAILED(api_.CreateCustomOpDomain(MHC_DOMAIN, &domain_));
+      MHC_RETURN_IF_FAILED(api_.CustomOpDomain_Add(domain_, &missing_));
       for (const Op& op : kOps) {
         for (Provider provider : kProviders) {
           for (DType dtype : kDTypes) {
@@ -88,6 +90,7 @@ class Domain {
   const OrtApi& api_;
   std::mutex mutex_;
   std::forward_list<CustomOp> ops_;
+  MissingKernel missing_;
   OrtCustomOpDomain* domain_ = nullptr;
 };
 

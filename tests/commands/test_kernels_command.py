@@ -1,11 +1,13 @@
 """`kernels`: its project folder, its cache and its refusals."""
 
+import errno
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -87,3 +89,19 @@ def test_a_missing_compiler_gives_status_3(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert run(["kernels", *SIZE, "--out", str(tmp_path)]) == 3
     assert "no-such-compiler" in capsys.readouterr().err
+
+
+def test_a_full_disk_leaves_the_earlier_folder_whole(tmp_path, monkeypatch, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def write_bytes(path, content, write=Path.write_bytes):
+        if content.startswith(b"\x7fELF"):  # the library, which comes last
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, content)
+
+    assert run(["kernels", "-M", "3", "-H", "8", "--no-build", "--out", str(tmp_path)]) == 0
+    before = contents()
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    assert run(["kernels", *SIZE, "--out", str(tmp_path)]) == 3
+    assert "No space left" in capsys.readouterr().err and contents() == before

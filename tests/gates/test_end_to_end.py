@@ -1,6 +1,8 @@
 """Every command on a model whose gates are generated."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 import pytest
@@ -10,8 +12,10 @@ from torch import nn
 import mhc_export
 from mhc_export import InputError
 from mhc_export.onnx import nodes, storage
+from mhc_export.runtimes import Backend, open_runner
 from testkit import spellings as sp
 from testkit.forms import FORMS, PACKAGES
+from tests.onnx.running import assert_close, first_output, session
 
 X = torch.randn(2, 5, 24, generator=torch.Generator().manual_seed(0))
 
@@ -86,3 +90,21 @@ def test_a_program_that_is_not_the_named_one_is_refused(exported, tmp_path):
     storage.save(file, tmp_path / "m.onnx")
     with pytest.raises(InputError, match="not the one that the op's name stands for"):
         mhc_export.kernels(tmp_path / "m.onnx", out=tmp_path / "kernels", build=False)
+
+
+def test_a_plain_session_refuses_a_library_without_its_ops(exported, library, named_library):
+    with pytest.raises(Exception, match=r"has no kernel for Mhc\w+_[0-9a-f]{16}"):
+        session(exported, named_library)
+    assert_close(first_output(session(exported, library), X), first_output(session(exported), X))
+
+
+def test_a_library_that_was_built_again_is_the_one_that_runs(exported, library, tmp_path):
+    feeds = {storage.load(exported).graph.inputs[0].name: X.numpy()}
+    path = shutil.copy(library, tmp_path)
+    open_runner(exported, Backend.CPU, Path(path)).run(feeds)
+    # A library with no entry point, which only loading it can show.
+    spoiled = library.read_bytes().replace(b"RegisterCustomOps", b"RegisterCustomOpz")
+    (tmp_path / "new").write_bytes(spoiled)
+    (tmp_path / "new").replace(path)
+    with pytest.raises(InputError, match="RegisterCustomOps"):
+        open_runner(exported, Backend.CPU, Path(path))

@@ -63,7 +63,7 @@ def no_space(monkeypatch):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     monkeypatch.setattr(storage, "_write", limited)
-    yield 2, "model.onnx: cannot be written"
+    yield 3, "model.onnx: cannot be written"
 
 
 @contextmanager

@@ -1,0 +1,71 @@
+"""The part of `export --target` that builds a file's library, and chooses where to check it."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from mhc_export.codegen import build
+from mhc_export.codegen.libraries import library_beside, plan_in
+from mhc_export.errors import InputError
+from mhc_export.files import output_file, staging_dir
+from mhc_export.options import Target
+from mhc_export.runtimes import Backend
+from mhc_export.spec import DOMAIN
+from mhc_export.toolchain import gpu
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The runtime that a file is made for. With no `target`, the file is standard ONNX."""
+
+    target: Target | None
+    archs: tuple[str, ...]
+
+    @classmethod
+    def of(cls, target: Target | str | None, archs: Sequence[str], inline: bool) -> "Deployment":
+        """Raises InputError if the options do not fit together."""
+        if target is not None and target not in list(Target):
+            raise InputError(f"--target {target!r} is not one of {', '.join(Target)}.")
+        if target and inline:
+            raise InputError("--inline leaves nothing for the library of --target. Give only one.")
+        if archs and target in (None, Target.CPU):
+            raise InputError("--arch is for GPUs: give --target cuda or --target tensorrt.")
+        if target in (Target.CUDA, Target.TENSORRT) and not (archs or gpu.gpu_archs()):
+            raise InputError("This machine has no GPU. Name the one to build for: --arch sm_90.")
+        gpu.parse_archs(archs)
+        return cls(None if target is None else Target(target), tuple(archs))
+
+    @property
+    def backend(self) -> Backend:
+        """What checks the file: its own runtime, if this machine has the device for it."""
+        here = self.target is Target.CPU or (
+            self.target and gpu.is_here(gpu.parse_archs(self.archs))
+        )
+        return Backend(str(self.target)) if here else Backend.PORTABLE
+
+    def unrunnable(self, model: ir.Model) -> tuple[str, ...]:
+        """The target's own ops in `model`, if the check cannot run them on this machine."""
+        nodes = model.graph.all_nodes() if self.backend is Backend.PORTABLE else ()
+        return tuple(sorted({n.op_type for n in nodes if n.domain not in ("", DOMAIN)}))
+
+    def library(self, model: ir.Model) -> Path | None:
+        """The library that `model` needs, in the cache. None if it needs none."""
+        plan = self.target and plan_in(model, self.target, archs=self.archs)
+        return build.library(plan) if plan else None
+
+
+@contextmanager
+def published_beside(library: Path | None, model: Path) -> Iterator[Path | None]:
+    """Copy `library` next to `model` if the block succeeds. It gives the library's final name."""
+    if library is None:
+        yield None
+        return
+    beside = output_file(library_beside(model))
+    with staging_dir(beside) as folder:
+        draft = shutil.copyfile(library, folder / beside.name)
+        yield beside
+        draft.replace(beside)
