@@ -75,6 +75,15 @@ FAULTS = {
 }
 
 
+def subnormal_column(op, size):
+    """A named op with no eps, and inputs for which a column of C starts with a subnormal sum."""
+    recipe = Recipe(softmax_eps=0.0, sinkhorn_eps=0.0, sinkhorn_iters=2)
+    spec, inputs = Problem(op, recipe, Case("flat logits", logit_deviation=0.1)).make(size, 3)
+    logits = inputs[Slot.BASE][2 * size.m :].view(size.m, size.m)
+    logits.zero_()[:, 0] = -89.5
+    return spec, inputs
+
+
 def failures(spec, inputs, outputs):
     """The verdicts of the outputs that are outside their bounds."""
     return [verdict for verdict in judge(spec, inputs, outputs) if not verdict.passed]

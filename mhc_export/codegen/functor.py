@@ -78,8 +78,13 @@ class _Writer:
                 powers = self._each(Code.EXP, shifted)
                 sums = self._fold(Code.ADD, powers, step.data)
                 if step.code is Code.SOFTMAX:
-                    return self._each(Code.DIV, powers, sums)
+                    return self._each(Code.MUL, powers, self._call("Reciprocal", sums))
                 return self._each(Code.SUB, shifted, self._each(Code.LOG, sums))
+            case Code.DIV if args[1].size < step.size:
+                # Cells that share a divisor share its reciprocal, which a scale keeps in range.
+                scales = self._call("DivisorScale", args[1])
+                inverses = self._call("Reciprocal", self._each(Code.MUL, args[1], scales))
+                return self._each(Code.MUL, self._each(Code.MUL, args[0], scales), inverses)
             case _:
                 return self._each(step.code, *args)
         return np.array(cells, dtype=object).reshape(step.shape)
@@ -104,16 +109,12 @@ class _Writer:
         return carried
 
     def _each(self, code: Code, *args: np.ndarray) -> np.ndarray:
-        if code is Code.DIV and args[1].size < np.broadcast(*args).size:
-            inverses = _map(lambda x: self._define(f"Math::Reciprocal({x})", x), args[1])
-            return self._each(Code.MUL, args[0], inverses)
+        if code not in _OPERATORS:
+            return self._call(code.name.title(), *args)
+        return _map(lambda a, b: self._define(f"{a} {_OPERATORS[code]} {b}", a, b), *args)
 
-        def one(*names: str) -> str:
-            if code in _OPERATORS:
-                return self._define(f" {_OPERATORS[code]} ".join(names), *names)
-            return self._define(f"Math::{code.name.title()}({', '.join(names)})", *names)
-
-        return _map(one, *args)
+    def _call(self, name: str, *args: np.ndarray) -> np.ndarray:
+        return _map(lambda *names: self._define(f"Math::{name}({', '.join(names)})", *names), *args)
 
     def _fold(self, code: Code, cells: np.ndarray, axes: Sequence[int]) -> np.ndarray:
         """In pairs, which keeps the chain of dependent operations short."""

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import OPSET, Builder
-from mhc_export.onnx.program_body import loop, program_gates
+from mhc_export.onnx.program_body import loop, program_gates, softmax
 from mhc_export.spec import ATTRIBUTE_TYPES, DOMAIN, Gate, Op, Sinkhorn, Slot
 
 # TensorRT finds a node's plugin by these. Bodies declare them and do not read them.
@@ -175,7 +175,7 @@ class _Body:
         """C from its logits, both [T, M, M]."""
         b, m = self.b, self.sizes[0] if self.sizes else 0
         if form.start == "softmax":
-            comb = b.Add(b.Softmax(comb, axis=-1), self.attribute("softmax_eps"))
+            comb = b.Add(softmax(b, comb, -1), self.attribute("softmax_eps"))
         elif form.start == "exp":
             comb = b.Exp(comb)
         eps = None if form.start == "log" else self.attribute("sinkhorn_eps")

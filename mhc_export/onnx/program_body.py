@@ -16,7 +16,6 @@ from mhc_export.onnx.builder import Builder
 
 _FLOAT = ir.DataType.FLOAT
 _REDUCTIONS = {Code.SUM: "ReduceSum", Code.LARGEST: "ReduceMax"}
-_SOFTMAXES = {Code.SOFTMAX: "Softmax", Code.LOG_SOFTMAX: "LogSoftmax"}
 
 
 class _Value(NamedTuple):
@@ -32,6 +31,11 @@ def program_gates(
     writer = _Writer(b, program, streams, fn, base)
     results = filter(None, program.run(writer.apply, writer.repeat))
     return [b.Transpose(writer.by_token(writer.flat(result)).tensor) for result in results]
+
+
+def softmax(b: Builder, logits: ir.Value, axis: int) -> ir.Value:
+    """A softmax that keeps subnormal results. ONNX Runtime's gives 0, which Sinkhorn divides by."""
+    return b.Exp(b.LogSoftmax(logits, axis=axis))
 
 
 def loop(
@@ -100,8 +104,14 @@ class _Writer:
             case Code.SUM | Code.LARGEST:
                 axes = [axis for axis, old in enumerate(args[0].shape) if old != step.shape[axis]]
                 return getattr(b, _REDUCTIONS[code])(*tensors, b.ints(*axes))
-            case Code.SOFTMAX | Code.LOG_SOFTMAX:
-                return getattr(b, _SOFTMAXES[code])(*tensors, axis=step.data[0])
+            case Code.SOFTMAX:
+                return softmax(b, tensors[0], step.data[0])
+            case Code.LOG_SOFTMAX:
+                return b.LogSoftmax(*tensors, axis=step.data[0])
+            case Code.SIGMOID:
+                # ONNX Runtime's Sigmoid is off by up to 1e-7, which is all of a small result.
+                one = b.constant("value_float", 1.0)
+                return b.Reciprocal(b.Add(b.Exp(b.Neg(*tensors)), one))
             case Code.LESS:
                 return b.Cast(b.Less(*tensors), to=_FLOAT)
             case Code.WHERE:

@@ -36,9 +36,28 @@ def _above(c: Call, x: Grid, limit: float, then: Operand, otherwise: Operand) ->
     return c.apply(Code.WHERE, c.apply(Code.LESS, limit, x), then, otherwise)
 
 
+def _at_most(c: Call, a: Operand, b: Operand) -> Grid:
+    """a ≤ b, which is false if either is NaN."""
+    ordered = c.apply(Code.LESS, c.apply(Code.MIN, c.apply(Code.MIN, a, b), 0.0), 1.0)
+    return c.apply(Code.LESS, c.apply(Code.LESS, b, a), ordered)
+
+
+def _expm1(c: Call, x: Grid) -> Grid:
+    """exp(x) − 1, in a form that does not cancel near 0."""
+    return c.mul(c.apply(Code.TANH, c.mul(x, 0.5)), c.add(c.apply(Code.EXP, x), 1.0))
+
+
+def _log1p(c: Call, x: Grid) -> Grid:
+    """log(1 + x), with the part of x that the sum rounds away added back."""
+    small = clamp(c, x, -0.5, 1.0)  # beyond these the sum loses nothing that matters
+    rounded = c.add(small, 1.0)
+    lost = c.div(c.sub(small, c.sub(rounded, 1.0)), rounded)
+    return c.add(c.apply(Code.LOG, c.add(x, 1.0)), lost)
+
+
 def _elu(c: Call, x: Grid, alpha: float, scale: float = 1, input_scale: float = 1) -> Grid:
-    power = c.apply(Code.EXP, c.mul(clamp(c, x, None, 0.0), input_scale))
-    return c.mul(c.add(clamp(c, x, 0.0), c.mul(c.sub(power, 1.0), alpha)), scale)
+    negative = _expm1(c, c.mul(clamp(c, x, None, 0.0), input_scale))
+    return c.mul(c.add(clamp(c, x, 0.0), c.mul(negative, alpha)), scale)
 
 
 def _gelu(c: Call, x: Grid, approximate: str) -> Grid:
@@ -70,14 +89,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda c, x: c.power(x, -0.5),
     "reciprocal": lambda c, x: c.div(1.0, x),
     "exp2": lambda c, x: c.apply(Code.EXP, c.mul(x, math.log(2))),
-    "expm1": lambda c, x: c.sub(c.apply(Code.EXP, x), 1.0),
-    "log1p": lambda c, x: c.apply(Code.LOG, c.add(x, 1.0)),
+    "expm1": _expm1,
+    "log1p": _log1p,
     "log2": lambda c, x: c.div(c.apply(Code.LOG, x), math.log(2)),
     "sign": lambda c, x: c.sub(c.apply(Code.LESS, 0.0, x), c.apply(Code.LESS, x, 0.0)),
     "relu": lambda c, x: clamp(c, x, 0.0),
     "relu6": lambda c, x: clamp(c, x, 0.0, 6.0),
     "leaky_relu": lambda c, x, slope: _above(c, x, 0.0, x, c.mul(x, slope)),
-    "threshold": lambda c, x, limit, value: _above(c, x, limit, x, value),
+    "threshold": lambda c, x, limit, value: c.apply(Code.WHERE, _at_most(c, x, limit), value, x),
     "elu": _elu,
     "selu": lambda c, x: _elu(c, x, _SELU_ALPHA, _SELU_SCALE),
     "celu": lambda c, x, alpha: _elu(c, x, alpha, 1, 1 / alpha),
@@ -107,8 +126,9 @@ def _function(call: Call) -> Grid:
 @rule(*COMPARISONS)
 def _compare(call: Call) -> Grid:
     a, b = call.args.values()
-    less = call.apply(Code.LESS, *((a, b) if call.name in ("lt", "ge") else (b, a)))
-    return less if call.name in ("lt", "gt") else call.sub(1.0, less)
+    low, high = (a, b) if call.name in ("lt", "le") else (b, a)
+    strict = call.name in ("lt", "gt")
+    return call.apply(Code.LESS, low, high) if strict else _at_most(call, low, high)
 
 
 @rule("where")
@@ -129,11 +149,19 @@ def _pow(call: Call) -> Any:
         return call.power(call.grid(), exponent)
     if isinstance(base, Grid):
         if call.recorder.tape.is_never_negative(call.recorder.cells(base.cells)):
-            return call.apply(Code.EXP, call.mul(call.apply(Code.LOG, base), exponent))
+            return _exp_of_product(call, exponent, call.apply(Code.LOG, base))
     elif (torch.as_tensor(base) > 0).all():
         logarithm = base.double().log() if isinstance(base, torch.Tensor) else math.log(base)
-        return call.apply(Code.EXP, call.mul(exponent, logarithm))
+        return _exp_of_product(call, exponent, logarithm)
     raise NoMatchError("its exponent is a tensor, and its base may be negative")
+
+
+def _exp_of_product(c: Call, a: Operand, b: Operand) -> Grid:
+    """exp(a · b), which is 1 if either is 0, even if the other is infinite: 0 ** 0 is 1."""
+    product = c.mul(a, b)
+    for factor in (a, b):
+        product = c.apply(Code.WHERE, factor, product, 0.0)
+    return c.apply(Code.EXP, product)
 
 
 @rule("add", "sub", "subtract", "rsub")
@@ -158,7 +186,14 @@ def _div(call: Call) -> Grid:
 
 @rule("hypot")
 def _hypot(call: Call) -> Any:
-    return call.power(call.add(*(call.power(side, 2) for side in call.args.values())), 0.5)  # type: ignore[arg-type]
+    """Only the ratio of the sides is squared, as their own squares could overflow or vanish."""
+    sides = [
+        call.apply(Code.ABS, side) if isinstance(side, Grid) else abs(side)
+        for side in call.args.values()
+    ]
+    short, long = call.apply(Code.MIN, *sides), call.apply(Code.MAX, *sides)
+    ratio = call.apply(Code.WHERE, call.apply(Code.LESS, short, long), call.div(short, long), 1.0)
+    return call.mul(long, call.power(call.add(call.power(ratio, 2), 1.0), 0.5))
 
 
 @rule("addcmul")

@@ -8,11 +8,11 @@ namespace {
 
 constexpr float kLn2 = 0.693147180559945f;
 
-// Saturates near the largest float. NaN stays NaN.
-inline Vec Exp(Vec x) {
+// exp(min(x, most)), which by default saturates near the largest float. NaN stays NaN.
+inline Vec Exp(Vec x, float most = 88.7f) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  x = Min(Splat(88.7f), Max(Splat(-104.5f), x));
+  x = Min(Splat(most), Max(Splat(-104.5f), x));
   const Vec shifted = Fma(x, Splat(1 / kLn2), Splat(kRounder)), n = shifted - kRounder;
   const Vec r = Fma(n, Splat(-kLn2Low), Fma(n, Splat(-kLn2High), x));
   static constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};

@@ -45,6 +45,16 @@ void LogSoftmax(Vec* c, Lines lines) {
   }
 }
 
+// With no eps a sum can be so small that its reciprocal overflows, so each cell is divided.
+template <int M>
+void DivideByTinySums(Vec* c, Lines lines, float eps) {
+  for (Vec* line = c; line != c + M * lines.between; line += lines.between) {
+    Vec sum = line[0];
+    for (int k = 1; k < M; ++k) sum += line[k * lines.along];
+    for (int k = 0; k < M; ++k) line[k * lines.along] /= sum + eps;
+  }
+}
+
 template <int M, int kBetween, int kAlong>
 MHC_INLINE void DivideBySums(Vec* c, float eps) {
 #pragma GCC unroll 4
@@ -78,6 +88,10 @@ void Sinkhorn(const Variant& variant, const Recipe& recipe, Vec* c) {
       Softmax<M>(c, kRows, 0, recipe.softmax_eps);
   }
   const float eps = recipe.sinkhorn_eps;
+  // Once rows and columns have both been normalised, no sum is tiny.
+  for (int done = 0; eps < __FLT_MIN__ && done < 2 && steps > 0; ++done, --steps, rows = !rows) {
+    DivideByTinySums<M>(c, rows ? kRows : kColumns, eps);
+  }
   for (; steps > 0; --steps, rows = !rows) {
     rows ? DivideBySums<M, M, 1>(c, eps) : DivideBySums<M, 1, M>(c, eps);
   }

@@ -11,14 +11,16 @@ struct CpuMath {
 
   static V Splat(float x) { return cpu::Splat(x); }
   static V Reciprocal(V x) { return 1 / x; }
+  static V DivisorScale(V x) {
+    return Abs(x) < 0x1p-100f ? Splat(0x1p32f) : Abs(x) > 0x1p100f ? Splat(0x1p-32f) : Splat(1);
+  }
   static V Abs(V x) { return V(cpu::Bits(x) & 0x7fffffffu); }
-  // A NaN in the first argument stays, as it does in a clamp.
-  static V Max(V a, V b) { return cpu::Max(b, a); }
-  static V Min(V a, V b) { return cpu::Min(b, a); }
+  static V Max(V a, V b) { return b == b ? cpu::Max(b, a) : b; }
+  static V Min(V a, V b) { return b == b ? cpu::Min(b, a) : b; }
   static V Less(V a, V b) { return a < b ? Splat(1) : V{}; }
   static V Where(V condition, V a, V b) { return condition != 0 ? a : b; }
-  static V Exp(V x) { return x > 88.7228f ? Splat(__builtin_inff()) : cpu::Exp(x); }
-  static V Sigmoid(V x) { return 1 / (1 + cpu::Exp(-x)); }
+  static V Exp(V x) { return cpu::Exp(x, 89); }
+  static V Sigmoid(V x) { return 1 / (1 + Exp(-x)); }
 
   static V Log(V x) {
     const auto subnormal = x < 0x1p-126f;

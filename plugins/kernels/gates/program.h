@@ -14,6 +14,12 @@
 //
 // z(row) and squares(group) give one token's sums as a Math::V, which is a float or a vector of
 // tokens. `base` has the stored numbers. `out` takes M values, or M * M in row-major order.
+//
+// Math has a function for each elementwise step, which follows PyTorch for subnormals, infinities
+// and NaN. It also has two for cells that share a divisor x:
+//
+//   DivisorScale(x)   a power of two s, such that s * x and its reciprocal are normal numbers
+//   Reciprocal(x)     1 / x, for such a number, 0, an infinity or NaN
 #pragma once
 
 #include "kernels/call.h"

@@ -20,7 +20,7 @@ from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
 from testkit import programs
-from testkit.problems import FAMILIES, FAULTS, Problem, failures, same_bits
+from testkit.problems import FAMILIES, FAULTS, Problem, failures, same_bits, subnormal_column
 
 FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
 SMALL = (Size(3, 77, FP32), Size(4, 100, BF16), Size(2, 33, FP16))
@@ -64,6 +64,11 @@ def test_every_size(native, size):
 def test_faults_that_other_kernels_shipped(native, fault):
     for size in (*SMALL, WIDE[0]):
         _check(native, *FAULTS[fault].make(size, 21))
+
+
+@pytest.mark.parametrize("op", ["MhcPre", "MhcPreExp", "MhcPreSoftRows"])
+def test_sinkhorn_divides_by_a_subnormal_sum(native, op):
+    _check(native, *subnormal_column(op, SMALL[0]))
 
 
 @given(
