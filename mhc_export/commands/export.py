@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from mhc_export.capture.result import Captured, near_miss_lines
+from mhc_export.capture.result import Captured, near_miss_lines, source_of
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands.export_report import ExportReport
 from mhc_export.commands.export_target import Deployment, published_beside
@@ -28,6 +28,7 @@ from mhc_export.progress import log
 from mhc_export.runtimes import Backend, providers
 from mhc_export.sizes.contract import Contract
 from mhc_export.trace.input_specs import parse_specs
+from mhc_export.trace.rows import first_mixing
 from mhc_export.trace.tracing import refuse_fixed_axes
 from mhc_export.trace.valid_sizes import decide
 
@@ -98,6 +99,8 @@ def export(
     with_sites = onnx_model.clone() if inline else None
     if inline:
         inlining.inline(onnx_model)
+    if (mixing := first_mixing(traced.program, traced.axes)) is None:
+        batch_record.write(onnx_model)
 
     with published_beside(library, path) as beside, storage.staged(onnx_model, path) as draft:
         _refuse_invalid(draft, path)
@@ -109,7 +112,6 @@ def export(
             pair = Pair(traced, compared, backend, None if backend is Backend.PORTABLE else library)
             whole, sites = _compare(pair, captured, contract, with_sites, path)
         record.append(draft, whole.longest if check else None)
-        batch_record.append(draft, onnx_model, whole.independent_rows)
         loadings = () if deployment.target else providers.loadable(draft)
     if needed := contract.refusal(traced.sizes):
         log.warning("The file refuses the example's own sizes, as it needs %s.", needed)
@@ -125,6 +127,8 @@ def export(
         whole=whole,
         site_checks=tuple(sites),
         providers=loadings,
+        independent_rows=mixing is None,
+        mixing=source_of(mixing) or None if mixing else None,
         target=deployment.target,
         library=beside,
         checked_on=deployment.backend if check else None,

@@ -12,11 +12,6 @@ from mhc_export.parity.whole import WholeCheck
 from mhc_export.runtimes import Backend
 from mhc_export.runtimes.providers import Loading
 
-_ROWS = {
-    True: "Rows of a batch are independent, so a server may join requests.",
-    False: "Rows along the first axis affect each other, so a server must not join requests.",
-}
-
 
 @dataclass(frozen=True)
 class ExportReport:
@@ -33,6 +28,8 @@ class ExportReport:
     whole: WholeCheck
     site_checks: tuple[SiteCheck, ...]  # one for each site, unless the check was turned off
     providers: tuple[Loading, ...]  # which of ONNX Runtime's can load the file
+    independent_rows: bool  # proven from the graph, so that a server may join requests
+    mixing: str | None  # otherwise, the line of the model's code at which the proof ends
     target: Target | None  # the runtime that the file was fitted to
     library: Path | None  # its kernels, which must travel with the file
     checked_on: Backend | None
@@ -62,6 +59,9 @@ class ExportReport:
                 + f", and compared only the standard form of {ops}" * bool(ops)
                 + ". Run `mhc-export verify` on the GPU."
             )
-        if self.whole.independent_rows is not None:
-            yield _ROWS[self.whole.independent_rows]
+        if self.independent_rows:
+            yield "Rows of a batch are independent, so a server may join requests."
+        else:
+            yield "Rows are not proven to be independent, so a server must not join requests."
+            yield from [f"  at {self.mixing}"] * bool(self.mixing)
         yield from map(str, self.providers)

@@ -75,7 +75,7 @@ def package(
         backend: "tensorrt", or how ONNX Runtime runs the mHC ops: "cpu", "cuda" or "portable".
         name: The model's name on the server. By default it is the file's.
         max_batch_size: The most rows that the server joins, or 0 for no batching. By default
-            there is batching only if the rows were shown to be independent.
+            there is batching only if the rows were proven to be independent.
         queue_delay_us: How long a request may wait for others to join its batch.
         instances: Copies of the model on each GPU, or on the CPU.
         gpus: The indices of the server's GPUs to use. By default it uses all.
@@ -117,7 +117,7 @@ def package(
             if axis and max_batch_size and axis not in given and not engine:
                 given[axis] = profile.Span(1, 1, max_batch_size)
             spans = profile.Axes(onnx).choose(given)
-        batches = batching.choose(onnx, model, max_batch_size, spans.get(axis or ""))
+        batches = batching.choose(onnx, max_batch_size, spans.get(axis or ""))
         settings = Settings(
             name=folder.name,
             backend=backend,

@@ -39,13 +39,6 @@ class Opened:
 
 
 @contextmanager
-def open_wide(path: Path) -> Iterator[Opened]:
-    """Open any file in stock ONNX Runtime on the CPU, with its 16-bit arithmetic in fp32."""
-    with open_model(storage.load(path), path) as opened:
-        yield opened
-
-
-@contextmanager
 def open_model(
     model: ir.Model,
     path: Path,

@@ -11,8 +11,7 @@ from torch import Tensor
 from mhc_export.capture.result import Captured
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage
-from mhc_export.parity import independence
-from mhc_export.parity.comparison import Comparison, Pair, Run, feeds_of, inputs_at
+from mhc_export.parity.comparison import Pair, Run, inputs_at
 from mhc_export.parity.culprit import Culprit, find_culprit
 from mhc_export.parity.distance import Agreement
 from mhc_export.parity.oracle import NAN_IN_PYTORCH, NoReference, Oracle, Outcome
@@ -41,7 +40,6 @@ class WholeCheck:
     unreached: Mapping[str, int] = field(default_factory=dict)  # the next edge past the budget
     culprit: Culprit | None = None
     agreement: Agreement | None = None  # in `verify`, if an output holds logits
-    independent_rows: bool | None = None  # in `export`, if it could be measured
 
     def lines(self) -> list[str]:
         """A summary, with the runs that did not pass."""
@@ -87,7 +85,7 @@ def check_whole(
     probes = probe_sizes(traced, search, graph, effort)
     every = [*probes.basic, *probes.further]
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
-    runs, agreement, rows = [], Agreement(), None
+    runs, agreement = [], Agreement()
 
     with step("Checking against PyTorch", len(every)) as advance:
         with pair.opened(model) as whole:
@@ -99,8 +97,6 @@ def check_whole(
                     agreement = _with_logits(agreement, whole.oracle, sizes, got)
                 del got
                 advance(1)
-            if effort is EXPORT and every:
-                rows = _independent_rows(whole, search, words)
         del whole
         if wide and (cut := _cut_runs(pair, words, wide, min(every, key=graph.cost))):
             runs += cut
@@ -126,7 +122,6 @@ def check_whole(
         unreached=probes.unreached,
         culprit=culprit,
         agreement=agreement if agreement.tokens else None,
-        independent_rows=rows,
     )
 
 
@@ -151,23 +146,6 @@ def _why_undecided(runs: Sequence[Run], valid: Contract) -> str | None:
             f"A dynamic axis must be compared at two sizes, but only {_text(alone)} could be. "
             "If the model takes no other size, give that number in --input."
         )
-    return None
-
-
-def _independent_rows(comparison: Comparison, search: Search, words: int | None) -> bool | None:
-    traced = comparison.oracle.traced
-    axis, *others = {axes[0] if axes else 0 for axes in traced.axes} or {0}
-    if others or not isinstance(axis, str) or not search.contract.allows({axis: 1}):
-        return None
-    inputs = traced.sample(search.nearest(search.short | {axis: independence.ROWS}))
-
-    def run(feeds: independence.Arrays) -> independence.Arrays:
-        results = comparison.file.run(feeds)
-        outputs = ((name, results[name]) for name in traced.output_names)
-        return {n: a[..., :KEPT].copy() if a.shape[-1:] == (words,) else a for n, a in outputs}
-
-    with suppress(InputError):  # a condition on two axes may refuse one row
-        return independence.rows_independent(run, feeds_of(traced, inputs))
     return None
 
 

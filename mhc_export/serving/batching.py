@@ -1,6 +1,5 @@
 """Whether, and how far, a server may join requests along a model's first axis."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -8,14 +7,13 @@ import onnx_ir as ir
 from mhc_export.errors import InputError
 from mhc_export.onnx import batch_record
 from mhc_export.options import Range
-from mhc_export.serving.batch_trial import try_batch
 from mhc_export.serving.pbtxt import interface
 from mhc_export.sizes.contract import read_contract
 from mhc_export.sizes.terms import axes_in
 from mhc_export.tensorrt.profile import BATCH, Span
 
 _DEFAULT = 8
-_DEPENDENT = "a row's result depends on the other rows along {axis}, or on its place among them"
+_UNPROVEN = "the rows along {axis} are not proven to be independent"
 
 
 class Batching(NamedTuple):
@@ -34,38 +32,32 @@ def first_axis(model: ir.Model) -> str | None:
     return str(axis) if all(s[0] == axis and axis not in s[1:] for s in shapes) else None
 
 
-def choose(model: ir.Model, path: Path, asked: int | None, built_for: Span | None) -> Batching:
-    """The batching for `model`, which was read from `path`. `built_for` is an engine's first axis.
+def choose(model: ir.Model, asked: int | None, built_for: Span | None) -> Batching:
+    """The batching for `model`. `built_for` is an engine's first axis.
 
     Unless a size is `asked` for, requests are joined only along an axis named `batch` whose rows
-    were shown to be independent: by export, or else by running the file now.
+    export has proven to be independent.
     """
     axis, contract = first_axis(model), read_contract(model.metadata_props)
     allowed = contract.range_of(axis or "")
     if built_for:
         allowed = Range(built_for.min, built_for.max)
-    independent = batch_record.read(model)
+    proven, unproven = batch_record.is_proven(model), _UNPROVEN.format(axis=axis)
     if asked is not None:
         _check(asked, axis, allowed)
-        leak = (
-            f"WARNING: {_DEPENDENT.format(axis=axis)}. Requests will change each other's results."
-        )
-        return Batching(asked, leak if asked and independent is False else None)
+        leak = f"WARNING: {unproven}, so requests may change each other's results."
+        return Batching(asked, leak if asked and not proven else None)
     if axis != BATCH or not allowed.holds(1):
         return Batching(0)
     for text, term in contract.relations:  # joining valid requests could make an invalid batch
         if axis in axes_in(term):
             return Batching(0, f"Batching is off, as the file needs {text}.")
-    if independent is None:
-        independent = try_batch(model, path)
-    if independent is None:
+    if not proven:
         return Batching(
             0,
-            f"Batching is off, as the rows along {axis} could not be shown to be independent. "
-            "Export the model again, or give --max-batch-size if you know that they are.",
+            f"Batching is off, as {unproven}. Export proves that where it can, for files that no "
+            "other tool changes. Export again, or give --max-batch-size if you know that they are.",
         )
-    if not independent:
-        return Batching(0, f"Batching is off, as {_DEPENDENT.format(axis=axis)}.")
     return Batching(built_for.max if built_for else min(_DEFAULT, allowed.upper or _DEFAULT))
 
 

@@ -56,7 +56,10 @@ def tensors(messages):
 
 def negation(tmp_path, shape, limits=None):
     text = f"(float[{shape}] x) => (float[{shape}] y) {{ y = Neg (x) }}"
-    return written(tmp_path / "m.onnx", text, limits)
+    model = storage.load(path := written(tmp_path / "m.onnx", text, limits))
+    batch_record.write(model)
+    storage.save(model, path)
+    return path
 
 
 def test_the_repository_holds_all_that_onnx_runtime_needs(tmp_path, capsys):
@@ -189,57 +192,22 @@ def test_refusals(shape, options, cause, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "y = Softmax <axis = 0> (x)",  # attention over the first axis
-        "a = Constant <value_int = 0> () y = CumSum (x, a)",  # causal: the first row is unchanged
-        "top = ReduceMax (x) y = Div (x, top)",  # one scale for the batch
-        "s = Shape <end = 1> (x) n = Cast <to = 1> (s) y = Div (x, n)",  # its size alone
-        "w = Softmax <axis = 0> (x) k = Constant <value_float = 0.01> () m = Mul (w, k) "
-        "y = Add (x, m)",  # a faint one
-    ],
-)
-def test_a_file_with_no_record_whose_rows_depend_on_each_other_is_not_batched(nodes, tmp_path):
-    text = f"(float[batch, seq, 4] x) => (float[batch, seq, 4] y) {{ {nodes} }}"
-    report = mhc_export.package(written(tmp_path / "m.onnx", text), tmp_path)
-    assert not config_of(report.folder).HasField("dynamic_batching")
-    assert report.max_batch_size == 0 and "depends on the other rows" in report.lines()[0]
-
-
-def test_a_file_with_no_record_is_batched_if_a_trial_shows_that_it_may_be(tmp_path):
-    old = onnx.load(exported())
-    kept = [entry for entry in old.metadata_props if entry.key != batch_record.KEY]
-    del old.metadata_props[:]
-    old.metadata_props.extend(kept)
-    onnx.save(old, tmp_path / "old.onnx")
+def test_a_file_that_only_a_trial_vouches_for_is_not_batched(tmp_path):
+    old = storage.load(exported())
+    record = json.loads(old.metadata_props[batch_record.KEY])
+    del record["proven"]
+    old.metadata_props[batch_record.KEY] = json.dumps(record)
+    storage.save(old, tmp_path / "old.onnx")
     for model in (tmp_path / "old.onnx", mixing(tmp_path / "m.onnx", axis=1)):
-        assert mhc_export.package(model, tmp_path, backend="portable").max_batch_size == 8
-
-
-@pytest.mark.parametrize(
-    "nodes",
-    [
-        "y = Sub (x, x)",  # every row gives the same
-        "z = Sub (x, x) n = Div (z, z) y = Mul (x, n)",
-        "s = Constant <value_ints = [0, 5, 4]> () y = Reshape (x, s)",  # it takes only seq = 5
-    ],
-)
-def test_a_trial_that_shows_nothing_allows_no_batching(nodes, tmp_path):
-    text = f"(float[batch, seq, 4] x) => (float[batch, seq, 4] y) {{ {nodes} }}"
-    report = mhc_export.package(written(tmp_path / "m.onnx", text), tmp_path)
-    assert report.max_batch_size == 0 and "could not be shown" in report.notes[0]
-
-
-def test_a_record_holds_only_for_the_graph_that_it_was_measured_on(tmp_path):
-    model = mixing(tmp_path / "m.onnx", axis=1)
-    batch_record.append(model, storage.load(model), False)
-    assert mhc_export.package(model, tmp_path / "recorded").max_batch_size == 0
+        report = mhc_export.package(model, tmp_path, backend="portable")
+        assert not config_of(report.folder).HasField("dynamic_batching")
+        assert report.max_batch_size == 0 and "not proven" in report.lines()[0]
     forced = mhc_export.package(model, tmp_path / "forced", max_batch_size=4)
     assert forced.max_batch_size == 4 and "WARNING" in forced.notes[0]
 
+
+def test_a_record_holds_only_for_the_graph_that_it_was_proven_for(tmp_path):
     model = negation(tmp_path, "batch, seq, 4")
-    batch_record.append(model, storage.load(model), True)
     rewritten = onnx.load(mixing(tmp_path / "other.onnx", axis=0))
     rewritten.metadata_props.extend(onnx.load(model).metadata_props)
     onnx.save(rewritten, model)
@@ -250,10 +218,10 @@ def test_a_dynamically_quantised_export_is_not_batched(tmp_path):
     """It keeps export's record, and takes one scale for all rows."""
     from onnxruntime.quantization import quantize_dynamic
 
-    assert batch_record.read(storage.load(exported())) is True
+    assert batch_record.is_proven(storage.load(exported()))
     quantize_dynamic(exported(), tmp_path / "int8.onnx")
     report = mhc_export.package(tmp_path / "int8.onnx", tmp_path, backend="portable")
-    assert report.max_batch_size == 0 and "depends on the other rows" in report.notes[0]
+    assert report.max_batch_size == 0 and "not proven" in report.notes[0]
 
 
 def test_an_exported_sequence_first_model_is_not_batched(tmp_path):
@@ -261,7 +229,7 @@ def test_an_exported_sequence_first_model_is_not_batched(tmp_path):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0).eval()
     path = mhc_export.export(layer, (torch.randn(5, 3, 8),), tmp_path / "m.onnx").path
     report = mhc_export.package(path, tmp_path)
-    assert report.max_batch_size == 0 and "depends on the other rows" in report.notes[0]
+    assert report.max_batch_size == 0 and "not proven" in report.notes[0]
 
 
 def test_engines_that_the_server_cannot_load_are_refused(tmp_path):
@@ -296,8 +264,8 @@ def test_tensorrt_takes_no_scalars(tmp_path):
 def test_the_cuda_providers_limit_of_size_is_stated(tmp_path):
     text = "(float[batch, seq, seq] x) => (float[batch, seq, seq] y) { y = Softmax (x) }"
     model = written(tmp_path / "m.onnx", text)
-    notes = mhc_export.package(model, tmp_path, backend="cuda").notes
-    assert "within batch=8 seq=16383." in notes[0]  # 8 · 16384² is 2³¹
+    notes = mhc_export.package(model, tmp_path, backend="cuda", max_batch_size=8).notes
+    assert "within batch=8 seq=16383." in notes[1]  # 8 · 16384² is 2³¹
     with pytest.raises(InputError, match=r"'\w' of shape \[8, 268435456\] has 2³¹"):
         model = negation(tmp_path, "batch, 268435456")
         mhc_export.package(model, tmp_path / "out", backend="cuda", max_batch_size=8)

@@ -53,7 +53,7 @@ def test_deepseek_v4_through_export_kernels_and_verify(tmp_path, capsys):
 def test_right_at_every_length(family, tmp_path):
     model = tiny_hf.FAMILIES[family](hc_sinkhorn_iters=3)
     report = export(saved(model, tmp_path / "model"), None, tmp_path / "model.onnx", strict=True)
-    assert len(report.sites) == 2 * 2 + 1
+    assert len(report.sites) == 2 * 2 + 1 and report.independent_rows
     assert (report.ranges, report.conditions) == ({"batch": (1, None), "seq": (1, None)}, ())
     assert_right_at_every_length(session(report.path), model)
 

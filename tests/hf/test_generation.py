@@ -35,6 +35,7 @@ def exported(request, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp(request.param), MODELS[request.param]()
     options = replace(CACHED, last_logits=request.param in ("deepseek_v4", "gpt2"))
     report = export(saved(model, folder / "model"), None, folder / "model.onnx", options)
+    assert report.independent_rows, report.mixing
     library = str(kernels(report.path, out=folder / "kernels").library) if report.sites else None
     return model, str(report.path), library
 

@@ -7,7 +7,7 @@ import torch
 
 from mhc_export.onnx import storage, streaming
 from mhc_export.onnx.builder import IR_VERSION, OPSET, Builder
-from mhc_export.parity.running import open_wide
+from mhc_export.parity.running import open_model
 from mhc_export.tensors import to_numpy
 
 DEPTH, WIDTH = 70, 50
@@ -40,7 +40,7 @@ def test_each_form_of_product(form, dtype, tmp_path, monkeypatch):
     graph = ir.Graph([x], [y], nodes=b.nodes, initializers=[weight], opset_imports={"": OPSET})
     storage.save(ir.Model(graph, ir_version=IR_VERSION), tmp_path / "model.onnx")
 
-    with open_wide(tmp_path / "model.onnx") as opened:
+    with open_model(storage.load(path := tmp_path / "model.onnx"), path) as opened:
         for rows in (0, 1, 9):
             given = torch.randn(rows, DEPTH)
             (got,) = opened.run({"x": given.numpy()}).values()

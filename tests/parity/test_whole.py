@@ -184,8 +184,8 @@ def test_the_check_compiles_nothing(tmp_path):
 @pytest.mark.parametrize(("axis", "independent"), [(1, True), (0, False)])
 def test_the_file_records_whether_rows_are_independent(axis, independent, tmp_path):
     report = export(Function(lambda self, x: x.cumsum(axis)), X, tmp_path / "model.onnx")
-    assert report.whole.independent_rows is independent
-    assert batch_record.read(storage.load(report.path)) is independent
+    assert report.independent_rows is independent
+    assert batch_record.is_proven(storage.load(report.path)) is independent
 
 
 @given(st.integers(1, 600_000), st.floats(1e-3, 1), st.randoms(use_true_random=False))

@@ -28,9 +28,12 @@ def client(folder):
         exported(),
         mixing(folder / "sequence_first.onnx", axis=0),
         written(folder / "scalars.onnx", SCALARS),
-        written(folder / "numbers.onnx", "(float[batch] x) => (float[batch] y) { y = Neg (x) }"),
     ):
         mhc_export.package(model, folder / "models", queue_delay_us=30_000_000)
+    numbers = written(
+        folder / "numbers.onnx", "(float[batch] x) => (float[batch] y) { y = Neg (x) }"
+    )
+    mhc_export.package(numbers, folder / "models", max_batch_size=8, queue_delay_us=30_000_000)
     with needs.skipping(), server.serving(folder / "models", folder) as client:
         yield client
 
