@@ -11,11 +11,13 @@ from transformers import cache_utils
 
 from mhc_export.errors import InputError
 from mhc_export.failures import describe
+from mhc_export.hf.cache_layers import fetch
 from mhc_export.hf.calling import plain_settings, position_limit, random_tokens
+from mhc_export.hf.config import silenced
 from mhc_export.trace.loaded import Axes, inference
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
-_PROBED_TOKENS = 16
+_PROBED_TOKENS = 19  # a prime, so that the last group of a compressed stream is open
 _MAX_ELEMENTS = 1 << 28  # for each sequence, before its first token
 _WITHOUT = "Export without it: that graph reads the whole sequence on each call."
 
@@ -28,6 +30,7 @@ class Entry(NamedTuple):
     axes: Axes
     rate: int | None = None  # tokens to an element of the axis that grows; None for a fixed shape
     dtype: torch.dtype | None = None  # None for the model's own
+    group: int | None = None  # for a tail, the tokens in one group
 
     @property
     def name(self) -> str:
@@ -63,8 +66,8 @@ def layout(model: Any, own: Mapping[tuple[int, str], Tensor]) -> list[Entry]:
 
     A config does not say how wide plain keys and values are in any one way, so `own` tells that.
     """
-    if not own:
-        return _listed(model.config.get_text_config(decoder=True))
+    if (config := model.config.get_text_config(decoder=True)).model_type in _FAMILIES:
+        return [entry._replace(dtype=entry.dtype or model.dtype) for entry in _listed(config)]
     return [
         Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
         for (index, part), tensor in own.items()
@@ -93,22 +96,19 @@ def cached_call(model: Any, cache: Any, **inputs: Any) -> Any:
 
 
 def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
-    """The keys and values, by layer and part, that `model` caches for a few random tokens.
-
-    It is empty for the families whose caches hold more than that.
-    """
-    if model.config.get_text_config(decoder=True).model_type in _FAMILIES:
-        return {}
+    """The tensors, by layer and part, that `model` caches for a few random tokens."""
     cache, kind = empty_cache(model), type(model).__name__
     length = min(_PROBED_TOKENS, position_limit(model) or _PROBED_TOKENS)
     tokens = random_tokens(model, 1, length, torch.Generator().manual_seed(0))
     try:
-        with inference(model):
+        with inference(model), silenced():
             cached_call(model, cache, input_ids=tokens, attention_mask=torch.ones_like(tokens))
     except Exception as error:  # a model with a cache of its own kind fails in its own way
         raise InputError(
             f"--kv-cache: {kind} does not run on a plain cache: {describe(error)} {_WITHOUT}"
         ) from error
+    if (config := model.config.get_text_config(decoder=True)).model_type in _FAMILIES:
+        return {(e.layer, e.part): fetch(cache.layers[e.layer], e.part) for e in _listed(config)}
     held = {
         (index, part): tensor
         for index, layer in enumerate(cache.layers)
@@ -174,7 +174,7 @@ def _compressed(layer: int, stream: str, width: int, rate: int, spanned: int) ->
     """One entry for each `rate` tokens; and the values and gates of the groups still in use."""
     return [
         Entry(layer, stream, ("batch", f"past_groups_of_{rate}", width), rate),
-        Entry(layer, f"{stream}_tail", ("batch", spanned * rate, 2 * spanned * width)),
+        Entry(layer, f"{stream}_tail", ("batch", spanned * rate, 2 * spanned * width), group=rate),
     ]
 
 

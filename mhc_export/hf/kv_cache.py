@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mhc_export.errors import InputError
+from mhc_export.hf import holes
 from mhc_export.hf.cache_layers import fetch, store, traceable
 from mhc_export.hf.cache_layout import (
     Entry,
@@ -85,10 +86,11 @@ def _step(
     positions = (last(mask.cumsum(1), length, 1) - 1).clamp_min(0)
 
     cache, window = empty_cache(model), fixed_window(model)
-    # A window that is not yet full holds masked tokens, as if the sequence began with padding.
     unseen = window - 1 if window else 0
     if unseen:
-        mask = torch.cat((mask.new_zeros(batch, unseen), mask), 1)
+        mask = holes.behind_window(mask, length, unseen)
+    if not holes.takes_holes(model):
+        input_ids = holes.refusing_holes(input_ids, mask)
     if torch.compiler.is_exporting():
         cache.layers[:] = [traceable(layer, past, window) for layer in cache.layers]
     for entry, tensor in zip(entries, tensors, strict=True):
@@ -97,7 +99,8 @@ def _step(
         layer.is_initialized, layer.cumulative_length = True, past + unseen
 
     inputs = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
-    result = cached_call(model, cache, **inputs, **settings)
+    with holes.passing_over(model, cache, mask, length, unseen):
+        result = cached_call(model, cache, **inputs, **settings)
     present = {}
     for entry in entries:
         tensor = fetch(cache.layers[entry.layer], entry.part)
@@ -122,21 +125,30 @@ def _sample(
         past = max(min(past, limit - length), 0)
     generator = torch.Generator().manual_seed(seed)
     tokens, mask = random_tokens(model, batch, length, generator), padded_mask(batch, past + length)
-    cache = []
-    for entry in entries:
-        drawn = torch.randn(entry.shape(batch, past), generator=generator)
-        if (real := own.get((entry.layer, entry.part))) is not None:
-            drawn = _like_own(real[0].float(), drawn, mask[:, :past], seed)
-        cache.append(drawn.to(entry.dtype or model.dtype))
+    if holes.takes_holes(model):
+        # A later turn that is padded on its left, and earlier turns with holes of any length.
+        mask[1::3, past : past + length // 2] = 0
+        mask[2::3, 1:past] *= torch.rand(mask[2::3, 1:past].shape, generator=generator) < 0.7
+    cache = [_like_own(e, own[e.layer, e.part][0], mask[:, :past], generator) for e in entries]
     return tokens, mask, *cache
 
 
-def _like_own(real: Tensor, noise: Tensor, mask: Tensor, seed: int) -> Tensor:
-    """A cache made of the model's `real` one, [heads, tokens, width], varied by `noise`.
+def _like_own(entry: Entry, real: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+    """The cache after the tokens of `mask`: entries of the model's `real` one, varied by a tenth.
 
     On a cache of plain noise a trained model magnifies rounding until no comparison can decide.
-    It relies most on its first token, so that stands at each row's first unmasked place.
     """
-    places = torch.randint(real.shape[1], mask.shape, generator=torch.Generator().manual_seed(seed))
-    places = places.clamp(1, real.shape[1] - 1).masked_fill(mask.cumsum(1) == 1, 0)
-    return (real[:, places].transpose(0, 1) * (1 + noise / 10)).contiguous()
+    shape, real = entry.shape(*mask.shape), real.float()
+    if entry.part not in ("conv", "recurrent"):  # those have no entry for each token
+        filled = real.movedim(-2, 0).flatten(1).any(1).nonzero().flatten()
+        choices = filled[1:] if len(filled) > 1 else filled.new_zeros(1)
+        places = choices[torch.randint(len(choices), (shape[0], shape[-2]), generator=generator)]
+        if entry.part in ("key", "value") and entry.rate:
+            # A model relies most on its first token, so that stands at each row's first place.
+            places = places.masked_fill(mask.cumsum(1) == 1, 0)
+        real = real[..., places, :].movedim(-3, 0)
+    if entry.group:  # zeros follow the tokens of the group that is open
+        used = shape[1] - entry.group + mask.sum(1, keepdim=True) % entry.group
+        real = real * (torch.arange(shape[1]) < used).unsqueeze(-1)
+    varied = real * (1 + torch.randn(shape, generator=generator) / 10)
+    return varied.to(entry.dtype).contiguous()

@@ -54,6 +54,30 @@ def test_greedy_generation(exported, batch, length):
     np.testing.assert_array_equal(got, greedy(model, input_ids, mask))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
+    model, *paths = exported
+    session, turns = generate.open_session(*paths), (5, 1, 12, 1, 1, 9, 3)
+    input_ids, _ = tiny_hf.tokens(3, sum(turns), seed=seed)
+    mask = (torch.rand(input_ids.shape, generator=torch.Generator().manual_seed(seed)) < 0.7).long()
+    mask[0, 5:17], mask[:, -1] = 0, 1  # a hole that is longer than the window
+    with torch.no_grad():
+        alone = [
+            model(ids[real > 0][None]).logits[0] for ids, real in zip(input_ids, mask, strict=True)
+        ]
+    cache, end = generate.empty_cache(session, 3), 0
+    for ids in input_ids.split(turns, 1):
+        end += ids.shape[1]
+        feeds = {"input_ids": ids.numpy(), "attention_mask": mask[:, :end].numpy()}
+        logits, *present = session.run(None, feeds | cache)
+        cache = dict(zip(cache, present, strict=True))
+        places = torch.arange(end - logits.shape[1], end)
+        for got, real, expected in zip(torch.from_numpy(logits), mask, alone, strict=True):
+            kept = real[places] > 0
+            wanted = expected[real.cumsum(0)[places[kept]] - 1]
+            torch.testing.assert_close(got[kept], wanted, atol=2e-4, rtol=0)
+
+
 def test_a_cache_that_does_not_fit_the_mask_is_refused(exported):
     session = generate.open_session(*exported[1:])
     feeds = {"input_ids": np.zeros((1, 1), np.int64), "attention_mask": np.ones((1, 9), np.int64)}
