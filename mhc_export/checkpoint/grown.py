@@ -63,7 +63,10 @@ def is_tripwire_for_weight(name: str, weights: Mapping[str, Any]) -> bool:
 
 
 def regrow(model: nn.Module, gates: Mapping[str, Tensor]) -> None:
-    """Wrap the blocks of `model` in place, giving their mHC these weights in fp32."""
+    """Wrap the blocks of `model` in place, giving their mHC these weights in fp32.
+
+    The names in `gates` must have the model's own paths.
+    """
     for stack in _stacks_of(gates):
         own = {
             k.removeprefix(f"{stack}."): v for k, v in gates.items() if k.startswith(f"{stack}.")
@@ -117,18 +120,12 @@ def _stacks(names: Mapping[str, Any]) -> list[str]:
 
 
 def _blocks_at(model: nn.Module, stack: str) -> nn.ModuleList | nn.Sequential:
-    """transformers saves some models under older paths, whose parts stand in another order."""
-    found = [
-        part
-        for path, part in model.named_modules()
-        if isinstance(part, nn.ModuleList | nn.Sequential)
-        and sorted(path.split(".")) == sorted(stack.split("."))
-    ]
-    if len(found) != 1:
+    blocks = dict(model.named_modules(remove_duplicate=False)).get(stack)
+    if not isinstance(blocks, nn.ModuleList | nn.Sequential):
         raise InputError(
             f"was grown at {stack!r}, which {type(model).__name__} lacks. {_ONE_CHECKPOINT}"
         )
-    return found[0]
+    return blocks
 
 
 def _size(fn: Tensor, stack: str) -> tuple[int, int]:

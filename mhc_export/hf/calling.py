@@ -1,7 +1,7 @@
 """How a transformers model is called: its inputs, its outputs and the lengths that it takes."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ from mhc_export.hf.patches import exportable
 from mhc_export.hf.translations import TRANSLATIONS
 from mhc_export.torch_internals.symbolic import assume
 from mhc_export.trace.examples import bind, from_example
-from mhc_export.trace.input_specs import InputSpec
-from mhc_export.trace.loaded import Loaded, Origin, Range
+from mhc_export.trace.input_specs import InputSpec, example_sizes
+from mhc_export.trace.loaded import Loaded, Origin, Range, shape_at
+from mhc_export.trace.samplers import is_mask
 
 _EXAMPLE_SIZES = {"batch": 3, "seq": 19, "decoder_seq": 7}
 _AXES = {
@@ -25,13 +26,19 @@ _AXES = {
 }
 
 
-def without_cache(model: Any, inputs: Any, settings: Mapping[str, Any]) -> Loaded:
+def without_cache(
+    model: Any, inputs: Any, settings: Mapping[str, Any], asked: Sequence[InputSpec] = ()
+) -> Loaded:
     """One pass over whole sequences.
 
-    `inputs` are the user's, or None for random tokens. `settings` are further arguments.
+    `inputs` are the user's, or None for random ones. `settings` are further arguments. `asked` is
+    the user's `--input`. Tokens keep their usual axes here, which `reshaped` then renames.
     """
+    others = [spec for spec in asked if spec.name not in _AXES]
     if inputs is None:
-        given = _random_inputs(model, _usual_names(model), _EXAMPLE_SIZES, 0)
+        example = _EXAMPLE_SIZES | example_sizes(others)
+        given = _random_inputs(model, _usual_names(model, others, asked), example, 0)
+        given |= {spec.name: _random_input(spec, example) for spec in others}
     else:
         bound = bind(model, inputs)
         given = dict(zip(bound.signature.parameters, bound.args, strict=False)) | bound.kwargs
@@ -41,7 +48,8 @@ def without_cache(model: Any, inputs: Any, settings: Mapping[str, Any]) -> Loade
         for name, tensor in given.items()
         if name in _AXES and isinstance(tensor, Tensor) and tensor.ndim == 2
     ]
-    loaded = from_example(model, {**plain_settings(model), **settings, **given}, origin, specs)
+    arguments = {**plain_settings(model), **settings, **given}
+    loaded = from_example(model, arguments, origin, [*specs, *others])
 
     def call(*tensors: Tensor) -> Any:
         # Told that they are equal, torch keeps one symbol for the sizes of one name.
@@ -107,14 +115,28 @@ def padded_mask(batch: int, length: int) -> Tensor:
     return mask
 
 
-def _usual_names(model: Any) -> list[str]:
-    if model.main_input_name != "input_ids":
-        raise InputError(
-            f"{type(model).__name__} takes {model.main_input_name}, not tokens. "
-            "Give an example with --sample-inputs."
-        )
+def _usual_names(model: Any, others: Sequence[InputSpec], asked: Sequence[InputSpec]) -> list[str]:
+    """The inputs of tokens that the model gets, beside the `others` that the user described."""
     taken = inspect.signature(model.forward).parameters
-    return [name for name in _AXES if name in taken]
+    if unknown := [spec.name for spec in others if spec.name not in taken]:
+        raise InputError(f"takes no input {unknown[0]}. Its first is {model.main_input_name}.")
+    if model.main_input_name == "input_ids":
+        return [name for name in _AXES if name in taken]
+    if not others:
+        raise InputError(
+            f"{type(model).__name__} takes {model.main_input_name}, not tokens. Give an example "
+            f"with --sample-inputs, or describe it with --input '{model.main_input_name}:...'."
+        )
+    wanted = {"decoder_input_ids", *(spec.name for spec in asked)}
+    return [name for name in _AXES if name in taken and name in wanted]
+
+
+def _random_input(spec: InputSpec, sizes: Mapping[str, int]) -> Tensor:
+    """Noise for numbers, and the one valid guess for the rest: a full mask, or indices of 0."""
+    shape = shape_at(spec.axes, sizes)
+    if spec.dtype.is_floating_point and not is_mask(spec.name):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(spec.dtype)
+    return torch.full(shape, is_mask(spec.name), dtype=spec.dtype)
 
 
 def _random_inputs(

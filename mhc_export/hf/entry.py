@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mhc_export.checkpoint.grown import regrow, split_grown
+from mhc_export.checkpoint.grown import split_grown
 from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
 from mhc_export.hf import foreign, hub, only_mhc, pretrained, quantised
@@ -17,6 +17,7 @@ from mhc_export.hf.kv_cache import with_cache
 from mhc_export.options import LoadOptions
 from mhc_export.progress import step
 from mhc_export.tensors import TORCH_DTYPES
+from mhc_export.trace.input_specs import parse_specs
 from mhc_export.trace.loaded import Loaded
 
 
@@ -56,7 +57,7 @@ def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
         if scheme:  # as transformers dequantises
             dtype = dtype or config.dtype or torch.bfloat16
         model = pretrained.from_weights(config, config_path, weights, dtype)
-        regrow(model, gates)
+        pretrained.regrow_saved(model, gates)
     return _called(model, inputs, options)
 
 
@@ -97,7 +98,7 @@ def _called(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
     settings = last_logits(model) if options.last_logits else {}
     if options.kv_cache:
         return with_cache(model, settings)
-    return without_cache(model, inputs, settings)
+    return without_cache(model, inputs, settings, parse_specs(options.input_specs))
 
 
 def _asked(options: LoadOptions) -> torch.dtype | None:

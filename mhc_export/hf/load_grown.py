@@ -5,12 +5,13 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from mhc_export.checkpoint.grown import regrow, split_grown
+from mhc_export.checkpoint.grown import split_grown
 from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
 from mhc_export.failures import about, listed
 from mhc_export.files import user_path
 from mhc_export.hf.config import architectures, read_config
+from mhc_export.hf.pretrained import regrow_saved
 
 
 def load_grown(folder: str | os.PathLike[str], **options: Any) -> Any:
@@ -41,7 +42,7 @@ def load_grown(folder: str | os.PathLike[str], **options: Any) -> Any:
                 f"does not fit {architecture.__name__}: missing or unexpected are "
                 f"{listed(misfits)}. Use the config and the weights of one checkpoint."
             )
-        regrow(model, gates)
+        regrow_saved(model, gates)
     if model.can_generate() and (path / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(path)
     return model

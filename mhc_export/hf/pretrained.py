@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.grown import mhc_weight_names
+from mhc_export.checkpoint.grown import mhc_weight_names, regrow
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line, listed
@@ -43,6 +45,22 @@ def from_weights(
         except InputError as error:
             errors.append(error)
     raise errors[0]
+
+
+def regrow_saved(model: Any, gates: Mapping[str, Tensor]) -> None:
+    """Grow `model` to hold the mHC weights that `save_pretrained` wrote.
+
+    That saves many models under older paths, such as encoder.layer for ViT's layers.
+    """
+    if not gates:
+        return
+    renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    renamed = {}
+    for name, tensor in gates.items():
+        block, part, leaf = name.rsplit(".", 2)
+        path, _ = rename_source_key(f"{block}.", renamings, [])
+        renamed[f"{path}{part}.{leaf}"] = tensor
+    regrow(model, renamed)
 
 
 def in_dtype(model: Any, dtype: torch.dtype) -> Any:

@@ -28,16 +28,54 @@ FAMILIES = {
 }
 
 
+PIXELS = torch.linspace(-1, 1, 2 * 3 * 8 * 8).view(2, 3, 8, 8)
+SMALL = SIZES | {"intermediate_size": 24}
+IMAGES = SMALL | {"image_size": 8, "patch_size": 4}
+SPEECH = {
+    **{
+        f"{side}_{key}": 2
+        for side in ("encoder", "decoder")
+        for key in ("layers", "attention_heads", "ffn_dim")
+    },
+    **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")},
+    **{"vocab_size": 40, "d_model": 16, "num_mel_bins": 5, "max_source_positions": 6},
+}
+# Each with its class, its sizes, its lists of blocks, and a call. Most are saved under older names.
+OTHERS = {
+    "bert": ("BertForMaskedLM", SMALL, ["bert.encoder.layer"], {"input_ids": IDS}),
+    "vit": ("ViTForImageClassification", IMAGES, ["vit.layers"], {"pixel_values": PIXELS}),
+    "bare vit": ("ViTModel", IMAGES, ["layers"], {"pixel_values": PIXELS}),
+    "dinov2": ("Dinov2Model", IMAGES, ["encoder.layer"], {"pixel_values": PIXELS}),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        SPEECH,
+        ["model.encoder.layers", "model.decoder.layers"],
+        {"input_features": PIXELS.flatten()[:60].view(1, 5, 12), "decoder_input_ids": IDS},
+    ),
+}
+
+
 def grown(family="llama", dtype=torch.float32):
     torch.manual_seed(0)
     stack, sizes = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    mhc.grow_mhc(model.get_submodule(stack), 3, 16, spread=0.5)
+    return trained(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), [stack])
+
+
+def grown_other(family):
+    torch.manual_seed(0)
+    name, sizes, stacks, _ = OTHERS[family]
+    architecture = getattr(transformers, name)
+    return trained(architecture(architecture.config_class(**sizes)), stacks)
+
+
+def trained(model, stacks):
+    for stack in stacks:
+        mhc.grow_mhc(model.get_submodule(stack), 3, 16, spread=0.5)
     for name, weight in model.named_parameters():
         if ".connection." in name or ".head." in name:
             weight.data += 0.3 * torch.randn_like(weight)  # as training would
-    return model
+    return model.eval()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,6 +92,32 @@ def test_it_opens_through_load_grown_and_not_through_from_pretrained(family, tmp
         with pytest.raises(RuntimeError, match="mismatched_sizes"):
             opener.from_pretrained(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == family
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_encoders_vision_and_speech_models_open_again(family, tmp_path):
+    model, given = grown_other(family), OTHERS[family][-1]
+    for folder in (tmp_path / "first", tmp_path / "second"):  # a model that was opened saves too
+        model.save_pretrained(folder)
+        again = mhc.load_grown(folder)
+        assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+        assert_close(load(folder, given).run(*given.values())[0], model(**given)[0])
+        with pytest.raises(RuntimeError, match="mismatched_sizes"):
+            type(model).from_pretrained(folder)
+        model = again
+
+
+@pytest.mark.parametrize("example", [None, {"pixel_values": PIXELS}])
+def test_input_describes_a_model_that_takes_no_tokens(example):
+    options = LoadOptions(input_specs=("pixel_values:float32[images,3,8,8]",))
+    assert load(grown_other("vit"), example, options).axes == (("images", 3, 8, 8),)
+
+
+def test_a_speech_model_gets_tokens_for_its_decoder():
+    options = LoadOptions(input_specs=("input_features:float32[batch,5,12]",))
+    loaded = load(grown_other("whisper"), None, options)
+    assert loaded.axes == (("batch", 5, 12), ("batch", "decoder_seq"))
+    assert loaded.run(*loaded.sample({"batch": 1, "decoder_seq": 1}))[0].shape == (1, 1, 40)
 
 
 def test_the_refusal_names_the_way(tmp_path, caplog, monkeypatch):
