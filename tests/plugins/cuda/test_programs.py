@@ -10,10 +10,6 @@ from testkit.cuda.project import SCHEDULES
 from testkit.problems import Problem, failures, same_bits
 
 (SMALL,) = build.SMALL
-# The two left out take no path of their own at this size, and each costs seconds to compile.
-SAMPLES = tuple(
-    name for name in programs.SAMPLES if name not in ("eps_outside", "whole_layer_norm")
-)
 
 
 def ops_of(size, name):
@@ -38,10 +34,10 @@ def check(size, name, tokens, built):
     return ran[0]
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", programs.SAMPLES)
 def test_each_sample_is_one_launch_on_clusters(name):
     lacking = {"decode"} if name in ("no_comb", "head") else set()
-    assert set(check(SMALL, name, 11, SAMPLES)) == set(SCHEDULES) - lacking
+    assert set(check(SMALL, name, 11, programs.SAMPLES)) == set(SCHEDULES) - lacking
 
 
 @pytest.mark.parametrize(
