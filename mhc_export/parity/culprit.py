@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.capture.match import module_of
-from mhc_export.capture.observe import run_observed
 from mhc_export.capture.result import Captured, source_of
 from mhc_export.onnx.builder import Builder
+from mhc_export.ops import OP_OF_TARGET
 from mhc_export.parity.comparison import Pair, Run, graph_agrees, inputs_at
 from mhc_export.parity.distance import worst_error
+from mhc_export.parity.rounding_sites import ShownSites, title_of
 from mhc_export.parity.ties import Following
 from mhc_export.progress import log
 from mhc_export.tensors import to_torch
@@ -70,6 +71,9 @@ def find_culprit(pair: Pair, captured: Captured, run: Run, words: int | None) ->
 def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culprit | None:
     assert run.worst
     graph, samples = captured.program.graph, dict[Node, str]()
+    sites = {node.name: node for node in graph.nodes if node.target in OP_OF_TARGET}
+    if run.worst.name in sites:
+        return _culprit(sites[run.worst.name], run.worst.name)
     inputs, errors = inputs_at(pair.traced, run.sizes), dict[Node, float]()
 
     def compare(node: Node, value: Any) -> Any:
@@ -82,17 +86,22 @@ def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culpri
     def add_samples(model: ir.Model) -> None:
         samples.update(_show_samples(model, list(graph.nodes)))
 
-    with pair.opened(words=words, edit=add_samples) as comparison:
+    with pair.opened(captured, words=words, edit=add_samples) as comparison:
         file = comparison.results(inputs)
     following = Following(file.choices, run.worst.tolerance)
     with comparison.oracle.graph.computing(torch.float32, following) as widen:
         taps = {node: partial(compare, node) for node in samples}
         given = [widen(tensor).clone() for tensor in inputs]
-        outputs = run_observed(captured.program, given, lambda *_: None, taps)
+        shown = comparison.sites or ShownSites(captured)
+        outputs = shown.run(file.arrays, *given, taps=taps)
 
     results = graph.output_node().args[0][-len(outputs) :]  # type: ignore[index]
     pairs = zip(results, map(worst_error, file.outputs, outputs), strict=True)
     wrong = {node: error for node, error in pairs if error > run.worst.tolerance}
+    for site, slot in shown.computed:  # a difference may end there, as the file's values go on
+        if title_of((site, slot)) == run.worst.name:
+            source: Any = sites[site].args[OP_OF_TARGET[sites[site].target].inputs.index(slot)]
+            wrong[source] = run.worst.error
     if not wrong:
         return Culprit(None, fused=graph_agrees(pair.traced, run.sizes))
     # Halfway, in digits, between what rounding explains and what was seen.
@@ -103,8 +112,10 @@ def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culpri
     node = later[0]
     if node.op == "call_function" and node.target.__name__ == "getitem":
         later.insert(0, node := node.all_input_nodes[0])
-    sites = {site.node for site in captured.sites}
-    site = next((n.name for n in later if n.name in sites), None)
+    return _culprit(node, next((n.name for n in later if n.name in sites), None))
+
+
+def _culprit(node: Node, site: str | None) -> Culprit:
     return Culprit(node.name, str(node.target), module_of(node), source_of(node), site)
 
 

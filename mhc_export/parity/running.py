@@ -3,7 +3,7 @@
 The file itself is never changed. What runs may be a temporary variant that shares its weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,11 +47,13 @@ def open_model(
     *,
     widen: bool = True,
     edited: bool = False,
+    last_edit: Callable[[ir.Model], None] | None = None,
 ) -> Iterator[Opened]:
     """Open `model`, which was read from `path` and may since have been `edited`. It is used up.
 
     On the CPU, whose provider has no bf16 arithmetic and computes most of fp16 in fp32 anyway,
     16-bit ops run in fp32 unless `widen` is off. The CPU kernels keep their own dtype.
+    `last_edit` is given the model as it will run.
     """
     on_cpu = backend in (Backend.PORTABLE, Backend.CPU)
     lean = storage.weight_bytes(model) > storage.INLINE_LIMIT
@@ -60,10 +62,12 @@ def open_model(
         stream_weights(model)
     if widened:
         _widen(model, keep_mhc=backend is Backend.CPU)
+    if last_edit:
+        last_edit(model)
     types = {str(v.name): v.dtype.numpy() for v in model.graph.inputs if v.dtype}
     with ExitStack() as stack:
         file = path
-        if edited or widened or (on_cpu and lean):
+        if edited or last_edit or widened or (on_cpu and lean):
             file = stack.enter_context(storage.variant(model, path))
         try:
             opened = Opened(open_runner(file, backend, library, lean=lean), types, widened)

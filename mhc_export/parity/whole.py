@@ -88,7 +88,7 @@ def check_whole(
     runs, agreement = [], Agreement()
 
     with step("Checking against PyTorch", len(every)) as advance:
-        with pair.opened(model) as whole:
+        with pair.opened(captured, model) as whole:
             widened, stand_in = whole.file.widened, whole.file.stand_in
             for sizes in (sizes for sizes in every if sizes not in wide):
                 run, got = whole.at(sizes)
@@ -98,12 +98,12 @@ def check_whole(
                 del got
                 advance(1)
         del whole
-        if wide and (cut := _cut_runs(pair, words, wide, min(every, key=graph.cost))):
+        if wide and (cut := _cut_runs(pair, captured, words, wide, min(every, key=graph.cost))):
             runs += cut
         elif wide:  # go as far as whole logits allow
             probes = probe_sizes(traced, search, GraphSizes(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
-            with pair.opened() as whole:
+            with pair.opened(captured) as whole:
                 runs += [whole.at(sizes)[0] for sizes in rest]
 
     passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]
@@ -125,9 +125,11 @@ def check_whole(
     )
 
 
-def _cut_runs(pair: Pair, words: int | None, wide: Sequence[Sizes], trial: Sizes) -> list[Run]:
+def _cut_runs(
+    pair: Pair, captured: Captured, words: int | None, wide: Sequence[Sizes], trial: Sizes
+) -> list[Run]:
     """Runs on the first words. None at all if a short trial shows that the cut does not work."""
-    with suppress(InputError), pair.opened(words=words) as cut:
+    with suppress(InputError), pair.opened(captured, words=words) as cut:
         if cut.at(trial)[0].outcome is Outcome.PASSED:
             return [cut.at(sizes)[0] for sizes in wide]
     return []

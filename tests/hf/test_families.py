@@ -59,14 +59,15 @@ def test_right_at_every_length(family, tmp_path):
 
 
 def test_a_bf16_folder_keeps_its_dtype_and_passes_with_kernels(tmp_path):
-    # A head of 8 random channels is often near zero, where its norm magnifies rounding.
-    model = tiny_hf.glm5_next(dtype=torch.bfloat16, hc_sinkhorn_iters=3, linear_head_dim=32)
+    model = tiny_hf.glm5_next(dtype=torch.bfloat16, hc_sinkhorn_iters=3)
     folder = saved(model, tmp_path / "model")
     report = export(folder, None, tmp_path / "model.onnx", strict=True)
     assert onnx.load(report.path).graph.output[0].type.tensor_type.elem_type == 16
     assert {each.outcome for each in report.whole.runs} == {"passed"}
     checked = verify(folder, report.path, backends=["cpu"])
-    assert checked.passed and not checked.backends[0].whole.skipped
+    assert checked.passed and {each.outcome for each in checked.backends[0].whole.runs} == {
+        "passed"
+    }
 
 
 def test_deepseek_v4_in_fp16(tmp_path):

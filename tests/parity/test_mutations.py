@@ -155,8 +155,16 @@ def test_rounding_that_the_model_lacks_is_a_difference(verify):
 
 
 @pytest.mark.parametrize("mode", ["bf16", "fp32 as bf16"])
-def test_on_16_bit_kernels_pytorch_alone_sets_the_tolerance(mode, verify):
-    right = verify(mode, lambda model: None, "cpu")
-    assert right.passed and right.backends[0].whole.longest["seq"] == POSITIONS
-    for mutant in ("an op", "another route", "a window that is one longer"):
-        assert not verify(mode, MUTANTS[mutant][0], "cpu").backends[0].whole.passed, mutant
+def test_16_bit_kernels_leave_the_rest_as_closely_checked_as_in_fp32(mode, verify):
+    right = verify(mode, lambda model: None, "cpu").backends[0].whole
+    assert right.passed and right.longest["seq"] == POSITIONS
+    assert {check.tolerance for run in right.runs for check in run.outputs} == {FP32_TOLERANCE}
+    for mutant in ("a weight", "an op", "another route", "a window that is one longer"):
+        edit, line = MUTANTS[mutant]
+        whole = verify(mode, edit, "cpu").backends[0].whole
+        assert not whole.passed and line in whole.culprit.source, mutant
+
+
+def test_a_16_bit_node_that_is_wrong_fails_the_whole_model(verify):
+    whole = verify("bf16", spoil.attribute("MhcPre", "post_mult", 2.002), "cpu").backends[0].whole
+    assert not whole.passed and whole.culprit.node == "mhc_0"

@@ -66,7 +66,7 @@ def test_a_sensitive_model_gets_the_tolerance_of_its_own_noise_or_is_not_written
         return Function(lambda self, x: (x.softmax(-1) * gain).sin())
 
     whole = export(model(5e3), X, tmp_path / "model.onnx").whole
-    assert FP32_TOLERANCE < max(run.outputs[0].error for run in whole.runs) < 1e-2
+    assert FP32_TOLERANCE < max(run.outputs[0].error for run in whole.runs) <= 1.6e-3
     with pytest.raises(UnavailableError, match=r"(?s)too sensitive to rounding.*--no-check"):
         export(model(1e6), X, tmp_path / "chaotic.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
