@@ -31,7 +31,7 @@ def command(
     ] = 1,
     gpu: Annotated[
         list[int] | None,
-        typer.Option(help="A GPU's index on the server; repeatable. Default: all."),
+        typer.Option(help="A GPU's index on the server; repeatable. Default: all, or one a stage."),
     ] = None,
     shape: ShapeOption = None,
     arch: Annotated[
@@ -50,6 +50,16 @@ def command(
         typer.Option(
             help="The repository's path on the server, such as /models.  [default: --out]"
         ),
+    ] = None,
+    stages: Annotated[
+        int, typer.Option(help="Cut the model into this many models, each on its own GPU.")
+    ] = 1,
+    conversations: Annotated[
+        int, typer.Option(help="Let the server keep the KV cache, for this many conversations.")
+    ] = 0,
+    idle_seconds: Annotated[
+        int | None,
+        typer.Option(help="How long a silent conversation keeps its place.  [default: 300]"),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -71,6 +81,9 @@ def command(
             engine=engine,
             tensorrt_include=tensorrt_include,
             served_from=served_from,
+            stages=stages,
+            conversations=conversations,
+            idle_seconds=idle_seconds,
         )
     if as_json:
         print_json(report)

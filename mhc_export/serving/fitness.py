@@ -13,7 +13,6 @@ from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx.volumes import all_values
 from mhc_export.runtimes import Backend, MissingKernel, ort_session, providers
 from mhc_export.serving.batching import first_axis
-from mhc_export.serving.pbtxt import Settings
 from mhc_export.tensorrt import bindings, engine_file, loading
 from mhc_export.tensorrt.profile import BATCH, Axes
 from mhc_export.toolchain import tensorrt_headers
@@ -25,21 +24,34 @@ _LONGEST = 1 << 20  # a limit beyond this is not worth a note
 
 
 def check_onnx(
-    model: ir.Model, path: Path, library: Path | None, settings: Settings, archs: Sequence[str]
+    model: ir.Model, path: Path, library: Path | None, backend: Backend, archs: Sequence[str]
 ) -> list[str]:
     """Load `model`, which was read from `path`, on the provider that will serve it."""
-    on_cuda = settings.backend is Backend.CUDA
-    notes = _limit_of_size(model, path, settings.max_batch_size) if on_cuda else []
+    on_cuda = backend is Backend.CUDA
     if on_cuda and not is_here(parse_archs(archs)):
-        return [*notes, "Loading was not tried: this machine has no such GPU."]
+        return ["Loading was not tried: this machine has no such GPU."]
     try:
-        providers.check_loading(model, path, settings.backend, library)
+        providers.check_loading(model, path, backend, library)
     except MissingKernel as error:
         remedy = "." if on_cuda else ", or package it with --backend cuda."
         raise MissingKernel(f"{error} Export it with --dtype fp32{remedy}") from error
     except UnavailableError as error:
-        notes.append(f"Loading was not tried: {error}")
-    return notes
+        return [f"Loading was not tried: {error}"]
+    return []
+
+
+def require_builder(takes_engine: bool) -> None:
+    """Raise UnavailableError unless this machine can build an engine that the server loads.
+
+    `engine` would offer TensorRT-RTX instead, whose engines the server refuses.
+    """
+    try:
+        bindings.on_gpu()
+    except UnavailableError as error:
+        given = ", give an --engine that was built there" if takes_engine else ""
+        raise UnavailableError(
+            f"{error} Package the model on the server's kind of GPU{given}, or use --backend cuda."
+        ) from error
 
 
 def guard_sizes(model: ir.Model) -> bool:
@@ -80,7 +92,7 @@ def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
     return f"{_BF16_SERVER if ir.DataType.BFLOAT16 in dtypes else _OLDEST_SERVER} or later"
 
 
-def _limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]:
+def limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]:
     """The CUDA provider counts elements in 32 bits, and a server's config cannot bound an axis."""
     volumes, axes = ort_session.indexed_in_32_bits(model), Axes(model)
     rows = {(first_axis(model) if max_batch_size else None) or BATCH: max(max_batch_size, 1)}

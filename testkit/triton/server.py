@@ -1,6 +1,6 @@
 """Starts the real Triton Inference Server from nvidia-pytriton's wheel, on loopback only.
 
-That wheel has no ONNX Runtime backend, so backend.py stands in for it. To use NVIDIA's own,
+That wheel has no ONNX Runtime backend, so backend.cc stands in for it. To use NVIDIA's own,
 set MHC_TEST_TRITON_BACKENDS to the folder that holds its `onnxruntime` folder.
 """
 
@@ -11,18 +11,19 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from mhc_export.errors import UnavailableError
+from mhc_export.toolchain import cxx, ort_headers
 
 # tools/setup installs it apart from the main packages, as it pins old versions of several.
 _WHEEL = Path(sys.prefix, "apart/triton")
-_HOME = _WHEEL / "pytriton/tritonserver"
+_SERVER = _WHEEL / "pytriton/tritonserver/bin/tritonserver"
 _LOOPBACK, _START_S = "127.0.0.1", 60
 _TYPES = {"FP32": np.float32, "INT64": np.int64}
 
@@ -30,8 +31,8 @@ _TYPES = {"FP32": np.float32, "INT64": np.int64}
 class Client:
     """Speaks Triton's HTTP protocol, in JSON."""
 
-    def __init__(self, port):
-        self._port = port
+    def __init__(self, port, process):
+        self._port, self.url, self.pid = port, f"http://{_LOOPBACK}:{port}", process.pid
 
     def call(self, path, body=None):
         """The answer to a GET, or to a POST of `body`. An error's status raises RuntimeError."""
@@ -46,16 +47,17 @@ class Client:
             raise RuntimeError(f"{path}: {response.status} {content.decode()}")
         return json.loads(content or "null")
 
-    def infer(self, model, **arrays):
-        """The outputs by name."""
+    def infer(self, model, parameters=None, /, **arrays):
+        """The outputs by name. `parameters` are the request's, such as its `sequence_id`."""
         names = {np.dtype(dtype): name for name, dtype in _TYPES.items()}
         inputs = [
             {"name": name, "shape": a.shape, "datatype": names[a.dtype], "data": a.ravel().tolist()}
             for name, a in arrays.items()
         ]
-        outputs = self.call(f"models/{model}/infer", {"inputs": inputs})["outputs"]
+        request = {"inputs": inputs, "parameters": parameters or {}}
+        outputs = self.call(f"models/{model}/infer", request)["outputs"]
         return {
-            o["name"]: np.array(o["data"], _TYPES[o["datatype"]]).reshape(o["shape"])
+            o["name"]: np.array(o.get("data", []), _TYPES[o["datatype"]]).reshape(o["shape"])
             for o in outputs
         }
 
@@ -67,25 +69,26 @@ class Client:
 @contextmanager
 def serving(repository, scratch):
     """A `Client` of a server that has loaded every model in `repository`."""
+    if not _SERVER.is_file():
+        raise UnavailableError(f"{_SERVER}: is missing. Run tools/setup, on x86-64 Linux.")
     backends = os.environ.get("MHC_TEST_TRITON_BACKENDS") or _stand_in(scratch / "backends")
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         port = probe.getsockname()[1]
-    command = [_HOME / "bin/tritonserver", f"--model-repository={repository}"]
+    command = [_SERVER, f"--model-repository={repository}"]
     command += [f"--backend-directory={backends}", "--exit-timeout-secs=5"]
     command += [f"--http-address={_LOOPBACK}", f"--http-port={port}"]
     command += ["--allow-grpc=false", "--allow-metrics=false"]
-    # The Python backend embeds an interpreter, which must be this one, with our packages.
+    (runtime,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
     environment = os.environ | {
-        "PYTHONHOME": sys.base_prefix,
-        "PYTHONPATH": sysconfig.get_path("purelib"),
-        "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{_WHEEL}/nvidia_pytriton.libs",
+        "MHC_TEST_ONNXRUNTIME": str(runtime),
+        "LD_LIBRARY_PATH": f"{_WHEEL}/nvidia_pytriton.libs",
     }
     log = scratch / "server.log"
     with log.open("wb") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
     try:
-        client, deadline = Client(port), time.monotonic() + _START_S
+        client, deadline = Client(port, process), time.monotonic() + _START_S
         while not _is_ready(client):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
@@ -103,15 +106,10 @@ def _is_ready(client):
 
 
 def _stand_in(backends):
-    """A folder of backends, in which `onnxruntime` is written in Python."""
-    version = sysconfig.get_python_version()
-    stub = _HOME / "python_backend_stubs" / version / "triton_python_backend_stub"
-    if not stub.is_file():
-        raise UnavailableError(f"{stub}: is missing. Run tools/setup, on x86-64 Linux.")
-    python = backends / "python"
-    python.mkdir(parents=True)
-    for path in (stub, *(_HOME / "backends/python").glob("*.*")):
-        shutil.copy(path, python)
-    (backends / "onnxruntime").mkdir()
-    shutil.copyfile(Path(__file__).with_name("backend.py"), backends / "onnxruntime/model.py")
+    """A folder of backends, in which `onnxruntime` is our own."""
+    include = ort_headers.include_dir()
+    flags = ["-std=c++17", f"-I{include}", "-ldl"]
+    built = cxx.shared_object(Path(__file__).with_name("backend.cc"), flags, "a stand-in backend")
+    (backends / "onnxruntime").mkdir(parents=True)
+    shutil.copyfile(built, backends / "onnxruntime/libtriton_onnxruntime.so")
     return backends

@@ -28,6 +28,7 @@ from mhc_export.serving.pbtxt import Settings, config_text
 from mhc_export.tensorrt import bindings, engine_file
 from mhc_export.toolchain import gpu, tensorrt_headers
 from tests import tensorrt_needs as needs
+from tests.serving.models import COUNTING
 from tests.tensorrt_models import example, exported, mixing, with_data_file, written
 
 
@@ -116,6 +117,7 @@ def test_the_engine_is_built_for_the_largest_batch(tmp_path, monkeypatch, caplog
     rtx = needs.rtx()
     monkeypatch.setattr("mhc_export.commands.engine.for_building", lambda *_: rtx)
     monkeypatch.setattr(gpu, "gpu_archs", lambda: ())
+    monkeypatch.setattr(bindings, "on_gpu", lambda: rtx)
     monkeypatch.setattr(engine_file, "standard_version", lambda _: "10.16")
     caplog.set_level("INFO", "mhc_export")
     model = negation(tmp_path, "batch, seq")
@@ -128,8 +130,9 @@ def test_the_engine_is_built_for_the_largest_batch(tmp_path, monkeypatch, caplog
 
 def test_with_no_gpu_no_engine_is_built_and_nothing_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(bindings, "gpu_archs", lambda: ())
-    with pytest.raises(UnavailableError, match="TensorRT"):
+    with pytest.raises(UnavailableError, match=r"TensorRT.*--backend cuda") as refusal:
         mhc_export.package(exported(), tmp_path, backend="tensorrt")
+    assert "RTX" not in str(refusal.value)  # the server cannot load its engines
     assert not list(tmp_path.iterdir())
 
 
@@ -176,6 +179,13 @@ def test_batching(shape, limits, asked, size, dims, tmp_path):
         ("batch", {"max_batch_size": -1}, "--max-batch-size -1"),
         ("batch", {"instances": 0}, "--instances 0"),
         ("batch", {"queue_delay_us": -1}, "--queue-delay-us"),
+        ("batch", {"stages": 0}, "--stages 0"),
+        ("batch", {"stages": 2}, "at most 1 stages"),
+        ("batch", {"backend": "tensorrt", "engine": "e", "stages": 2}, "Leave out --engine"),
+        ("batch", {"conversations": 2}, "Export it with --kv-cache"),
+        ("batch", {"conversations": 2, "max_batch_size": 2}, "cannot join conversations"),
+        ("batch", {"conversations": 2, "idle_seconds": 0}, "--idle-seconds 0"),
+        ("batch", {"idle_seconds": 5}, "needs --conversations"),
         ("batch", {"gpus": [0]}, "need --backend cuda"),
         ("batch", {"shapes": ["batch=2"]}, "need --backend tensorrt"),
         ("batch", {"name": "../up"}, "cannot name a model"),
@@ -289,6 +299,53 @@ def test_a_file_for_the_cuda_provider_refuses_sizes_that_it_cannot_index(tmp_pat
     for shape in ((1, 48), (8, 16)):  # 8 · 16² · 2²⁰ is 2³¹
         with pytest.raises(InputError):
             runner.run({"x": np.ones(shape, np.float32)})
+
+
+def test_each_stage_gets_gpus_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("mhc_export.commands.package.plan_for", lambda *_: None)  # no nvcc
+    for name, gpus, expected in [("a", (), [[0], [1]]), ("b", (4, 5, 6, 7), [[4, 6], [5, 7]])]:
+        report = mhc_export.package(
+            exported(), tmp_path, backend="cuda", name=name, stages=2, gpus=gpus
+        )
+        configs = [config_of(stage.folder) for stage in report.stages]
+        assert [list(config.instance_group[0].gpus) for config in configs] == expected
+        steps = config_of(report.folder).ensemble_scheduling.step
+        assert [step.model_name for step in steps] == [f"{name}_stage1", f"{name}_stage2"]
+    with pytest.raises(InputError, match="2 stages cannot share 3 GPUs"):
+        mhc_export.package(exported(), tmp_path, backend="cuda", stages=2, gpus=(0, 1, 2))
+
+
+def test_a_model_too_large_for_the_gpu_is_refused_with_the_stages_that_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("mhc_export.commands.package.plan_for", lambda *_: None)  # no nvcc
+    memory = int(0.7 * storage.weight_bytes(storage.load(exported())))
+    monkeypatch.setattr(gpu, "largest_memory", lambda _: memory)
+    for backend in ("cuda", "tensorrt"):
+        with pytest.raises(InputError, match="--stages 2"):
+            mhc_export.package(exported(), tmp_path, backend=backend)
+    assert not list(tmp_path.iterdir())
+    assert mhc_export.package(exported(), tmp_path, backend="cuda", stages=2).stages
+
+
+def test_a_kept_cache_on_cuda_is_the_state_of_a_stage_that_joins_no_requests(tmp_path):
+    model = written(tmp_path / "m.onnx", COUNTING)
+    report = mhc_export.package(model, tmp_path, backend="cuda", conversations=5, idle_seconds=9)
+    assert tensors(config_of(report.folder).input) == [
+        ("input_ids", "TYPE_INT64", [1, -1]),
+        ("attention_mask", "TYPE_INT64", [1, -1]),
+    ]
+    (config,) = (config_of(stage.folder) for stage in report.stages)
+    assert config.max_batch_size == 0 and not config.instance_group[0].gpus
+    sequences = config.sequence_batching
+    assert sequences.oldest.max_candidate_sequences == 5
+    assert sequences.max_sequence_idle_microseconds == 9_000_000
+    assert [list(state.dims) for state in sequences.state] == [[1, 1], [1, -1], [-1]]
+
+
+def test_a_stage_never_replaces_a_model(tmp_path):
+    (tmp_path / "plain_stage2").mkdir()
+    with pytest.raises(InputError, match="plain_stage2: exists already"):
+        mhc_export.package(exported(), tmp_path, stages=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["plain_stage2"]
 
 
 def test_a_repository_gains_models_and_loses_none(tmp_path):

@@ -1,0 +1,87 @@
+"""Fits a model with a KV cache to Triton's sequence batcher, which keeps the cache as its state.
+
+The server cannot start a state empty: it gives each dynamic axis the size 1. So the model cuts
+those axes to the number of earlier tokens, which is 0 in a conversation's first request. One more
+state, one longer than the conversation, lets a guard refuse a request that does not continue it.
+"""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from mhc_export.errors import InputError
+from mhc_export.onnx.axes import InputAxes
+from mhc_export.onnx.guards import _Sizes, add_guards
+from mhc_export.sizes.contract import Contract, Relation
+from mhc_export.tensorrt.profile import BATCH, Span
+
+# The server pairs states in the sorted order of their names, so each pair shares what follows.
+_PAST, _PRESENT = "past_key_values.", "present."
+_COUNTER, _COUNTED = "length", "earlier_tokens_and_1"  # that state, and its axis
+_EARLIER = ("add", "total", ("mul", -1, "seq"))
+_CONTINUES = Relation(
+    "attention_mask to cover exactly the conversation so far and the new tokens",
+    ("eq", _COUNTED, ("add", _EARLIER, 1)),
+)
+
+
+def cache_of(model: ir.Model) -> list[ir.Value]:
+    """The inputs that hold the cache."""
+    return [value for value in model.graph.inputs if str(value.name).startswith(_PAST)]
+
+
+def states_of(model: ir.Model) -> dict[str, str]:
+    """For each input of the cache, the name of the output that is its next value."""
+    return {str(v.name): _PRESENT + str(v.name).removeprefix(_PAST) for v in cache_of(model)}
+
+
+def check(whole: ir.Model) -> None:
+    """Raise InputError unless `whole` has a cache that the server can keep for one row."""
+    axes = InputAxes(whole)
+    if not cache_of(whole) or not {BATCH, "seq", "total"} <= set(axes.names):
+        raise InputError("has no cache for --conversations to keep. Export it with --kv-cache.")
+    if needed := axes.contract.refusal({BATCH: 1}):
+        raise InputError(f"needs {needed}, and a conversation is one row.")
+
+
+def keep(model: ir.Model) -> None:
+    """Make `model`, a whole one or a stage, take its cache as the server keeps it."""
+    graph, cache = model.graph, cache_of(model)
+    if not cache:
+        return
+    if missing := sorted(set(states_of(model).values()) - {v.name for v in graph.outputs}):
+        raise InputError(
+            f"does not give {missing[0]} where it reads that part of the cache, so the server "
+            "cannot keep it. Try another --stages, or leave out --conversations."
+        )
+    sizes = _Sizes(graph)
+    b = sizes.b
+    for value in cache:
+        growing = [i for i, size in enumerate(value.shape or ()) if i and not isinstance(size, int)]
+        uses, cut = list(value.uses()), value
+        for axis in growing:  # none is longer than the tokens that it stands for
+            cut = b.Slice(cut, b.ints(0), sizes.evaluate(_EARLIER), b.ints(axis))
+        for node, index in uses:
+            node.replace_input_with(index, cut)
+    counter = b.ConstantOfShape(
+        sizes.evaluate(("add", "total", 1)), value=ir.tensor([0], dtype=ir.DataType.INT32)
+    )
+    counter.name, counter.shape = _PRESENT + _COUNTER, ir.Shape(["total + 1"])
+    counter.dtype = ir.DataType.INT32
+    graph.insert_before(graph[0], b.nodes)
+    graph.inputs.append(ir.val(_PAST + _COUNTER, ir.DataType.INT32, [_COUNTED]))
+    graph.outputs.append(counter)
+    add_guards(model, Contract(relations=(_CONTINUES,)))
+    NameFixPass()(model)
+
+
+def with_counter(spans: Mapping[str, Span]) -> dict[str, Span]:
+    """An engine's `spans`, with that of the added state. Raises InputError if they do not suit."""
+    earlier = Span(*(total - seq for total, seq in zip(spans["total"], spans["seq"], strict=True)))
+    if earlier.min or not earlier.max or spans[BATCH].max != 1:
+        raise InputError(
+            "--conversations needs an engine for batch=1, whose past starts at 0 and can grow. "
+            "Change --shape."
+        )
+    return {**spans, _COUNTED: Span(*(size + 1 for size in earlier))}

@@ -1,0 +1,166 @@
+"""Divides a graph at its sites into segments, and finds what each one needs from the others.
+
+Segment i starts with site i, and the first also has all that comes before. A node is *pinned* to
+one segment if it depends on a site, or applies weights or the cache to a request. The others, such
+as masks, positions and the unpacking of weights, are *loose*: each stage that needs one repeats it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from mhc_export.onnx.axes import InputAxes
+from mhc_export.onnx.guards import _Sizes
+from mhc_export.sizes.terms import Term, axes_in, parse
+from mhc_export.spec import DOMAIN, OPS
+
+_SMALL_TABLE = 4096  # bytes; a stored tensor up to this size is cheap to repeat in every stage
+_RANDOM = ("Random", "Bernoulli", "Multinomial")  # a repeat would draw other numbers
+
+
+class Segments:
+    """The segments of `model`, whose inputs `cache` belong to one layer each.
+
+    It changes `model`: where one segment reads only the shape of another's tensor, that shape is
+    computed from the model's inputs instead.
+    """
+
+    def __init__(self, model: ir.Model, cache: Collection[ir.Value]) -> None:
+        self._graph, self._axes = model.graph, set(InputAxes(model).names)
+        sites = [node for node in model.graph if _is_site(node)]
+        self.count = max(len(sites), 1)
+        self._places = {site: index for index, site in enumerate(sites)}  # of pinned nodes
+        # The segments that read each value, as bits. A loose node reads on behalf of its readers.
+        self._readers: dict[ir.Value, int] = defaultdict(int)
+        pinned = self._pin(cache)
+        if detached := self._find_readers(pinned):
+            self._compute_from_inputs(detached)
+            NameFixPass()(model)
+
+    def of(self, value: ir.Value) -> int:
+        """The segment that gives `value`, if it is pinned or an output of the model."""
+        return self._places.get(value.producer(), 0)  # type: ignore[arg-type]
+
+    def weights(self) -> list[set[ir.Value]]:
+        """The stored tensors of each segment, those of its nodes' subgraphs included."""
+        stored: list[set[ir.Value]] = [set() for _ in range(self.count)]
+        for value in self._graph.initializers.values():
+            for segment in _bits(self._readers[value]):
+                stored[segment].add(value)
+        for node, segment in self._places.items():
+            for graph in _subgraphs(node):
+                for part in (graph, *graph.subgraphs()):
+                    stored[segment].update(part.initializers.values())
+        return stored
+
+    def crossing(self) -> Iterator[tuple[ir.Value, list[int]]]:
+        """Yield each pinned value that later segments read, with those segments."""
+        for node in self._graph:
+            for value in node.outputs if node in self._places else ():
+                if later := [s for s in _bits(self._readers[value]) if s > self._places[node]]:
+                    yield value, later
+
+    def sizes_of(self, value: ir.Value) -> list[Term] | None:
+        """The shape of `value` in terms of the inputs' axes, or None if the file lacks that."""
+        if value.shape is None:
+            return None
+        sizes = [term for size in value.shape if (term := term_of(size, self._axes)) is not None]
+        return sizes if len(sizes) == len(value.shape) else None
+
+    def _pin(self, cache: Collection[ir.Value]) -> set[ir.Node]:
+        """Return the pinned nodes. One that depends on sites goes to the last one's segment."""
+        stored = self._graph.initializers.values()
+        heavy = {v for v in stored if stored_bytes(v) > _SMALL_TABLE}
+        heavy.update(cache)
+        requested = {value for value in self._graph.inputs if not value.is_initializer()}
+        pinned: set[ir.Node] = set()
+        for node in self._graph:
+            reads = list(_reads(node))
+            if self._only_measures(node):
+                continue
+            producers = [value.producer() for value in reads]
+            if before := [self._places[other] for other in producers if other in self._places]:
+                self._places.setdefault(node, max(before))
+            for kind in (heavy, requested):
+                if not kind.isdisjoint(reads):
+                    kind.update(node.outputs)
+            if (
+                node in self._places
+                or not pinned.isdisjoint(producers)
+                or not (heavy.isdisjoint(reads) or requested.isdisjoint(reads))
+                or node.op_type.startswith(_RANDOM)
+            ):
+                pinned.add(node)
+        return pinned
+
+    def _find_readers(self, pinned: Collection[ir.Node]) -> list[ir.Node]:
+        """Note who reads what. A pinned node that depends on no site goes to its first reader.
+
+        Returns the Shape nodes that would be all that a segment needs of a pinned tensor.
+        """
+        measures: dict[ir.Node, int] = {}
+        for value in self._graph.outputs:
+            if value.producer() not in pinned:
+                self._readers[value] |= 1
+        for node in reversed(self._graph):
+            readers = 0
+            for value in node.outputs:
+                readers |= self._readers[value]
+            if node in pinned:
+                readers = 1 << self._places.setdefault(node, next(_bits(readers), 0))
+            if self._only_measures(node) and node.inputs[0].producer() in pinned:  # type: ignore[union-attr]
+                measures[node] = readers
+                continue
+            for value in _reads(node):
+                self._readers[value] |= readers
+        return [n for n, readers in measures.items() if readers != 1 << self.of(n.inputs[0])]  # type: ignore[arg-type]
+
+    def _only_measures(self, node: ir.Node) -> bool:
+        is_shape = (
+            node.op_identifier() == ("", "Shape", "") and not node.outputs[0].is_graph_output()
+        )
+        return is_shape and self.sizes_of(node.inputs[0]) is not None  # type: ignore[arg-type]
+
+    def _compute_from_inputs(self, shapes: list[ir.Node]) -> None:
+        sizes = _Sizes(self._graph)
+        for node in shapes:
+            part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            terms = (self.sizes_of(node.inputs[0]) or [])[part]  # type: ignore[arg-type]
+            whole = [sizes.b.Cast(sizes.evaluate(t), to=ir.DataType.INT64) for t in terms]
+            shape = sizes.b.Concat(*whole, axis=0) if whole else sizes.b.ints()
+            node.outputs[0].replace_all_uses_with(shape)
+        self._graph.insert_before(self._graph[0], sizes.b.nodes)
+
+
+def term_of(size: int | ir.SymbolicDim, axes: Collection[str]) -> Term | None:
+    """The size of one axis as arithmetic on `axes`, or None if it is not that."""
+    if isinstance(size, int):
+        return size
+    term = size.value if size.value is None or size.value in axes else parse(size.value)
+    return term if term is not None and axes_in(term) <= set(axes) else None
+
+
+def stored_bytes(value: ir.Value) -> int:
+    """The size of the tensor that `value` stores, which is not read for this."""
+    return 0 if value.const_value is None else value.const_value.nbytes
+
+
+def _is_site(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type.partition("_")[0] in OPS
+
+
+def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    return (a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH)
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the values of its own graph that `node` reads, itself or in a subgraph."""
+    inner = (other for graph in _subgraphs(node) for other in graph.all_nodes())
+    values = (value for reader in (node, *inner) for value in reader.inputs)
+    return (value for value in values if value is not None and value.graph is node.graph)
+
+
+def _bits(mask: int) -> Iterator[int]:
+    return (index for index in range(mask.bit_length()) if mask >> index & 1)
