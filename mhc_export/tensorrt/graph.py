@@ -4,16 +4,19 @@ Given a function and no plugin, the parser silently takes the function, and befo
 does. With no function, a missing or wrong library is an error on every version.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass
 
 from mhc_export.errors import InputError
-from mhc_export.files import atomic_file
+from mhc_export.files import atomic_file, scratch_dir
 from mhc_export.onnx import nodes, storage
 from mhc_export.spec import DOMAIN
-from mhc_export.tensorrt.scatters import rewrite_scatters
+from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
 
 _MARK, _FORMAT = "mhc_export.tensorrt", "1"
 # ONNX Runtime's TensorRT provider looks for plugins only here. TensorRT's parser ignores domains.
@@ -34,10 +37,9 @@ def load(path: Path, portable: bool = False) -> ir.Model:
             del model.functions[key]
         # The parser's own inlining confuses a function's tensors with outer ones of the same name.
         InlinePass()(model)
-        rewrite_scatters(model)
+        rewrite_for_tensorrt(model)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    NameFixPass()(model)
     model.metadata_props[_MARK] = _FORMAT
     return model
 
@@ -46,7 +48,8 @@ def write_copy(path: Path, folder: Path) -> Path:
     """Write that form of the model at `path` for other tools, and return the copy's path.
 
     It goes into `folder`, unless the weights are in a data file. Then it shares that file, and
-    lies beside it, as parsers look nowhere else.
+    lies beside it, as parsers look nowhere else. Large stacks of experts give it a data file of
+    its own.
     """
     model = load(path)
     _move_nodes(model, DOMAIN, _PLUGIN_DOMAIN)
@@ -55,9 +58,31 @@ def write_copy(path: Path, folder: Path) -> Path:
         raise InputError(
             f"{target}: would be replaced, but mhc-export did not write it. Move it away."
         )
-    with atomic_file(target) as draft:
-        ir.save(model, draft, format="protobuf")
+    if _needs_own_data(model):
+        storage.save(model, target)
+    else:
+        with atomic_file(target) as draft:
+            ir.save(model, draft, format="protobuf")
     return target
+
+
+@contextmanager
+def parsable(model: ir.Model, path: Path) -> Iterator[Path]:
+    """A temporary file for the parser that holds `model`, which `load` read from `path`."""
+    if _needs_own_data(model):
+        # The temporary folder is often too small for a model, or lies in memory.
+        with scratch_dir(path.parent if os.access(path.parent, os.W_OK) else None) as folder:
+            storage.save(model, folder / path.name)
+            yield folder / path.name
+    else:
+        with storage.variant(model, path) as file:
+            yield file
+
+
+def _needs_own_data(model: ir.Model) -> bool:
+    """Whether the weights that no data file has yet are too large to go into the model's file."""
+    held = (t for t in storage.initializers(model) if not isinstance(t, ir.ExternalTensor))
+    return sum(tensor.nbytes for tensor in held) > storage.INLINE_LIMIT
 
 
 def _move_nodes(model: ir.Model, old: str, new: str) -> None:

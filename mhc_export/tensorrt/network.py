@@ -7,10 +7,10 @@ from typing import Any
 import onnx_ir as ir
 
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import nodes
 from mhc_export.onnx.volumes import Volumes, all_values
 from mhc_export.progress import step
-from mhc_export.tensorrt import plugins
+from mhc_export.tensorrt import graph, plugins
 from mhc_export.tensorrt.bindings import Bindings, Edition
 from mhc_export.tensorrt.build_progress import monitored
 from mhc_export.tensorrt.profile import Axes, Span
@@ -18,7 +18,7 @@ from mhc_export.tensorrt.timings import timing_cache
 from mhc_export.toolchain.tensorrt_headers import Version
 
 _SHOWN_NODES = 8
-_LARGE_TENSORS = Version(10, 10)  # the first whose layers count elements in 64 bits
+_LARGE_TENSORS = Version(10, 10)  # the first in which most layers take 2³¹ elements or more
 
 
 class Network:
@@ -45,7 +45,7 @@ class Network:
         )
         self._parser = trt.OnnxParser(self._network, logger)  # it owns the weights
         bindings.take_errors()
-        with step("Parsing the graph"), storage.variant(model, path) as file:
+        with step("Parsing the graph"), graph.parsable(model, path) as file:
             if not self._parser.parse_from_file(str(file.absolute())):
                 raise InputError(self._parser_errors())
         self._require_plugin_layers(sites)

@@ -1,7 +1,8 @@
-"""Rewrites scatters with a reduction, which TensorRT's parser rejects, into masked reductions.
+"""Rewrites the scatters that TensorRT rejects.
 
-Each of n places reduces over all k updates, with those for other places set to the reduction's
-identity. That is n·k steps, which suits counts and routing tables.
+One with a reduction becomes a masked reduction. Each of n places reduces over all k updates, with
+those for other places set to the reduction's identity. That is n·k steps, which suits counts and
+routing tables. A `ScatterElements` that may have more updates than places gets spare places.
 """
 
 from typing import TypeVar
@@ -26,14 +27,41 @@ def rewrite_scatters(model: ir.Model) -> None:
             continue
         # The parser refuses the attribute on ScatterND even when it says "none".
         attribute = node.attributes.pop("reduction", None)
-        if attribute is None or attribute.value == "none":
-            continue
         b = Builder(f"scatter{count}_")
-        result = rewrites[node.op_type](b, node, attribute.value)
+        if attribute is not None and attribute.value != "none":
+            result = rewrites[node.op_type](b, node, attribute.value)
+        elif node.op_type == "ScatterElements" and _may_lack_places(node):
+            result = _with_spare_places(b, node)
+        else:
+            continue
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(
             node.graph, node, [node], b.nodes, node.outputs, [result]
         )
+
+
+def _may_lack_places(node: ir.Node) -> bool:
+    data, indices, _ = _operands(node)
+    if data.shape is None or indices.shape is None:
+        return False
+    axis = node.attributes.get_int("axis", 0)
+    places, updates = data.shape[axis], indices.shape[axis]
+    return not (isinstance(places, int) and isinstance(updates, int) and updates <= places)
+
+
+def _with_spare_places(b: Builder, node: ir.Node) -> ir.Value:
+    """The same scatter into a copy that is longer by the number of updates.
+
+    The builder refuses more updates than places, which a top 512 of a short sequence has. It also
+    fails an internal check where it writes in place and cannot prove two lengths equal.
+    """
+    data, indices, updates = _operands(node)
+    rank = _known(node, data.shape, "rank").rank()
+    axis = node.attributes.get_int("axis", 0) % rank
+    length, count = (b.Shape(value, start=axis, end=axis + 1) for value in (data, indices))
+    pads = b.Mul(count, b.ints(*(int(place == rank + axis) for place in range(2 * rank))))
+    result = b.ScatterElements(b.Pad(data, pads), _wrapped(b, indices, length), updates, axis=axis)
+    return b.Slice(result, b.ints(0), length, b.ints(axis))
 
 
 def _elements(b: Builder, node: ir.Node, reduction: str) -> ir.Value:

@@ -62,10 +62,20 @@ def test_the_command_builds_from_another_folder_and_imports_no_torch(tmp_path):
     assert len(list(model.parent.iterdir())) == len(list(tmp_path.iterdir())) == 2
 
 
-def test_tiny_deepseek_v4_builds(tmp_path, caplog):
-    tiny_hf = pytest.importorskip("testkit.tiny_hf")
-    mhc_export.export(tiny_hf.deepseek_v4(), None, tmp_path / "v4.onnx")
-    report = portable(tmp_path / "v4.onnx", tmp_path / "v4.engine")
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("deepseek_v4", {"n_routed_experts": 256, "num_experts_per_tok": 6, "index_topk": 512}),
+        ("hy_v4", {"n_routed_experts": 64}),
+        ("glm5_next", {}),
+    ],
+)
+def test_each_family_builds_with_a_cache(family, settings, tmp_path, caplog):
+    model = getattr(pytest.importorskip("testkit.tiny_hf"), family)(depth=2, **settings)
+    cached = mhc_export.LoadOptions(kv_cache=True)
+    mhc_export.export(model, None, tmp_path / "m.onnx", cached, check=False)
+    report = portable(tmp_path / "m.onnx", tmp_path / "m.engine")
+    assert "past" in report.shapes
     assert report.path.stat().st_size and not report.loaded
     assert "not self-consistent" not in caplog.text
 

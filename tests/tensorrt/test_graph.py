@@ -76,7 +76,7 @@ def check_rewrite(op, feeds, **attributes):
     model = ir.Model(body, ir_version=10)
     (wanted,) = ReferenceEvaluator(ir.to_proto(model)).run(None, feeds)
     rewrite_scatters(model)
-    assert op not in {node.op_type for node in model.graph}
+    assert not any("reduction" in node.attributes for node in model.graph)
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
     session = ort.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
@@ -107,6 +107,16 @@ def test_scatter_nd(data, shape, leading, reduction, dtype):
         "updates": random.integers(-3, 4, leading + shape[len(lengths) :]).astype(dtype),
     }
     check_rewrite("ScatterND", feeds, reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.bool_])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_more_updates_than_places(axis, dtype):
+    """Updates that share a place are equal, so their order does not matter."""
+    indices = np.array([[0, -1, 0, 2, -3]] * 2)
+    feeds = {"data": np.zeros((2, 3), dtype), "indices": indices}
+    feeds["updates"] = (indices % 3 + 1).astype(dtype)
+    check_rewrite("ScatterElements", {k: a if axis else a.T for k, a in feeds.items()}, axis=axis)
 
 
 def test_an_infinite_update_stays_in_its_place():
