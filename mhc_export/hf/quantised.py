@@ -14,9 +14,14 @@ _KEY = "quantization_config"
 _CODES = {
     torch.float8_e4m3fn: Code.E4M3,
     torch.int8: Code.E2M1,
+    torch.uint8: Code.E2M1,
     torch.float4_e2m1fn_x2: Code.E2M1,
 }
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
+_METHODS = ("fp8", "mxfp8", "modelopt FP8", "modelopt MXFP8")
+_MX_BLOCK = [1, 32]
+# Scales of activations and of the cache, neither of which an export quantises.
+_UNUSED = ("activation_scale", "input_scale", ".k_scale", ".v_scale")
 _OTHERWISE = "Add --only-mhc to export and check its mHC weights alone, or dequantise it first."
 
 Scheme = Mapping[str, Any]
@@ -34,12 +39,20 @@ def split_scheme(settings: dict[str, Any]) -> tuple[dict[str, Any], Scheme | Non
 
 
 def check_scheme(scheme: Scheme | None) -> None:
-    """Refuse any method but transformers' `fp8`, which covers FP4 experts too."""
-    if scheme is not None and (method := scheme.get("quant_method")) != "fp8":
+    """Refuse any method but those whose weights are FP8 or FP4 codes times one scale."""
+    if scheme is not None and (method := _method(scheme)) not in _METHODS:
         raise InputError(
-            f"is quantised with quant_method {method!r}, and only 'fp8' can be exported whole. "
-            f"{_OTHERWISE}"
+            f"is quantised with quant_method {method!r}, and only {', '.join(_METHODS)} can be "
+            f"exported whole. {_OTHERWISE}"
         )
+
+
+def _method(scheme: Scheme) -> str:
+    """ModelOpt names its format apart, in either of two places."""
+    if (method := str(scheme.get("quant_method"))) != "modelopt":
+        return method
+    inner = scheme.get("quantization")
+    return f"{method} {(inner if isinstance(inner, dict) else scheme).get('quant_algo')}"
 
 
 def widened(weights: Mapping[str, Tensor], scheme: Scheme | None, kept: bool) -> dict[str, Tensor]:
@@ -48,7 +61,7 @@ def widened(weights: Mapping[str, Tensor], scheme: Scheme | None, kept: bool) ->
     With `kept`, an export stores their codes and scales. Scales of activations are dropped, as
     activations are not quantised.
     """
-    result = {n: t for n, t in weights.items() if not (scheme and n.endswith("activation_scale"))}
+    result = {n: t for n, t in weights.items() if not (scheme and n.endswith(_UNUSED))}
     for name, tensor in weights.items():
         if name not in result or not _is_codes(name, tensor):
             continue
@@ -90,10 +103,13 @@ def _packed(name: str, codes: Tensor, scales: Tensor, scheme: Scheme, kept: bool
     shape = (len(codes), codes.shape[1] * table_of(code).shape[1])
     # The config's block may leave a smaller one at an edge. FP4 experts have a block of their own.
     even = [size // count for size, count in zip(shape, grid.shape, strict=True)]
-    declared = scheme.get("weight_block_size")
+    micro = _method(scheme).lower().endswith("mxfp8")
+    declared = _MX_BLOCK if micro else scheme.get("weight_block_size")
     if _tiles(declared, shape, grid.shape):
         block: Any = declared
-    elif all(size % count == 0 for size, count in zip(shape, grid.shape, strict=True)):
+    elif not micro and all(
+        size % count == 0 for size, count in zip(shape, grid.shape, strict=True)
+    ):
         block = even
     else:
         raise _misfit(name, codes, scales)

@@ -84,6 +84,63 @@ def test_weights_keep_their_size_and_verify_reads_each_code(tmp_path, monkeypatc
     assert report.weights.differing == ("model.layers.0.mlp.experts.gate_up_proj.codes.0",)
 
 
+def in_mxfp8(folder, scheme):
+    """HY V4 with its experts and projections in MXFP8. Returns the model that this stands for."""
+    model, weights = tiny_hf.hy_v4(h=96, intermediate_size=48, hc_sinkhorn_iters=2), {}
+    for name, weight in model.state_dict().items():
+        weights[name] = weight
+        if weight.ndim > 1 and "proj" in name and "indexer" not in name:
+            columns = weight.shape[-1]
+            powers = torch.randint(118, 122, (*weight.shape[:-1], -(-columns // 32)))
+            scales = 2.0 ** (powers - 127).repeat_interleave(32, -1)[..., :columns]
+            weights[name] = (weight / scales).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale"] = powers.to(torch.uint8)
+            weight.copy_(weights[name].float() * scales)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    edit_config(folder, quantization_config=scheme)
+    save_file(weights, folder / "model.safetensors")
+    return model
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"quant_method": "mxfp8"},
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "MXFP8"}},
+    ],
+)
+def test_mxfp8_has_a_power_of_two_for_each_32_columns(scheme, tmp_path):
+    theirs = in_mxfp8(tmp_path, scheme).state_dict()
+    ours = load(tmp_path, options=LoadOptions(dtype="fp32")).module.state_dict()
+    assert ours["model.layers.1.mlp.experts.gate_up_proj"].is_packed
+    for name, weight in theirs.items():
+        assert torch.equal(ours[name].contiguous(), weight), name
+
+
+def test_mxfp8_is_exported(tmp_path):
+    model = in_mxfp8(tmp_path / "model", {"quant_method": "mxfp8"})
+    path = export(
+        tmp_path / "model", None, tmp_path / "m.onnx", LoadOptions(dtype="fp32"), check=False
+    ).path
+    inputs = tiny_hf.tokens(2, 11)
+    with torch.no_grad():
+        assert_close(first_output(session(path), *inputs), model(*inputs).logits)
+
+
+def test_fp4_in_uint8_and_scales_of_inputs_give_the_same_weights(tmp_path):
+    other = released(tmp_path / "other")
+    weights = {name: tensor.clone() for name, tensor in load_file(other / SHARD).items()}
+    for name in [name for name in weights if ".experts." in name and name.endswith("weight")]:
+        weights[name] = weights[name].view(torch.uint8)
+        weights[name.replace("weight", "input_scale")] = torch.tensor(0.5)
+    (other / "model.safetensors.index.json").unlink()
+    save_file(weights, other / SHARD)
+    ours, usual = (load(f).module.state_dict() for f in (other, released(tmp_path / "usual")))
+    assert all(torch.equal(ours[name].contiguous(), usual[name].contiguous()) for name in usual)
+
+
 def test_scales_that_round_in_bf16_pass_the_check(tmp_path):
     assert export(nested(tmp_path / "model"), None, tmp_path / "model.onnx").whole.passed
 
@@ -105,11 +162,13 @@ def test_wrong_tensors_are_named(changes, message, tmp_path):
         load(tmp_path)
 
 
-def test_another_method_is_refused_before_any_weight_is_read(tmp_path):
+@pytest.mark.parametrize("method", ["gptq", "modelopt"])
+def test_another_method_is_refused_before_any_weight_is_read(method, tmp_path):
+    scheme = {"quant_method": method, "quant_algo": "NVFP4"}
     text = json.loads((nested(tmp_path) / "config.json").read_text())["text_config"]
-    edit_config(tmp_path, text_config=text | {"quantization_config": {"quant_method": "gptq"}})
+    edit_config(tmp_path, text_config=text | {"quantization_config": scheme})
     (tmp_path / SHARD).unlink()
-    with pytest.raises(InputError, match=r"quant_method 'gptq'.*--only-mhc"):
+    with pytest.raises(InputError, match=r"quant_method '(gptq|modelopt NVFP4)'.*--only-mhc"):
         load(tmp_path)
 
 
