@@ -49,8 +49,7 @@ def config_of(settings: dict[str, Any], path: Path) -> Any:
         config_class = transformers.CONFIG_MAPPING[kind]
         settings = config_class._decode_special_floats(settings)
         # The eager form reads one expert at a time, so mapped weights are never joined.
-        with config_limits.bounded_memory(path):
-            return config_class.from_dict(settings, experts_implementation="eager")
+        return config_class.from_dict(settings, experts_implementation="eager")
 
 
 def architectures(config: Any, path: Path) -> list[type]:
@@ -69,7 +68,7 @@ def architectures(config: Any, path: Path) -> list[type]:
 
 def skeleton(architecture: type, config: Any, source: Path | str) -> Any:
     """The model without data in any tensor."""
-    with _blaming(source), config_limits.bounded_memory(source), torch.device("meta"):
+    with _blaming(source), config_limits.counting_modules(source), torch.device("meta"):
         return architecture(config).eval()
 
 

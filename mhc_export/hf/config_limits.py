@@ -4,8 +4,9 @@ A number in a config can size Python objects, tensors that no checkpoint holds, 
 intermediate results. Each has its check here. Weights are bounded by the checkpoint itself.
 """
 
+import itertools
 import re
-import resource
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,12 +20,12 @@ from mhc_export.spec import MAX_ROUNDS
 # By the name of a setting, which differs from model to model.
 _LIMITS = {
     re.compile(r"^(n|num)_(\w+_)?(layers?|blocks)$|(^|_)depths?$|^(en|de)coder_layers$"): 1024,
+    re.compile(r"^attention_types$|^block_repeats$|^(n|num)_(\w+_)?stages$"): 1024,
     re.compile(r"sinkhorn_iters$"): MAX_ROUNDS,
     re.compile(r"^num_labels$"): 1 << 20,
     re.compile(r"top_?k$|_budget$|_experts$|_heads$"): 1 << 16,
 }
-_BUILDING_BYTES = 512 << 20  # for a config, or a model without its tensors
-_SPARE_BYTES = 32 << 20
+_MODULES = 1 << 18  # of a model without its tensors, at about 2.5 KiB each
 _BUFFER_BYTES = 1 << 30  # of what a model computes from its config, such as tables of positions
 _MISSING_ELEMENTS = 1 << 26
 
@@ -40,36 +41,19 @@ def check_setting(key: str, value: Any, source: Path) -> None:
 
 
 @contextmanager
-def bounded_memory(source: Path | str) -> Iterator[None]:
-    """Stop building a config or an empty model once that takes too much, whichever number did it.
+def counting_modules(source: Path | str) -> Iterator[None]:
+    """Stop building a model once it has too many modules, whichever numbers multiplied to that."""
+    thread, count = threading.get_ident(), itertools.count(1)
 
-    Memory is looked at as each module is added. The system's limit on the process is lowered too,
-    a little less, as one step such as `[0] * n` can ask for everything at once.
-    """
-    most = _private_bytes() + _BUILDING_BYTES
+    def added(*_: Any) -> None:
+        if threading.get_ident() == thread and next(count) > _MODULES:
+            raise InputError(
+                f"{source}: describes a model of over {_MODULES:,} modules. "
+                "Correct the count in it that is too large."
+            )
 
-    def look(*added: Any) -> None:
-        if _private_bytes() > most:
-            raise MemoryError
-
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    limits = [limit for limit in before if limit != resource.RLIM_INFINITY]
-    resource.setrlimit(resource.RLIMIT_DATA, (min([most + _SPARE_BYTES, *limits]), before[1]))
-    try:
-        try:
-            with nn.modules.module.register_module_module_registration_hook(look):
-                yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_DATA, before)
-    except MemoryError as error:
-        raise InputError(
-            f"{source}: describes a model that takes over {_BUILDING_BYTES >> 20} MiB before any "
-            "weight is read. Correct the count in it that is too large."
-        ) from error
-
-
-def _private_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    with nn.modules.module.register_module_module_registration_hook(added):
+        yield
 
 
 def check_against(empty: Any, weights: Mapping[str, Tensor]) -> None:

@@ -23,21 +23,20 @@ HUGE = 10**9
         ({"model_type": "gpt2", "n_layer": HUGE}, "n_layer is"),
         ({"model_type": "swin", "depths": [2, HUGE]}, "depths is"),
         ({"model_type": "glm5_next", "text_config": {"index_topk": HUGE}}, "index_topk is"),
-        # No single count is too large here: one long list, and many modules.
-        ({"model_type": "gpt_neo", "attention_types": [[["global"], HUGE]]}, "takes over 16 MiB"),
-        ({"model_type": "switch_transformers", "num_experts": 60000}, "takes over 16 MiB"),
+        ({"model_type": "gpt_neo", "attention_types": [[["global"], HUGE]]}, "attention_types is"),
+        # No single count is too large here.
+        ({"model_type": "switch_transformers", "num_experts": 60000}, "over 4,096 modules"),
         ({"model_type": "llama", "vocab_size": HUGE}, "numbers, but Llama"),
     ],
 )
 def test_counts(settings, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(config_limits, "_BUILDING_BYTES", 16 << 20)
+    monkeypatch.setattr(config_limits, "_MODULES", 4096)
+    monkeypatch.delattr(resource, "setrlimit")  # a limit would bind the caller's other threads
     (tmp_path / "config.json").write_text(json.dumps(settings))
     save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
-    before = resource.getrlimit(resource.RLIMIT_DATA)
     with pytest.raises(InputError, match=message) as error:
         load(tmp_path)
     assert str(error.value).startswith(str(tmp_path))
-    assert resource.getrlimit(resource.RLIMIT_DATA) == before
 
 
 def test_a_table_that_no_checkpoint_holds(tmp_path):
