@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from traceback import StackSummary
 from types import FrameType
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config, sym_node, symbolic_shapes
@@ -200,6 +200,33 @@ def watching_sizes(
         replaced(ShapeEnv, "_set_replacement", set_replacement),
     ):
         yield
+
+
+@contextmanager
+def failures_to_read_values() -> Iterator[list[BaseException]]:
+    """Collect each error that says that a fake tensor has no values, whoever catches it."""
+    failures: list[BaseException] = []
+
+    def noting(stock: Callable[..., None]) -> Callable[..., None]:
+        def initialise(self: BaseException, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            failures.append(self)
+
+        return initialise
+
+    def numpy(self: FakeTensor, *, force: bool = False) -> Any:
+        try:
+            return torch.Tensor.numpy(self, force=force)
+        except (RuntimeError, TypeError) as error:
+            failures.append(error)
+            raise
+
+    kinds = GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException
+    with ExitStack() as stack:
+        for kind in kinds:
+            stack.enter_context(mock.patch.object(kind, "__init__", noting(kind.__init__)))
+        stack.enter_context(mock.patch.object(FakeTensor, "numpy", numpy))
+        yield failures
 
 
 def no_fake_tensor_cache() -> AbstractContextManager[Any]:

@@ -16,8 +16,7 @@ from mhc_export.torch_internals.dispatch import (
     TorchDispatchMode,
 )
 from mhc_export.torch_internals.module_tables import MODULE_TABLES, outside_modes
-
-MAX_DEPTH = 4  # of containers and objects below a module's attributes
+from mhc_export.trace.surroundings import MAX_DEPTH, Surroundings
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MISSING = object()
@@ -39,7 +38,8 @@ class _Held(NamedTuple):
 class Snapshot:
     """The attributes of a module and its parts, with the containers and objects inside them.
 
-    The contents of a tensor are recorded only by `back_up`.
+    It also covers the tables that their code keeps elsewhere. The contents of a tensor are
+    recorded only by `back_up`.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -50,9 +50,11 @@ class Snapshot:
         self._registered = set(map(id, (*module.parameters(), *module.buffers())))
         parts = list(module.named_modules())
         self._seen = {id(part) for _, part in parts}
+        self._code: list[Any] = list({type(part) for _, part in parts})
         with outside_modes():
             for path, part in parts:
                 self._add(path, vars(part), 0)
+        self._surroundings = Surroundings(self._code, self._seen - set(map(id, self._code)))
         self._storages = {held.storage for held in self._tensors}
 
     def _add(self, name: str, value: Any, depth: int) -> None:
@@ -74,6 +76,9 @@ class Snapshot:
                     self._add(_joined(name, key), item, depth + 1)
         elif _holds_attributes(type(value)) and hasattr(value, "__dict__"):  # type: ignore[arg-type]
             self._add(name, vars(value), depth)
+            self._code.append(type(value))
+        elif callable(value):
+            self._code.append(value)
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` lies in the memory of one of the module's own."""
@@ -93,10 +98,11 @@ class Snapshot:
                 for key in live.keys() | saved.keys()
                 if live.get(key, _MISSING) is not saved.get(key, _MISSING)
             }
-        return names
+        return names | self._surroundings.changed()
 
     def restore(self) -> None:
         """Put back whatever was replaced, added, removed, or written to after its backup."""
+        self._surroundings.restore()
         for _, live, saved in self._changed_tables():
             live.clear()
             if isinstance(live, dict):

@@ -21,6 +21,7 @@ from mhc_export.trace.general_sizes import general_sizes
 from mhc_export.trace.input_specs import InputSpec
 from mhc_export.trace.loaded import Loaded, inference, shape_at
 from mhc_export.trace.source_lines import innermost_lines
+from mhc_export.trace.swallowed import refusing_swallowed_failures
 from mhc_export.trees import Path, output_names, tensors_in
 
 
@@ -145,7 +146,8 @@ def _export_with(
     outputs: list[Path] = []
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
-        found = tensors_in(loaded.forward(*inputs))
+        with refusing_swallowed_failures():
+            found = tensors_in(loaded.forward(*inputs))
         outputs[:] = found
         return tuple(found.values())
 
