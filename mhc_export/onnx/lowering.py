@@ -6,7 +6,7 @@ promote types. Here only the nodes that need it are touched, using the shapes al
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,11 +18,18 @@ from mhc_export.aliasing import mutates
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 from mhc_export.graphs import copy_of, made_functional
+from mhc_export.onnx.folding import fold
 from mhc_export.onnx.mutation import remove_mutation
 from mhc_export.onnx.operators import REWRITES
+from mhc_export.onnx.operators.complex_moves import by_parts, moves_complex
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import HigherOrderOperator, OpOverload, can_decompose
-from mhc_export.torch_internals.exporter import ONNXRegistry, decompositions_for, promote_types
+from mhc_export.torch_internals.exporter import (
+    ONNXRegistry,
+    can_translate,
+    decompositions_for,
+    promote_types,
+)
 from mhc_export.torch_internals.symbolic import (
     FakeTensorMode,
     detect_fake_mode,
@@ -51,18 +58,20 @@ def lowered(
     with size_oblivious(), general_sizes():
         lowering = _Lowering(registry)
         module = GraphModule(program.graph_module, copy_of(program.graph))
-        obstacle = lowering.rewrite(module)
+        obstacle = lowering.rewrite(module, program)
         if obstacle and (mutates(obstacle) or isinstance(obstacle.target, HigherOrderOperator)):
             log.debug("Tracing again, which is slower, to make %s functional.", obstacle.target)
             with _refusing(obstacle):
                 program = made_functional(program)
             module = GraphModule(program.graph_module, copy_of(program.graph))
+            lowering.fold(module, program)
             obstacle = next(filter(None, map(lowering.decompose, _parts(module))), None)
         if obstacle:
             log.debug("Tracing again, which is slower, to take %s apart.", obstacle.target)
             with _refusing(obstacle):
                 program = program.run_decompositions(lowering.decompositions)
-            module = program.graph_module
+            module = GraphModule(program.graph_module, copy_of(program.graph))
+            lowering.fold(module, program)
         for part in _parts(module):
             _remove_assertions(part)
             lowering.apply_rewrites(part)
@@ -91,18 +100,48 @@ class _Lowering:
     def apply_rewrites(self, module: GraphModule) -> None:
         """Replace each operator that has a rewrite, also among those that rewrites bring."""
         seen: set[Node] = set()
-        while due := [n for n in module.graph.nodes if n.target in REWRITES and n not in seen]:
+        while due := [n for n in module.graph.nodes if n not in seen and _rewrite_of(n)]:
             seen.update(due)
             for node in due:
                 with _refusing(node):
                     if not self.expand(node, module):
                         raise NotImplementedError("torch defines this call by writes in place")
 
-    def rewrite(self, module: GraphModule) -> Node | None:
+    def rewrite(self, module: GraphModule, program: ExportedProgram) -> Node | None:
         """Rewrite in place, or return a node that cannot be rewritten by itself."""
         _remove_assertions(module)
         blocks = (n for n in module.graph.nodes if isinstance(n.target, HigherOrderOperator))
-        return remove_mutation(module.graph) or next(blocks, None) or self.decompose(module)
+        if obstacle := remove_mutation(module.graph) or next(blocks, None):
+            return obstacle
+        self.fold(module, program)
+        return self.decompose(module)
+
+    def fold(self, module: GraphModule, program: ExportedProgram) -> None:
+        """Compute the steps of a functional graph that have no ONNX form and need no input."""
+        _remove_assertions(module)
+        try:
+            fold(module.graph, program, partial(self.lacks_form, module))
+        except RuntimeError as error:
+            raise InputError(f"fails on its own weights: {first_line(error)}.") from error
+
+    def lacks_form(self, module: GraphModule, node: Node) -> bool:
+        """Whether `node` has no translation, and cannot be taken apart into nodes that have."""
+        op = node.target
+        if not isinstance(op, OpOverload) or op.overloadpacket in _CASTS:
+            return False
+        if node.meta.get("unbacked_bindings"):  # later shapes refer to the size of its result
+            return False
+        if not (_rewrite_of(node) or self.needs_expanding(op)):
+            return not can_translate(self.registry, node)
+        try:
+            traced = self.expansion(node, module)
+        except (RuntimeError, TypeError, AssertionError):
+            return True
+        return any(
+            not (can_translate(self.registry, part) or (traced and _rewrite_of(part)))
+            for part in (traced.graph.nodes if traced else [node])
+            if isinstance(part.target, OpOverload)
+        )
 
     def decompose(self, module: GraphModule) -> Node | None:
         """The same for a functional graph."""
@@ -113,7 +152,7 @@ class _Lowering:
             if node.target.overloadpacket in _CASTS:
                 node.target = torch.ops.prims.convert_element_type.default
                 node.args, node.kwargs = (node.args[0], node.meta["val"].dtype), {}
-            elif node.target not in REWRITES and self.needs_expanding(node.target):
+            elif not _rewrite_of(node) and self.needs_expanding(node.target):
                 with _refusing(node):
                     if not self.expand(node, module):
                         return node
@@ -131,16 +170,9 @@ class _Lowering:
         """Replace `node` with its rewrite or its decomposition. False if that takes a new trace."""
         if node.meta.get("unbacked_bindings") and node.target not in REWRITES:
             return False
-        sources = node.all_input_nodes
-        key = (
-            node.target,
-            repr(map_arg((node.args, node.kwargs), lambda source: f"%{sources.index(source)}")),
-            *(_geometry(source.meta["val"]) for source in sources),
-        )
-        if key not in self.expansions:
-            self.expansions[key] = self.trace(node, module)
-        if (traced := self.expansions[key]) is None:
+        if (traced := self.expansion(node, module)) is None:
             return True
+        sources = node.all_input_nodes
         expansion = traced.graph
         if any(mutates(inner) or inner.op == "get_attr" for inner in expansion.nodes):
             return False
@@ -160,15 +192,28 @@ class _Lowering:
         graph.erase_node(node)
         return True
 
+    def expansion(self, node: Node, module: GraphModule) -> GraphModule | None:
+        """As `trace`, which it calls once for all nodes that are alike."""
+        sources = node.all_input_nodes
+        key = (
+            node.target,
+            repr(map_arg((node.args, node.kwargs), lambda source: f"%{sources.index(source)}")),
+            *(_geometry(source.meta["val"]) for source in sources),
+        )
+        if key not in self.expansions:
+            self.expansions[key] = self.trace(node, module)
+        return self.expansions[key]
+
     def trace(self, node: Node, module: GraphModule) -> GraphModule | None:
         """What `node` is made of. None if it can be translated as it is."""
         sources, op, kept = node.all_input_nodes, node.target, False
         assert isinstance(op, OpOverload)
+        rewrite = _rewrite_of(node)
 
         def call(*values: Any) -> Any:
             nonlocal kept
             args, kwargs = map_arg((node.args, node.kwargs), lambda s: values[sources.index(s)])
-            result = REWRITES[op](*args, **kwargs) if op in REWRITES else NotImplemented
+            result = rewrite(*args, **kwargs) if rewrite else NotImplemented
             if result is not NotImplemented:
                 return result
             kept = not self.needs_expanding(op)
@@ -181,6 +226,10 @@ class _Lowering:
             values = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
             traced = make_fx(call, decomposition_table=self.decompositions)(*values)
         return None if kept else traced
+
+
+def _rewrite_of(node: Node) -> Callable[..., Any] | None:
+    return partial(by_parts, node.target) if moves_complex(node) else REWRITES.get(node.target)
 
 
 @contextmanager

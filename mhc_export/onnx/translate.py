@@ -15,8 +15,10 @@ from mhc_export.errors import InputError
 from mhc_export.failures import quiet
 from mhc_export.onnx import operators
 from mhc_export.onnx.builder import IR_VERSION, OPSET
+from mhc_export.onnx.folding import FOLDED
 from mhc_export.onnx.lowering import lowered, untranslatable
 from mhc_export.onnx.nodes import make_node
+from mhc_export.onnx.operators.extremes import spare_softmax_shifts
 from mhc_export.onnx.operators.recording import record
 from mhc_export.onnx.precision import exact_scalars
 from mhc_export.onnx.weight_layout import LARGEST_NAMELESS, NAMELESS, Weight
@@ -40,9 +42,10 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     with quiet():
         mhc: dict[Any, Any] = {overload(site.spec.op): _site_node for site in captured.sites}
         own = {**operators.TRANSLATIONS, **translations, **mhc}
-        registry = registry_of(OPSET, own, without=operators.DECOMPOSED)
+        registry = registry_of(OPSET, own, operators.DECOMPOSED, operators.WRAPPERS)
         program, module = lowered(captured.program, registry)
     _refuse_unknown_ops(module, registry)
+    spare_softmax_shifts(module.graph)
     for node, site in zip(_site_calls(module), captured.sites, strict=True):
         node.kwargs = {"site": lambda site=site: site}  # type: ignore[dict-item]
 
@@ -50,7 +53,7 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     with quiet(), exact_scalars(model):
         _translate_module(module, model.graph, model, registry)
     add_opset_imports(model)
-    _bind(model.graph, program)
+    _bind(model.graph, program, module)
     return model
 
 
@@ -99,23 +102,30 @@ def _translate_module(
         raise untranslatable(next(failed, module.graph.output_node()), cause) from error
 
 
-def _bind(graph: ir.Graph, program: ExportedProgram) -> None:
+def _bind(graph: ir.Graph, program: ExportedProgram, module: GraphModule) -> None:
     """Keep the user's inputs and outputs. Weights become initializers under their own names."""
-    signature = program.graph_signature
+    specs = program.graph_signature.input_specs
     weights = {**program.state_dict, **program.constants}
-    inputs = list(zip(graph.inputs, signature.input_specs, strict=True))
+    values, added = list(graph.inputs), module.graph.find_nodes(op="placeholder")[len(specs) :]
+    inputs = list(zip(values[: len(specs)], specs, strict=True))
     graph.inputs[:] = [value for value, spec in inputs if spec.kind is InputKind.USER_INPUT]
     graph.outputs[:] = list(_user_outputs(graph.outputs, program))
-    for value, spec in inputs:
-        if spec.kind is not InputKind.USER_INPUT and (value.uses() or value.is_graph_output()):
-            tensor = weights[spec.target]  # type: ignore[index]
-            value.name = spec.target
+
+    def store(value: ir.Value, name: Any, tensor: Any, unsaved: bool = False) -> None:
+        if value.uses() or value.is_graph_output():
+            value.name = name
             value.const_value = Weight(
-                torch.view_as_real(tensor) if tensor.is_complex() else tensor, spec.target
+                torch.view_as_real(tensor) if tensor.is_complex() else tensor, name
             )
-            unsaved = spec.target not in program.state_dict or spec.persistent is False
             value.meta[NAMELESS] = unsaved and tensor.numel() <= LARGEST_NAMELESS
             graph.register_initializer(value)
+
+    for value, spec in inputs:
+        if spec.kind is not InputKind.USER_INPUT:
+            unsaved = spec.target not in program.state_dict or spec.persistent is False
+            store(value, spec.target, weights.get(spec.target), unsaved)  # type: ignore[arg-type]
+    for value, node in zip(values[len(specs) :], added, strict=True):
+        store(value, *node.meta[FOLDED])
 
 
 def _user_outputs(values: Sequence[ir.Value], program: ExportedProgram) -> Iterator[ir.Value]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.onnx._internal.exporter import _core, _decomp
+from torch.onnx._internal.exporter import _core, _decomp, _dispatching
 from torch.onnx._internal.exporter._errors import ConversionError
 from torch.onnx._internal.exporter._ir_passes import add_opset_imports
 from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -17,19 +18,36 @@ __all__ = ["ConversionError", "ONNXRegistry", "add_opset_imports"]
 
 
 def registry_of(
-    opset: int, translations: Mapping[Any, Callable[..., Any]], without: Collection[Any]
+    opset: int,
+    translations: Mapping[Any, Callable[..., Any]],
+    without: Collection[Any],
+    wrappers: Mapping[Any, Callable[..., Any]],
 ) -> ONNXRegistry:
-    """onnxscript's translations, less those of the operators in `without`, and `translations`."""
+    """onnxscript's translations, less those of the operators in `without`, and `translations`.
+
+    Each of `wrappers` takes the place of a translation, and gets it as its first argument.
+    """
     registry, dropped = copy.copy(_stock_registry(opset)), {op.name() for op in without}
     registry.functions = {k: list(v) for k, v in registry.functions.items() if k not in dropped}
+    for target, wrapper in wrappers.items():
+        for stock in [entry for entry in registry.get_decomps(target) if not entry.is_complex][:1]:
+            registry.register_op(target, functools.partial(wrapper, stock.onnx_function))
     for target, function in translations.items():
         registry.register_op(target, function)
+    # A complex tensor is held as pairs on an extra last axis, so its other sizes read the same.
+    size = torch.ops.aten.sym_size.int
+    registry.register_op(size, registry.get_decomps(size)[0].onnx_function, is_complex=True)
     return registry
 
 
 @functools.cache
 def _stock_registry(opset: int) -> ONNXRegistry:
     return ONNXRegistry.from_torchlib(opset)
+
+
+def can_translate(registry: ONNXRegistry, node: Node) -> bool:
+    """Whether `registry` has a translation of the node's op, for complex inputs if it has any."""
+    return _dispatching.dispatch(node, registry)[0] is not None
 
 
 def decompositions_for(registry: ONNXRegistry) -> dict[Any, Callable[..., Any]]:

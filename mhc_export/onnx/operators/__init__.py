@@ -1,8 +1,9 @@
 """Our own ONNX forms of the PyTorch operators that onnxscript gets wrong, or ties to one size.
 
-`python -m tools.check_operators` finds such operators. There are three ways to mend one:
+`python -m tools.check_operators` finds such operators. There are four ways to mend one:
 
 - TRANSLATIONS: a function that writes ONNX nodes.
+- WRAPPERS: the same, for a function that is first given onnxscript's translation to build on.
 - REWRITES: the same operator in terms of other PyTorch ones. It returns NotImplemented to leave
   a call as it is, and raises NotImplementedError, with the reason, to refuse it.
 - DECOMPOSED: PyTorch's own definition in simpler operators takes the translation's place.
@@ -11,6 +12,7 @@
 from mhc_export.onnx.operators import (
     arithmetic,
     attention,
+    extremes,
     layers,
     layout,
     recurrent,
@@ -21,7 +23,7 @@ from mhc_export.onnx.operators import (
 
 TRANSLATIONS = {
     target: translation
-    for module in (arithmetic, attention, layout, recurrent, scans, sizes)
+    for module in (arithmetic, attention, extremes, layout, recurrent, scans, sizes)
     for target, translation in module.TRANSLATIONS.items()
 }
 REWRITES = {
@@ -30,3 +32,4 @@ REWRITES = {
     for target, rewrite in module.REWRITES.items()
 }
 DECOMPOSED = layers.DECOMPOSED
+WRAPPERS = extremes.WRAPPERS | arithmetic.WRAPPERS

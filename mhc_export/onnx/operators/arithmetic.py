@@ -1,6 +1,7 @@
 """Elementwise operators and reductions."""
 
 import math
+import string
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -94,6 +95,9 @@ def _vector_norm(
 ) -> Any:
     if not x.ndim:
         return aten.linalg_vector_norm(x[None], ord, **rest)
+    if abs(ord) == math.inf:  # as amax and amin, which keep a NaN
+        sizes = x.to(rest.get("dtype") or x.dtype).abs()
+        return (sizes.amax if ord > 0 else sizes.amin)(dim or list(range(x.ndim)), keepdim)
     if dim or not keepdim:
         return NotImplemented
     return aten.linalg_vector_norm(x, ord, list(range(x.ndim)), keepdim, **rest)
@@ -114,11 +118,27 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) 
     )
 
 
+def _einsum(stock: Any, equation: str, tensors: Any, path: Any = None) -> Any:
+    """In ONNX an ellipsis has one length in all operands, and is never summed. Else use letters."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    spans = [len(x.shape) - len(term) + 3 for term, x in zip(terms, tensors, strict=True)]
+    lengths = {span for term, span in zip(terms, spans, strict=True) if "..." in term}
+    if not lengths or (len(lengths) == 1 and ("..." in result or not arrow)):
+        return stock(equation, tensors)
+    spare = "".join(c for c in string.ascii_letters if c not in equation)[: max(lengths)]
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, spans, strict=True)]
+    return stock(f"{','.join(terms)}->{result.replace('...', spare)}", tensors)
+
+
 def _imprecise(*_: Any) -> Any:
     raise NotImplementedError("ONNX has only Erf, which loses the tail of the distribution")
 
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {aten.floor_divide.default: floor_divide}
+WRAPPERS: dict[Any, Callable[..., Any]] = {aten.einsum.default: _einsum}
 
 REWRITES: dict[Any, Callable[..., Any]] = {
     aten.div.Tensor_mode: _divide,
