@@ -67,7 +67,24 @@ def _axes(x: Any, dim: Any) -> Any:
 
 def _holds_nan(x: Any, dim: Any, keepdim: bool) -> Any:
     """A sum of magnitudes is NaN only if a term is, and is quicker than a test of each."""
-    return op.IsNaN(op.ReduceSum(op.Abs(x), _axes(x, dim), keepdims=int(keepdim)))
+    return op.IsNaN(op.ReduceSum(op.Abs(_widened(x)), _axes(x, dim), keepdims=int(keepdim)))
+
+
+def _widened(x: Any) -> Any:
+    """ONNX has few ops for bf16. Choosing among values gives the same results in fp32."""
+    if x.dtype is not ir.DataType.BFLOAT16:
+        return x
+    wide = op.Cast(x, to=ir.DataType.FLOAT)
+    wide.dtype, wide.shape = ir.DataType.FLOAT, x.shape
+    return wide
+
+
+def _with_nan(values: Any, where: Any, x: Any) -> Any:
+    """Put NaN into `values`, which were chosen from `x`, and give them the type of `x`."""
+    if x.dtype is not ir.DataType.BFLOAT16:
+        return op.Where(where, _constant(math.nan, x), values)
+    wide = op.Cast(values, to=ir.DataType.FLOAT)
+    return op.Cast(op.Where(where, op.Constant(value_float=math.nan), wide), to=x.dtype)
 
 
 def _of_floats(mend: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,11 +103,11 @@ def _extreme(
     result = getattr(op, name)(x, _axes(x, dim), keepdims=int(keepdim))
     if spread_later or not x.dtype.is_floating_point():
         return result
-    return op.Where(_holds_nan(x, dim, keepdim), _constant(math.nan, x), result)
+    return _with_nan(result, _holds_nan(x, dim, keepdim), x)
 
 
 def _of_all(stock: Any, x: Any) -> Any:
-    return op.Where(_holds_nan(x, None, False), _constant(math.nan, x), stock(x))
+    return _with_nan(stock(x), _holds_nan(x, None, False), x)
 
 
 def _place(stock: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -101,25 +118,27 @@ def _place(stock: Any, x: Any, dim: int | None = None, keepdim: bool = False) ->
 
 def _winning(stock: Any, x: Any) -> Any:
     """Return a tensor whose extremes, as `stock` seeks them, are where `x` holds NaN."""
-    return _like(x, op.Neg(_marks(x))) if "min" in stock.name else _marks(x)
+    marks = _marks(_widened(x))
+    return _like(marks, op.Neg(marks)) if "min" in stock.name else marks
 
 
 def _value_and_place(stock: Any, x: Any, dim: int, keepdim: bool = False) -> Any:
     found, (value, place) = _holds_nan(x, dim, keepdim), stock(x, dim, keepdim)
     _, first = stock(_winning(stock, x), dim, keepdim)
-    return op.Where(found, _constant(math.nan, x), value), op.Where(found, first, place)
+    return _with_nan(value, found, x), op.Where(found, first, place)
 
 
 def _pool(stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     result, marked = stock(x, *args, **kwargs), stock(_marks(x), *args, **kwargs)
     indexed = isinstance(result, tuple | list)
     found = op.Greater(marked[0] if indexed else marked, _constant(0, x))
-    values = op.Where(found, _constant(math.nan, x), result[0] if indexed else result)
+    values = _with_nan(result[0] if indexed else result, found, x)
     return (values, op.Where(found, marked[1], result[1])) if indexed else values
 
 
 def _keys(x: Any) -> Any:
     """Return what to sort by: infinity for NaN, and the largest finite number for infinity."""
+    x = _widened(x)
     capped = op.Min(x, _constant(torch.finfo(to_torch_dtype(x.dtype)).max, x))
     return _like(x, op.Where(op.IsNaN(x), _constant(math.inf, x), capped))
 
@@ -145,7 +164,7 @@ def _scatter(
     if reduce not in ("amax", "amin"):
         return result
     marked = stock(_marks(x), dim, index, _marks(source), "amax", **options)
-    return op.Where(op.Greater(marked, _constant(0, x)), _constant(math.nan, x), result)
+    return _with_nan(result, op.Greater(marked, _constant(0, x)), x)
 
 
 def _sign(stock: Any, x: Any) -> Any:

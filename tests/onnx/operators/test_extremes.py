@@ -50,3 +50,16 @@ def test_the_shift_of_a_softmax_is_not_searched_for_nan():
 
     file = Translated(attention, [torch.randn(SHAPE)], [SHAPE])
     assert "IsNaN" not in {node.op_type for node in file.model.graph}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits(dtype):
+    def narrow(x):
+        x = x.to(dtype)
+        values = (x.amax(-1), x.min(1).values, x.topk(2).values, F.max_pool1d(x, 2))
+        return [*(value.float() for value in values), x.argmin(-1)]
+
+    x = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
+    file = Translated(narrow, [x], [SHAPE])
+    x[0, 2, 7] = math.nan
+    assert_same(file(x), narrow(x), tolerance=0)
