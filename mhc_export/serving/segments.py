@@ -95,7 +95,7 @@ class Segments:
                 pinned.add(node)
         return pinned
 
-    def _find_readers(self, pinned: Collection[ir.Node]) -> list[ir.Node]:
+    def _find_readers(self, pinned: set[ir.Node]) -> list[ir.Node]:
         """Note who reads what. A pinned node that depends on no site goes to its first reader.
 
         Returns the Shape nodes that would be all that a segment needs of a pinned tensor.

@@ -56,8 +56,8 @@ def cut(whole: ir.Model, count: int) -> list[ir.Model]:
         source = stage_of(segments.of(value))
         if later := set(map(stage_of, readers)) - {source}:
             given[source].append(value)
-            for stage in later:
-                taken[stage].append(value)
+            for index in later:
+                taken[index].append(value)
     inputs = interface(model)["input"]
     stages = [_extract(model, [*inputs, *a], b) for a, b in zip(taken, given, strict=True)]
     _drop_unused_inputs(stages, {value.name for value in inputs if value not in cache})
