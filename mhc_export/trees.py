@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mhc_export.errors import InputError
@@ -15,14 +17,23 @@ MAX_ITEMS = 100_000
 
 Path = tuple[str | int, ...]
 
+# The dtype in which each kind of number is returned. A bool is also an int, so it comes first.
+_NUMBERS: dict[torch.dtype, Any] = {
+    torch.bool: (bool, np.bool_, torch.SymBool),
+    torch.int64: (int, np.integer, torch.SymInt),
+    torch.float32: (float, np.floating, torch.SymFloat),
+}
+
 
 def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with each tensor replaced. Other leaves stay."""
-    return _mapped(function, tree, (), itertools.count())
+    return _mapped(
+        lambda p, x: function(p, x) if isinstance(x, Tensor) else x, tree, (), itertools.count()
+    )
 
 
 def _mapped(
-    function: Callable[[Path, Tensor], Any], tree: Any, path: Path, visited: Iterator[int]
+    function: Callable[[Path, Any], Any], tree: Any, path: Path, visited: Iterator[int]
 ) -> Any:
     def mapped(key: Any, child: Any) -> Any:
         return _mapped(function, child, (*path, key), visited)
@@ -32,8 +43,6 @@ def _mapped(
             f"Inputs and outputs may be nested at most {MAX_DEPTH} deep, "
             f"and hold at most {MAX_ITEMS:,} items."
         )
-    if isinstance(tree, Tensor):
-        return function(path, tree)
     if isinstance(tree, Mapping):
         return {key: mapped(key, child) for key, child in tree.items()}
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
@@ -46,7 +55,7 @@ def _mapped(
         for field in dataclasses.fields(tree):
             object.__setattr__(result, field.name, mapped(field.name, getattr(tree, field.name)))
         return result
-    return tree
+    return function(path, tree)
 
 
 def tensors_in(tree: Any) -> dict[Path, Tensor]:
@@ -56,18 +65,42 @@ def tensors_in(tree: Any) -> dict[Path, Tensor]:
     return found
 
 
+def number_dtype(value: Any) -> torch.dtype | None:
+    """The dtype of the output that stands for `value`, or None if that is not a number."""
+    return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
+
+
+def numbers_in(tree: Any) -> dict[Path, Tensor]:
+    """Each bool, int and float in `tree`, as a tensor with no axes."""
+    found: dict[Path, Tensor] = {}
+
+    def note(path: Path, leaf: Any) -> Any:
+        if dtype := number_dtype(leaf):
+            plain = leaf.item() if isinstance(leaf, np.generic) else leaf
+            found[path] = torch.scalar_tensor(plain, dtype=dtype)
+        return leaf
+
+    _mapped(note, tree, (), itertools.count())
+    return found
+
+
 def flat_name(path: Path) -> str:
     """The keys joined by dots, as in `batch.ids`."""
     return ".".join(map(str, path))
 
 
-def output_names(paths: list[Path], taken: tuple[str, ...]) -> tuple[str, ...]:
-    """Keys and fields name outputs; the others are `output`, or `output_0`, `output_1`, ..."""
+def output_names(
+    paths: list[Path], taken: tuple[str, ...], numbers: Iterable[Path] = ()
+) -> tuple[str, ...]:
+    """Keys and fields name outputs; the others are `output`, or `output_0`, `output_1`, ...
+
+    `numbers` come last, and do not change the names of the tensors at `paths`.
+    """
     names: list[str] = []
-    for path in paths:
+    for path in (*paths, *numbers):
         name = flat_name(path)
         if not path or not isinstance(path[0], str):
-            name = "output" if len(paths) == 1 else f"output_{name}"
+            name = "output" if paths == [path] else f"output_{name}"
         while name in taken or name in names:
             name += "_out"
         names.append(name)

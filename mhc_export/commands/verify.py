@@ -33,6 +33,7 @@ from mhc_export.parity.stored_weights import WeightCheck, check_weights
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.runtimes import Backend
 from mhc_export.spec import DType
+from mhc_export.trace.programs import with_outputs_of
 
 _DEFAULTS = LoadOptions()
 _DROPPED = "The file's functions were dropped, so it runs only with a kernel library."
@@ -124,6 +125,7 @@ def verify(
     if dropped and Backend.PORTABLE in asked:
         raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
     weights = check_weights(file, convert(traced, captured, target), captured, tolerance)
+    traced = with_outputs_of(traced, [value.name for value in file.graph.outputs])
     real, valid = real_inputs(captured, traced.example), claimed_sizes(traced, file, path)
 
     def check(backend: Backend) -> BackendCheck:

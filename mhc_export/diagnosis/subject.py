@@ -22,7 +22,7 @@ from mhc_export.trace.input_specs import InputSpec
 from mhc_export.trace.loaded import Loaded, named_sizes
 from mhc_export.trace.state import write_to_copies
 from mhc_export.trace.tracing import Traced, trace_loaded
-from mhc_export.trees import flat_name, output_names, tensors_in
+from mhc_export.trees import flat_name, numbers_in, output_names, tensors_in
 
 Batch = tuple[Tensor, ...]
 
@@ -95,7 +95,7 @@ class Subject:
 
     def _forward(self, *tensors: Tensor) -> Any:
         result = self.loaded.forward(*tensors)
-        self.output_names = output_names(list(tensors_in(result)), ())
+        self.output_names = output_names(list(tensors_in(result)), (), numbers_in(result))
         return result
 
     def _runner(self, batch: Batch) -> Runner:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mhc_export.options import Range
 from mhc_export.trace.snapshot import BackingUp, Snapshot
-from mhc_export.trees import tensors_in
+from mhc_export.trees import numbers_in, tensors_in
 
 Axes = tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis
 Origin = Literal["user", "file", "random"]
@@ -59,7 +59,7 @@ class Loaded:
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             result = self.forward(*(tensor.clone() for tensor in tensors))
-            found = tensors_in(result).values()
+            found = (tensors_in(result) | numbers_in(result)).values()
             return tuple(t.clone() if snapshot.holds(t) else t for t in found)
 
         with (

@@ -1,6 +1,8 @@
 """A model that is already an ExportedProgram."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,23 +12,26 @@ from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
     OutputKind,
+    OutputSpec,
     SymIntArgument,
     TensorArgument,
 )
+from torch.fx import Node
 
 from mhc_export.errors import InputError
+from mhc_export.failures import listed
 from mhc_export.graphs import copy_of
 from mhc_export.options import Range
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import tree_structure, tree_unflatten
-from mhc_export.torch_internals.symbolic import saved_guards_of
+from mhc_export.torch_internals.symbolic import detect_fake_mode, saved_guards_of
 from mhc_export.trace import shapes
 from mhc_export.trace.input_specs import InputSpec, reshaped
 from mhc_export.trace.loaded import Axes, Loaded, named_sizes
 from mhc_export.trace.samplers import make_sampler
 from mhc_export.trace.saved_guards import replay
 from mhc_export.trace.tracing import Traced, with_program
-from mhc_export.trees import flat_name, tensors_in
+from mhc_export.trees import flat_name, number_dtype, numbers_in, tensors_in
 
 
 def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpec]) -> Traced:
@@ -66,7 +71,34 @@ def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpe
     if len(renamed.sizes) < len(loaded.sizes):
         raise InputError("is already traced, so --input can rename its axes but not fix them.")
     flat.example_inputs = (renamed.example, {})
-    return with_program(renamed, flat, list(tensors_in(results)))
+    return with_program(renamed, flat, list(tensors_in(results)), list(numbers_in(results)))
+
+
+def with_outputs_of(traced: Traced, names: Sequence[str | None]) -> Traced:
+    """`traced`, less its numbers if `names` are those of a file that holds only its tensors.
+
+    Earlier releases wrote such files.
+    """
+    count = len(traced.output_names) - traced.numbers
+    if not traced.numbers or tuple(names) != traced.output_names[:count]:
+        return traced
+    log.warning(
+        "The file lacks the outputs %s, which are plain numbers. Export it again to get them.",
+        listed(list(traced.output_names[count:])),
+    )
+    program = _flattened(traced.program, dropped=traced.numbers)
+    program.example_inputs = traced.program.example_inputs
+
+    def forward(*tensors: Tensor) -> list[Tensor]:
+        return list(tensors_in(traced.forward(*tensors)).values())[:count]
+
+    return replace(
+        traced,
+        program=program,
+        forward=forward,
+        output_names=traced.output_names[:count],
+        numbers=0,
+    )
 
 
 def runnable(program: ExportedProgram) -> nn.Module:
@@ -75,13 +107,17 @@ def runnable(program: ExportedProgram) -> nn.Module:
 
 
 def _interface(program: ExportedProgram) -> tuple[dict[str, Any], Any]:
-    """The arguments by name, and the results, with fake tensors at their leaves."""
+    """The arguments by name, and the results, with fake tensors, and 0 for a returned number."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
+    def leaf(spec: Any) -> Any:
+        if isinstance(spec.arg, TensorArgument):
+            return values[spec.arg.name]
+        number = getattr(spec.arg, "value", values.get(spec.arg.name))
+        return 0 if spec.kind is OutputKind.USER_OUTPUT and number_dtype(number) else None
+
     def tree(specs: Any, kind: Any, structure: Any) -> Any:
-        arguments = [spec.arg for spec in specs if spec.kind is kind]
-        leaves = [values[a.name] if isinstance(a, TensorArgument) else None for a in arguments]
-        return tree_unflatten(leaves, structure)
+        return tree_unflatten([leaf(spec) for spec in specs if spec.kind is kind], structure)
 
     signature, call = program.graph_signature, program.call_spec
     args, kwargs = tree(signature.input_specs, InputKind.USER_INPUT, call.in_spec)
@@ -125,8 +161,11 @@ def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:
     )
 
 
-def _flattened(program: ExportedProgram) -> ExportedProgram:
-    """A copy that takes and returns tensors only. Other arguments were fixed by the export."""
+def _flattened(program: ExportedProgram, dropped: int = 0) -> ExportedProgram:
+    """A copy that takes and returns tensors only. Other arguments were fixed by the export.
+
+    Returned numbers become tensors, and follow the others. The last `dropped` are left out.
+    """
     graph = copy_of(program.graph)
     signature = program.graph_signature
     inputs = []
@@ -143,6 +182,19 @@ def _flattened(program: ExportedProgram) -> ExportedProgram:
         for value, spec in zip(output.args[0], signature.output_specs, strict=True)  # type: ignore[arg-type]
         if spec.kind is not OutputKind.USER_OUTPUT or isinstance(spec.arg, TensorArgument)
     ]
+    mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+    for value in output.args[0]:  # type: ignore[union-attr]
+        number = value.meta.get("val") if isinstance(value, Node) else value
+        if dtype := number_dtype(number):
+            with graph.inserting_before(output), mode or nullcontext():
+                made = graph.call_function(
+                    torch.ops.aten.scalar_tensor.default, (value,), {"dtype": dtype}
+                )
+                made.meta["val"] = torch.empty((), dtype=dtype)
+            results.append(
+                (made, OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(made.name), None))
+            )
+    del results[len(results) - dropped :]
     output.args = (tuple(value for value, _ in results),)
     flat = ExportGraphSignature(inputs, [spec for _, spec in results])
     call = ModuleCallSignature(

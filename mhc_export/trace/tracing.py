@@ -22,7 +22,7 @@ from mhc_export.trace.input_specs import InputSpec
 from mhc_export.trace.loaded import Loaded, inference, shape_at
 from mhc_export.trace.source_lines import innermost_lines
 from mhc_export.trace.swallowed import refusing_swallowed_failures
-from mhc_export.trees import Path, output_names, tensors_in
+from mhc_export.trees import Path, numbers_in, output_names, tensors_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Traced(Loaded):
 
     program: ExportedProgram  # positional tensors in, a tuple of tensors out
     output_names: tuple[str, ...]
+    numbers: int = 0  # how many of the last outputs are plain numbers in PyTorch
     decisions: Decisions = field(default_factory=Decisions)  # none for a saved program
 
     @property
@@ -39,8 +40,13 @@ class Traced(Loaded):
         return shapes.shape_env(self.program)
 
 
-def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) -> Traced:
-    """Narrow the axes and ranges of `loaded` to what `program` holds for."""
+def with_program(
+    loaded: Loaded, program: ExportedProgram, outputs: list[Path], numbers: list[Path]
+) -> Traced:
+    """Narrow the axes and ranges of `loaded` to what `program` holds for.
+
+    The program returns the tensors at the paths `outputs`, and then the `numbers`.
+    """
     axes, ranges = shapes.traced_axes(program, loaded.axes, loaded.ranges)
     given: dict[str, Any] = {field.name: getattr(loaded, field.name) for field in fields(Loaded)}
     sizes = loaded.sizes
@@ -52,13 +58,15 @@ def with_program(loaded: Loaded, program: ExportedProgram, outputs: list[Path]) 
     return Traced(
         **given,
         program=program,
-        output_names=output_names(outputs, loaded.input_names),
+        output_names=output_names(outputs, loaded.input_names, numbers),
+        numbers=len(numbers),
     )
 
 
 class _Trace(NamedTuple):
     program: ExportedProgram
     outputs: list[Path]
+    numbers: list[Path]
     decisions: Decisions
 
 
@@ -82,15 +90,16 @@ def trace_loaded(loaded: Loaded) -> Traced:
     if failure:  # an axis that had to stay at 1 never had a symbol, so no line fixed it
         trace.decisions.fixed_at[1] = f"At another size: {describe(failure)}"
     _warn_of_fixed_axes(loaded, shapes.frozen_axes(trace.program, loaded.axes))
-    return replace(with_program(loaded, trace.program, trace.outputs), decisions=trace.decisions)
+    traced = with_program(loaded, trace.program, trace.outputs, trace.numbers)
+    return replace(traced, decisions=trace.decisions)
 
 
 def trace_at(
     loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str]
 ) -> tuple[ExportedProgram, Decisions]:
     """Trace at exactly `sizes`, with the `fixed` axes as constants."""
-    program, _, decisions = _export(loaded, sizes, fixed)
-    return program, decisions
+    trace = _export(loaded, sizes, fixed)
+    return trace.program, trace.decisions
 
 
 def refuse_fixed_axes(
@@ -144,12 +153,14 @@ def _export_with(
     free = {axis for axis in loaded.sizes if sizes[axis] > 1 and axis not in fixed}
     dynamic = tuple({i: Dim.AUTO for i, a in enumerate(axes) if a in free} for axes in loaded.axes)
     outputs: list[Path] = []
+    numbers: list[Path] = []
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         with refusing_swallowed_failures():
-            found = tensors_in(loaded.forward(*inputs))
-        outputs[:] = found
-        return tuple(found.values())
+            result = loaded.forward(*inputs)
+        tensors, scalars = tensors_in(result), numbers_in(result)
+        outputs[:], numbers[:] = tensors, scalars
+        return *tensors.values(), *scalars.values()
 
     try:
         with (
@@ -177,4 +188,4 @@ def _export_with(
         raise InputError(f"cannot be traced on {shown}: {describe(error)}") from error
     if not outputs:
         raise InputError("forward returns no tensor. Return tensors, alone or in tuples or dicts.")
-    return _Trace(program, outputs, decisions)
+    return _Trace(program, outputs, numbers, decisions)

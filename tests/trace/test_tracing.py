@@ -30,7 +30,7 @@ def test_keyword_and_nested_inputs_keep_their_names_and_order():
     }
     traced = trace(model, inputs)
     assert traced.input_names == ("x", "extras.bias", "mask")
-    assert traced.output_names == ("hidden", "x.0")
+    assert traced.output_names == ("hidden", "x.0", "count")
     assert traced.axes == (("batch", "seq", 8), (8,), ("batch", "seq"))
     assert traced.ranges == {"batch": Range(2, None), "seq": Range(2, 50)}
     assert set(traced.program.state_dict) == set(model.state_dict())
