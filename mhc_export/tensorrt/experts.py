@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import Builder
+from mhc_export.tensorrt.patterns import length_of, rows_in_steps, source
 from mhc_export.tensorrt.stacks import stacked
 
 # At about this many rows a product takes as long as reading its matrix, so that the spare rows of
 # a block cost little even when one token is decoded.
 _BLOCK_ROWS = 128
-_SPARE_ROWS = 1 << 15  # in all blocks together. With more than 256 experts the blocks get smaller.
 _INDEX = ir.DataType.INT64
 
 
@@ -29,8 +29,17 @@ class _Layout(NamedTuple):
     """Where a mixture's rows go."""
 
     owners: ir.Value  # [blocks]: the expert of each block
-    sources: ir.Value  # [blocks, size]: the row in each slot; a spare slot has any row
-    slots: ir.Value  # [rows]: the slot of each row
+    places: ir.Value  # [blocks, size]: the row in each slot. Spare slots point past the last row.
+    length: ir.Value  # the number of rows
+
+
+class _Step(NamedTuple):
+    """The nodes that multiply one block of rows by its expert's matrix."""
+
+    nodes: Sequence[ir.Node]
+    block: ir.Value
+    owner: ir.Value
+    products: Sequence[ir.Value]  # bands of columns
 
 
 def rewrite_experts(model: ir.Model) -> None:
@@ -52,93 +61,88 @@ def _replace_split(
     stacks: dict[tuple[ir.Value, ...], list[ir.Value]],
 ) -> None:
     """Replace Concat(MatMul(part, matrix) for each part of Split(rows, counts)), if it is that."""
-    parts = [_source(product, MatMul=0) for product in concat.inputs]
-    rows, counts = _source(parts[0], Split=0), _source(parts[0], Split=1)
+    parts = [source(product, ("MatMul", 0)) for product in concat.inputs]
+    rows, counts = source(parts[0], ("Split", 0)), source(parts[0], ("Split", 1))
     if counts is None or ir.convenience.get_const_tensor(counts) is not None:
         return
     split = parts[0].producer()
     if parts != list(split.outputs) or any(n.attributes.get_int("axis") for n in (split, concat)):
         return
-    matrices = tuple(_source(product, MatMul=1) for product in concat.inputs)
+    matrices = tuple(source(product, ("MatMul", 1)) for product in concat.inputs)
     shapes = {tuple(value.shape or ()) for value in matrices}
     if len(shapes) > 1 or len(shapes.pop()) != 2 or len(parts[0].shape or ()) != 2:
         return
     if counts not in layouts:
-        layouts[counts] = _layout(b, counts, _length(b, rows), len(parts))
+        layouts[counts] = _layout(b, counts, length_of(b, rows), len(parts))
     if matrices not in stacks:
         stacks[matrices] = stacked(b, matrices)
 
     inner = Builder(f"{concat.outputs[0].name}.expert")
-    state = ir.val(f"{concat.outputs[0].name}.state", ir.DataType.FLOAT, [1])
     block = ir.val(f"{concat.outputs[0].name}.block", matrices[0].dtype)
     owner = ir.val(f"{concat.outputs[0].name}.owner", _INDEX, [])
-    # The parser fails on a Scan that has no state, and the builder on one that scans out a Concat.
-    outputs = [inner.Neg(state)]
-    outputs[0].type = state.type
-    for band in stacks[matrices]:
-        matrix = inner.Gather(band, owner)
-        outputs.append(inner.MatMul(block, matrix))
-        matrix.type = outputs[-1].type = block.type
-    body = ir.Graph([state, block, owner], outputs, nodes=inner.nodes, name=f"{block.name}.body")
-    start = b.constant("value_floats", (0.0,))
-    bands = _scan(b, start, body, rows, layouts[counts])
-    result = b.Flatten(bands[0] if len(bands) == 1 else b.Concat(*bands, axis=2), axis=2)
-    result = b.Gather(result, layouts[counts].slots)
+    products = [inner.MatMul(block, inner.Gather(band, owner)) for band in stacks[matrices]]
+    for node in inner.nodes:
+        node.outputs[0].type = block.type
+    step = _Step(inner.nodes, block, owner, products)
+    result = _by_blocks(b, rows, layouts[counts], step, matrices[0].shape[1])
     ir.convenience.replace_nodes_and_values(
         concat.graph, concat, [concat], b.nodes, concat.outputs, [result]
     )
 
 
 def _replace_scan(b: Builder, gather: Any, layouts: dict[ir.Value, _Layout]) -> None:
-    """Give new blocks to the Scan whose rows `gather` puts back in order, if there is one.
-
-    The Scan's body stays, and so do the steps between the two.
-    """
+    """Replace the Scan whose rows `gather` puts back in order, if there is one."""
     products, slots = gather.inputs
-    flat = _source(products, Gather=0) or products  # FP4's columns may be put in order first
-    joined = _source(flat, Flatten=0)
-    scanned = _source(joined, Concat=0) or joined
-    rows = _source(_source(scanned, Scan=1), Gather=0)
+    flat = source(products, ("Gather", 0)) or products  # FP4's columns may be put in order first
+    joined = source(flat, ("Flatten", 0))
+    scanned = source(joined, ("Concat", 0)) or joined
+    rows = source(scanned, ("Scan", 1), ("Gather", 0))
     # Each form shows how it was routed in how it finds its slots.
-    counts = _source(_source(slots, Add=1, Gather=0, CumSum=0), Sub=1)
-    chosen = _source(slots, Add=0, Mul=0, Gather=1)
-    ranks = _source(slots, Add=1)
-    hits = _source(ranks, Squeeze=0, GatherElements=0, CumSum=0)
+    counts = source(slots, ("Add", 1), ("Gather", 0), ("CumSum", 0), ("Sub", 1))
+    chosen = source(slots, ("Add", 0), ("Mul", 0), ("Gather", 1))
+    ranks = source(slots, ("Add", 1))
+    hits = source(ranks, ("Squeeze", 0), ("GatherElements", 0), ("CumSum", 0))
     routing = counts or (hits and chosen)
-    if rows is None or routing is None:
+    width = (gather.outputs[0].shape or [None])[-1]
+    if rows is None or routing is None or not isinstance(width, int):
         return
-    scan = scanned.producer()
-    body = scan.attributes.pop("body").as_graph()
+    body = scanned.producer().attributes["body"].as_graph()
+    (state, block, owner), (_, *bands) = body.inputs, body.outputs
     if routing not in layouts:
-        stack = next(use.node.inputs[0] for use in body.inputs[2].uses())
+        stack = next(use.node.inputs[0] for use in owner.uses())
         if counts is not None:
-            layouts[routing] = _layout(b, counts, _length(b, rows), stack.shape[0])
+            layouts[routing] = _layout(b, counts, length_of(b, rows), stack.shape[0])
         else:
             layouts[routing] = _unsorted_layout(b, chosen, hits, ranks, stack.shape[0])
-    bands = _scan(b, scan.inputs[0], body, rows, layouts[routing])
-    scan.prepend(b.nodes)
-    ir.convenience.replace_all_uses_with(scan.outputs[1:], bands)
-    scan.graph.remove(scan, safe=True)
-    gather.replace_input_with(1, layouts[routing].slots)
-    for value in (joined, flat, products):
-        value.shape = None
+    step = _Step([node for node in body if state not in node.inputs], block, owner, bands)
+    block.type = gather.outputs[0].type
+    body.outputs.clear()
+    body.inputs.clear()
+    body.remove(step.nodes)
+    result = _by_blocks(b, rows, layouts[routing], step, width)
+    if products is not flat:
+        result = b.Gather(result, products.producer().inputs[1], axis=1)
+    ir.convenience.replace_nodes_and_values(
+        gather.graph, gather, [gather], b.nodes, gather.outputs, [result]
+    )
 
 
-def _scan(
-    b: Builder, start: ir.Value, body: ir.Graph, rows: ir.Value, layout: _Layout
-) -> Sequence[ir.Value]:
-    """Run `body`, which takes a state, a block and its expert, on each block.
+def _by_blocks(b: Builder, rows: ir.Value, layout: _Layout, step: _Step, width: int) -> ir.Value:
+    """Each row's product, [rows, width]. A step reads and writes its own rows where they lie."""
+    body = Builder(f"{step.block.name}_")
+    places = ir.val(f"{step.block.name}.places", _INDEX, [_BLOCK_ROWS])
+    last = b.Sub(layout.length, b.constant("value_int", 1))
+    block = body.Gather(rows, body.Min(places, last))
+    step.block.replace_all_uses_with(block)
+    body.nodes += step.nodes
+    product = step.products[0] if len(step.products) == 1 else body.Concat(*step.products, axis=1)
+    block.type = product.type = step.block.type
 
-    The body is changed to gather its own rows, so that no padded copy of them all is made.
-    """
-    block = body.inputs[1]
-    sources = ir.val(f"{block.name}.sources", _INDEX, [None])
-    own = ir.val(f"{block.name}.rows", block.dtype)
-    block.replace_all_uses_with(own)
-    body.inputs[1] = sources
-    body.insert_before(body[0], ir.node("Gather", [rows, sources], outputs=[own], name=own.name))
-    inputs = [start, layout.sources, layout.owners]
-    return b.node("Scan", inputs, len(body.outputs), body=body, num_scan_inputs=2)[1:]
+    length = b.Unsqueeze(layout.length, b.ints(0))
+    shape = b.Concat(b.Add(length, b.ints(_BLOCK_ROWS)), b.ints(width), axis=0)
+    inputs = {places: layout.places, step.owner: layout.owners}
+    result = rows_in_steps(b, body, inputs, product, shape)
+    return b.Slice(result, b.ints(0), length, b.ints(0))
 
 
 def _layout(b: Builder, counts: ir.Value, length: ir.Value, experts: int) -> _Layout:
@@ -147,8 +151,7 @@ def _layout(b: Builder, counts: ir.Value, length: ir.Value, experts: int) -> _La
     Only an expert that has rows leaves slots spare, and fewer than a block's worth. That bounds the
     blocks for any routing, and gives one token as many blocks as it has experts.
     """
-    rows = max(min(_BLOCK_ROWS, _SPARE_ROWS // experts), 1)
-    numbers = (0, 1, rows, rows - 1, experts, experts - 1)
+    numbers = (0, 1, _BLOCK_ROWS, _BLOCK_ROWS - 1, experts, experts - 1)
     zero, one, size, spare, choices, last = (b.constant("value_int", n) for n in numbers)
     blocks = b.Div(b.Add(length, b.Mul(b.Min(length, choices), spare)), size)
     room = b.Mul(b.Div(b.Add(counts, spare), size), size)  # each expert's slots
@@ -157,17 +160,10 @@ def _layout(b: Builder, counts: ir.Value, length: ir.Value, experts: int) -> _La
     starts = b.Unsqueeze(b.Mul(b.Range(zero, blocks, one), size), b.ints(1))
     passed = b.Cast(b.GreaterOrEqual(starts, b.CumSum(room, zero)), to=_INDEX)
     owners = b.Min(b.ReduceSum(passed, b.ints(1)), last)
-    slots = b.Add(starts, b.ints(*range(rows)))
-    sources = b.Sub(slots, b.Gather(shifts, owners))
-    # Each slot writes its number at its row. Spare slots write past the last row.
-    filled = b.Less(sources, b.Gather(b.CumSum(counts, zero), owners))
-    places = b.Where(filled, sources, b.Add(slots, length))
-    written = _written(b, b.Add(length, b.Mul(blocks, size)), places, slots)
-    return _Layout(
-        owners=b.Squeeze(owners, b.ints(1)),
-        sources=b.Min(sources, b.Sub(length, one)),
-        slots=b.Slice(written, b.ints(0), b.Unsqueeze(length, b.ints(0))),
-    )
+    places = b.Add(b.Sub(starts, b.Gather(shifts, owners)), b.ints(*range(_BLOCK_ROWS)))
+    filled = b.Less(places, b.Gather(b.CumSum(counts, zero), owners))
+    places = b.Where(filled, places, _past_the_end(b, length))
+    return _Layout(b.Squeeze(owners, b.ints(1)), places, length)
 
 
 def _unsorted_layout(
@@ -178,35 +174,13 @@ def _unsorted_layout(
     `hits` is `chosen` in one-hot form.
     """
     zero, one = (b.constant("value_int", n) for n in (0, 1))
-    counts, length = b.ReduceSum(hits, b.ints(0), keepdims=0), _length(b, chosen)
-    places = b.Add(b.Gather(b.CumSum(counts, zero, exclusive=1), chosen), ranks)
-    order = _written(b, length, places, b.Range(zero, length, one))
-    owners, sources, slots = _layout(b, counts, length, experts)
-    return _Layout(owners, b.Gather(order, sources), b.Gather(slots, places))
+    counts, length = b.ReduceSum(hits, b.ints(0), keepdims=0), length_of(b, chosen)
+    sorted_places = b.Add(b.Gather(b.CumSum(counts, zero, exclusive=1), chosen), ranks)
+    order = b.Concat(chosen, _past_the_end(b, length), axis=0)  # `chosen` is all overwritten
+    order = b.ScatterElements(order, sorted_places, b.Range(zero, length, one))
+    owners, places, _ = _layout(b, counts, length, experts)
+    return _Layout(owners, b.Gather(order, places), length)
 
 
-def _written(b: Builder, length: ir.Value, places: ir.Value, values: ir.Value) -> ir.Value:
-    """A vector of this length with `values` at `places`, which all differ."""
-    zeros = b.Expand(b.ints(0), b.Unsqueeze(length, b.ints(0)))
-    return b.ScatterND(zeros, b.Reshape(places, b.ints(-1, 1)), b.Reshape(values, b.ints(-1)))
-
-
-def _length(b: Builder, value: ir.Value) -> ir.Value:
-    return b.Gather(b.Shape(value), b.constant("value_int", 0))
-
-
-def _source(value: Any, **steps: int) -> Any:
-    """Walk back from `value`, at each step through an op to one of its inputs.
-
-    Returns None if the graph has anything else there.
-    """
-    for op_type, index in steps.items():
-        node = value and value.producer()
-        if (
-            node is None
-            or (node.domain, node.op_type) != ("", op_type)
-            or index >= len(node.inputs)
-        ):
-            return None
-        value = node.inputs[index]
-    return value
+def _past_the_end(b: Builder, length: ir.Value) -> ir.Value:
+    return b.Add(length, b.ints(*range(_BLOCK_ROWS)))

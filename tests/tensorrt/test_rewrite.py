@@ -48,6 +48,7 @@ def exported(op_type, stored, depth, **attributes):
     node = ir.node(op_type, [inputs[0], stored, *inputs[1:]], attributes)
     node.domain = "mhc_hf" if op_type == "ExpertLinear" else ""
     node.outputs[0].name, node.outputs[0].dtype = "out", ir.DataType.FLOAT
+    node.outputs[0].shape = ir.Shape(["n", stored.shape[-2 if attributes.get("transpose") else -1]])
     main = ir.Graph(
         inputs, node.outputs, nodes=[node], initializers=[stored], opset_imports={"": OPSET}
     )
@@ -137,6 +138,17 @@ def test_stored_files_give_the_same_logits_and_are_rewritten_once(form):
         np.testing.assert_allclose(run(model, feeds)[0], run(path, feeds)[0], rtol=0, atol=1e-5)
 
 
+def test_attention_takes_its_queries_in_steps():
+    """The test above compares its results, with a last step that overlaps."""
+    rewrite_for_tensorrt(model := storage.load(STORED / "experts_split_v1.onnx"))
+    inside = [
+        node.graph is not model.graph
+        for node in model.graph.all_nodes()
+        if node.op_type == "Softmax"
+    ]
+    assert inside == [True]
+
+
 @pytest.mark.parametrize("form", ["unsorted", "packed"])
 def test_stored_files_build(form):
     """Plain experts are built in the tests of `engine`."""
@@ -176,4 +188,4 @@ def test_an_engine_is_no_larger_than_its_weights(code, shape, tmp_path, caplog):
         for kind in ("Weights", "Activation")
     )
     assert held < 1.2 * storage.weight_bytes(model)
-    assert planned < (49152 + 256 * 128) * shape[-2] * 4 + (128 << 20)  # and the builder's scratch
+    assert planned < (49152 + 128) * shape[-2] * 4 + (128 << 20)  # and the builder's scratch
