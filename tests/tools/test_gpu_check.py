@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +16,11 @@ from mhc_export.spec import OPS, DType, Size, Slot, Spec
 from mhc_export.toolchain.gpu import gpu_archs
 from mhc_export.toolchain.nvcc import find_nvcc
 from mhc_export.tuning.space import H100, shapes_for
-from mhc_export.tuning.workers import SkipError
+from mhc_export.tuning.workers import Outcome, SkipError
 from testkit.cuda.emulator import build
 from testkit.cuda.project import SCHEDULES
 from testkit.problems import BOUNDARY
-from tools.gpu import libraries, peer, report, sanitizer
+from tools.gpu import libraries, main, peer, report, run, sanitizer
 from tools.gpu.suite import HEAD, Bench, EmulatedBench, Suite, full_suite, label, small_suite
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,7 @@ def test_the_whole_command_needs_little_more_than_torch(tmp_path):
         f"import sys; sys.modules.update(dict.fromkeys({_ABSENT}))"
     )
     (tmp_path / "mhc.py").write_text(_PEER)
+    (tmp_path / "tilelang.py").touch()
     (tmp_path / "deep_gemm.py").write_text("def set_pdl(on): pass")
     result = subprocess.run(
         [ROOT / "tools/gpu-check", "--emulate", "--workers", "1", "--compile", "--sglang", "."],
@@ -87,12 +89,14 @@ def test_the_whole_command_needs_little_more_than_torch(tmp_path):
     ("op", "change", "message"),
     [
         (HEAD, "", None),
+        (BOUNDARY, "", "cannot be run.*tilelang"),
         (BOUNDARY, "outputs[2] = outputs[2].mT", "its comb_out is off"),
         (BOUNDARY, "outputs[1] = outputs[1] / 2", "its post_out is off"),
         (BOUNDARY, "from sglang.srt.utils import new_name", "cannot be run.*new_name"),
     ],
 )
 def test_every_output_of_the_peer_is_checked(bench, monkeypatch, op, change, message):
+    monkeypatch.setitem(sys.modules, "tilelang", None if "tilelang" in str(message) else object())
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(set_pdl=lambda on: None))
     for name in ("mhc.py", "mhc_head.py"):
         (bench.folder / name).write_text(
@@ -108,6 +112,45 @@ def test_every_output_of_the_peer_is_checked(bench, monkeypatch, op, change, mes
     finally:
         for name in [name for name in sys.modules if name.startswith("sglang")]:
             del sys.modules[name]
+
+
+def test_a_run_out_of_time_exits_3(tmp_path, monkeypatch, capsys):
+    out = tmp_path / "report.json"
+    monkeypatch.setattr(sys, "argv", ["", "--emulate", "--seconds", "1e-9", "--out", str(out)])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert main.main() == 3
+    assert "'accuracy auto': time ran out" in capsys.readouterr().err
+    assert "accuracy scalar" in json.loads(out.read_text())["unreached"]
+
+
+@pytest.mark.parametrize("tensorrt", [True, False])
+def test_the_defaults_come_first_and_a_peer_cannot_fail_the_run(bench, monkeypatch, tensorrt):
+    """A stand-in for the workers answers at once, as a GPU with no TensorRT headers would."""
+    asked = []
+
+    def answer(worker, task, patience):
+        function = getattr(task, "func", task)
+        asked.append(getattr(task, "keywords", {}).get("schedule", function.__name__))
+        if function is peer.check:
+            return Outcome("lost", "its process crashed")
+        if function.__name__ == "tensorrt_plugins":
+            return Outcome("skipped", "no headers")
+        return Outcome("passed", data={"microseconds": 1.0})
+
+    monkeypatch.setattr(run.Worker, "run", answer)
+    monkeypatch.setattr(sanitizer, "find", lambda bench: None)
+    shapes = {spec: bench.shapes(spec) for spec in bench.suite.swept}
+    monkeypatch.setattr(bench, "name", "cuda")
+    options = run.Options(
+        bench.folder / "out.json", time.monotonic() + 600, 1, None, False, tensorrt
+    )
+    (done := run.Run(bench, shapes, options)).execute()
+    candidates = {shape.name for own in shapes.values() for shape in own}
+    first = next(index for index, name in enumerate(asked) if name in candidates)
+    assert {"torch_ops", "auto", *SCHEDULES} <= set(asked[:first])
+    assert ("tensorrt_plugins" in asked[:first]) == tensorrt
+    assert done.unreached() == ({"tensorrt plugins": "no headers"} if tensorrt else {})
+    assert "check" in asked and not any(found.failed for found in done.all_outcomes().values())
 
 
 def test_prepared_libraries_load_and_leave_out_what_spills(tmp_path):

@@ -11,6 +11,13 @@ from mhc_export.tuning.workers import Outcome, SkipError
 from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures
 from tools.gpu.suite import Bench, label
 
+_NOT_HERE = "this GPU does not run it"
+
+
+def does_not_apply(outcome: Outcome) -> bool:
+    """Whether a check was skipped because no library would run that schedule on this GPU."""
+    return outcome.detail == _NOT_HERE
+
 
 def accuracy(bench: Bench, schedule: str) -> Outcome:
     """Every family of ops and known fault, at every size of the suite."""
@@ -31,7 +38,7 @@ def accuracy(bench: Bench, schedule: str) -> Outcome:
 def large_offsets(bench: Bench, spec: Spec, schedule: str) -> Outcome:
     """Past unsigned 32-bit offsets where that fits in memory, and else past signed ones."""
     if schedule not in bench.schedules(spec):
-        raise SkipError("this GPU does not run it")
+        raise SkipError(_NOT_HERE)
     elements = bench.suite.large_elements
     if bench.free_bytes < 4 * spec.size.dtype.itemsize * elements:
         elements //= 2
@@ -42,8 +49,6 @@ def large_offsets(bench: Bench, spec: Spec, schedule: str) -> Outcome:
 
 def torch_ops(bench: Bench) -> Outcome:
     """The call behind `torch.ops.mhc.*`, on a stream of the caller's."""
-    if bench.name != "cuda":
-        raise SkipError("it needs CUDA tensors")
     with torch.cuda.stream(torch.cuda.Stream()):
         spec, inputs = Problem().make(bench.suite.sizes[0], 35, device=bench.name)
         wrong = failures(spec, inputs, torch_kernels.run(bench.native(spec), spec, inputs))
@@ -52,14 +57,14 @@ def torch_ops(bench: Bench) -> Outcome:
 
 def tensorrt_plugins(bench: Bench) -> Outcome:
     """The plugins' life cycle, driven as TensorRT drives it, under graph capture."""
-    if bench.name != "cuda":
-        raise SkipError("it needs a GPU")
     try:
         from mhc_export.toolchain import tensorrt_headers
         from testkit.tensorrt.life_cycle import check_on_gpu
 
         if not tensorrt_headers.find():
-            raise SkipError("TensorRT's headers were not found: set TENSORRT_INCLUDE_DIR")
+            raise SkipError(
+                "it needs TensorRT's headers: set TENSORRT_INCLUDE_DIR, or --no-tensorrt"
+            )
         runs, faults = check_on_gpu()
     except ModuleNotFoundError as error:
         raise SkipError(f"it needs the package {error.name}") from error
@@ -91,5 +96,5 @@ def exercise(bench: Bench, launches: Sequence[tuple[Spec, str]]) -> Outcome:
 
 def _outcome(cases: list[list[str]]) -> Outcome:
     if not cases:
-        raise SkipError("this GPU does not run it")
+        raise SkipError(_NOT_HERE)
     return checks.outcome_of([fault for faults in cases for fault in faults], f"{len(cases)} cases")

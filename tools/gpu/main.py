@@ -1,7 +1,8 @@
 """Checks the CUDA kernels against fp64 on this machine's GPU, and sweeps the candidates of `--tune`
 beside SGLang.
 
-Exit status: 0 nothing failed, 1 a check failed, 2 bad usage, 3 there is no GPU or nvcc.
+Exit status: 0 the default kernels, the torch ops and the plugins passed, and nothing failed; 1 a
+check failed; 2 bad usage; 3 one of those three was not reached, or there is no GPU or nvcc.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from mhc_export.errors import InputError, MhcError
+from mhc_export.errors import InputError, MhcError, UnavailableError
 from mhc_export.files import output_file, scratch_dir
 from mhc_export.tuning.space import H100, shapes_for
 from mhc_export.tuning.workers import Outcome
@@ -36,22 +37,27 @@ def prepare(suite: Suite, folder: Path) -> int:
     return int(bool(wrong))
 
 
-def check(bench: Bench, options: Options, prepared: bool) -> int:
+def check(bench: Bench, given: argparse.Namespace) -> int:
     """Build unless that is done, run, and print the report."""
-    shapes = {spec: bench.shapes(spec) for spec in bench.suite.swept}
+    out, with_candidates = output_file(given.out), given.sweep or given.prepared
+    shapes = {spec: bench.shapes(spec) if with_candidates else [] for spec in bench.suite.swept}
     contents = bench.suite.libraries(shapes)
     rejected: libraries.Rejected = {}
     if isinstance(bench, EmulatedBench):
         for name, one in contents.items():
             built = emulator.library(one.sizes, generated=one.generated, tuning=one.tuning)
             bench.path_of(name).write_bytes(built.read_bytes())
-    elif prepared:
+    elif given.prepared:
         rejected = libraries.recorded(bench.folder, contents, bench.gpu)
     else:
         rejected = libraries.build(bench, contents, bench.gpu, _CORES)
     for spec, own in shapes.items():
         own[:] = [shape for shape in own if libraries.key_of(spec, shape) not in rejected]
 
+    deadline, sglang = time.monotonic() + given.seconds, given.sglang or peer.installed_folder()
+    options = Options(
+        out, deadline, given.workers, sglang, given.compile, given.tensorrt, given.sweep
+    )
     run = Run(bench, shapes, options)
     run.outcomes |= {name: Outcome("skipped", why) for name, why in rejected.items()}
     run.execute()
@@ -59,14 +65,24 @@ def check(bench: Bench, options: Options, prepared: bool) -> int:
     outcomes = run.all_outcomes()
     print(report.text(run.rows(), outcomes, run.targets()))
     print(", ".join(bench.describe().values()))
-    return int(any(outcome.failed for outcome in outcomes.values()))
+    if any(outcome.failed for outcome in outcomes.values()):
+        return 1
+    if unreached := run.unreached():
+        name, why = next(iter(unreached.items()))
+        raise UnavailableError(
+            f"{len(unreached)} checks of the default kernels, the torch ops and the plugins were "
+            f"not reached, so this run does not show them right. The first is {name!r}: {why}."
+        )
+    return 0
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tools/gpu-check", description=__doc__)
     add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("--out", default="gpu-check.json", help="the JSON report")
-    add("--seconds", type=float, default=540, help="when to stop (%(default)s)")
+    add("--seconds", type=float, default=540, help="time after the build (%(default)s)")
+    add("--no-sweep", dest="sweep", action="store_false", help="no candidates, and no timing")
+    add("--no-tensorrt", dest="tensorrt", action="store_false", help="leave the plugins out")
     add("--only", type=re.compile, default="", help="sweep only ops that match, as 'Norm.*H=4096'")
     add("--sglang", type=Path, help="the folder with its mhc.py and mhc_head.py, if not installed")
     add("--compile", action="store_true", help="time torch.compile too, which takes minutes")
@@ -88,7 +104,6 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     """Run the command line, and return its exit status."""
     given = _arguments()
-    deadline = time.monotonic() + given.seconds
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
@@ -97,12 +112,10 @@ def main() -> int:
             raise InputError(f"--only {given.only.pattern!r} matches no op.")
         if given.prepare:
             return prepare(suite, given.prepare)
-        sglang = given.sglang or peer.installed_folder()
-        options = Options(output_file(given.out), deadline, given.workers, sglang, given.compile)
         with scratch_dir() as scratch:
             folder = (given.prepared or scratch).absolute()
             bench = (EmulatedBench if given.emulate else Bench)(suite, folder)
-            return check(bench, options, prepared=bool(given.prepared))
+            return check(bench, given)
     except MhcError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status

@@ -79,6 +79,7 @@ def _prepare(
 @cache
 def _load(bench: Bench, path: Path) -> ModuleType:
     if path.name == "mhc.py":
+        import_module("tilelang")  # it would only be missed at the first launch
         # Without DeepGEMM it would silently take a slower path. Its server turns overlapping on.
         import_module("deep_gemm").set_pdl(True)
     for name, members in _surroundings(bench).items():

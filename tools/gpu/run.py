@@ -20,7 +20,7 @@ from mhc_export.spec import OPS, Spec
 from mhc_export.tuning.checks import qualify
 from mhc_export.tuning.graph_timing import time_schedule
 from mhc_export.tuning.rules import winner
-from mhc_export.tuning.sweep import Findings, Sweep, contenders, name_of
+from mhc_export.tuning.sweep import OUT_OF_TIME, Findings, Sweep, contenders, name_of
 from mhc_export.tuning.workers import Outcome, Task, Worker
 from testkit.problems import BOUNDARY
 from tools.gpu import baselines, checks, peer, report, sanitizer
@@ -28,7 +28,7 @@ from tools.gpu.report import Row
 from tools.gpu.suite import POST, Bench, label
 
 _FORMAT = 2
-_SHARED_PART = 0.4  # of the time, for what runs side by side; the rest is kept for timing
+_SHARED_PART = 0.4  # of the time after the defaults, for what runs side by side and is not timed
 _LONG_PATIENCE = 150.0  # seconds, for tasks that compile or have many cases
 _MOST_DECODE_TOKENS = 32
 
@@ -44,6 +44,8 @@ class Options:
     workers: int
     sglang: Path | None
     compile: bool
+    tensorrt: bool = True
+    sweep: bool = True
 
 
 class Run:
@@ -60,14 +62,22 @@ class Run:
 
     def execute(self) -> None:
         """Run every step that there is time for."""
-        now, end = time.monotonic(), self.options.deadline
-        self._sweep.deadline = now + _SHARED_PART * (end - now)
-        self._side_by_side([self._qualifying(), self._standard_checks()])
-        self._sweep.deadline = end
+        self._sweep.deadline = end = self.options.deadline
+        standard = checks.standard_launches(self.bench, STANDARD_SCHEDULES)
+        self._side_by_side([self._default_checks(), self._sanitizing("standard", standard)])
         with closing(Worker(self.bench)) as worker:
+            ops = (Spec(OPS[op], self.suite.sizes[0]) for op in (BOUNDARY, POST, "MhcPostHead"))
+            launches = [(spec, name) for spec in ops for name in STANDARD_SCHEDULES]
+            self._guarded(partial(self._check_offsets, launches=launches), worker)
+            if not self.options.sweep:
+                return
+            worker.close()
+            self._sweep.deadline -= (1 - _SHARED_PART) * max(end - time.monotonic(), 0)
+            self._side_by_side([self._qualifying(Shape), self._preparing_others()])
+            self._sweep.deadline = end
             for spec in self.suite.targets:
                 self._guarded(partial(self._time, spec=spec), worker)
-            self._guarded(self._check_offsets, worker)
+            self._guarded(partial(self._check_offsets, launches=self._winners()), worker)
             worker.close()
             self._side_by_side([self._sanitizing("winners", self._winners())])
             for spec in self.suite.others:
@@ -81,6 +91,19 @@ class Run:
             for name, outcome in dict(found.outcomes).items()
         }
         return self.outcomes | swept
+
+    def unreached(self) -> dict[str, str]:
+        """The checks of the defaults and adapters that gave no verdict, each with the reason."""
+        names = [*self._default_tasks()]
+        for spec, schedules in self._schedules.items():
+            names += [f"{label(spec)}, {name}" for name in schedules if isinstance(name, str)]
+        outcomes = self.all_outcomes()
+        found = {name: outcomes.get(name, OUT_OF_TIME) for name in names}
+        return {
+            name: outcome.detail
+            for name, outcome in found.items()
+            if outcome.status == "skipped" and not checks.does_not_apply(outcome)
+        }
 
     def rows(self) -> list[Row]:
         """One for each swept op and number of tokens, timed or not."""
@@ -107,6 +130,7 @@ class Run:
                 "on_gpu": self.bench.name == "cuda",
                 "machine": self.bench.describe(),
                 "checks": {name: asdict(found) for name, found in self.all_outcomes().items()},
+                "unreached": self.unreached(),
                 "timings": [asdict(row) for row in self.rows()],
                 "targets": self.targets(),
             }
@@ -140,6 +164,8 @@ class Run:
             self._note("starting a worker", Outcome("failed", str(error)))
 
     def _note(self, name: str, outcome: Outcome) -> Outcome:
+        if outcome.failed and report.PEER in name.split():  # which says nothing about our kernels
+            outcome = Outcome("skipped", f"{report.PEER} failed: {outcome.detail}", outcome.data)
         with self._lock:
             self.outcomes[name] = outcome
         if outcome.failed:
@@ -149,27 +175,36 @@ class Run:
     def _task(self, name: str, task: Task, worker: Worker) -> Outcome:
         return self._note(name, self._sweep.run(worker, task, _LONG_PATIENCE))
 
-    def _qualifying(self) -> Iterable[Job]:
+    def _default_tasks(self) -> dict[str, Task]:
+        """The checks of what an untuned library runs. The slowest to start comes first."""
+        tasks: dict[str, Task] = {}
+        if self.bench.name == "cuda":
+            if self.options.tensorrt:
+                tasks["tensorrt plugins"] = checks.tensorrt_plugins
+            tasks["torch ops"] = checks.torch_ops
+        for name in (AUTO, *STANDARD_SCHEDULES):
+            tasks[f"accuracy {name}"] = partial(checks.accuracy, schedule=name)
+        boundary = Spec(OPS[BOUNDARY], self.suite.sizes[0])
+        return tasks | {"graph replay scalar": partial(qualify, spec=boundary, schedule="scalar")}
+
+    def _default_checks(self) -> Iterable[Job]:
+        yield from (partial(self._task, *named) for named in self._default_tasks().items())
+        yield from self._qualifying(str)
+
+    def _qualifying(self, kind: Any) -> Iterable[Job]:
+        """Check each swept op's standard schedules, which are `str`, or its candidate shapes."""
         for spec, schedules in self._schedules.items():
             for schedule in schedules:
-                yield partial(self._sweep.check, spec=spec, schedule=schedule)
+                if isinstance(schedule, kind):
+                    yield partial(self._sweep.check, spec=spec, schedule=schedule)
 
-    def _standard_checks(self) -> Iterable[Job]:
-        yield from self._sanitizing(
-            "standard", checks.standard_launches(self.bench, STANDARD_SCHEDULES)
-        )
-        tasks: dict[str, Task] = {
-            f"accuracy {name}": partial(checks.accuracy, schedule=name)
-            for name in (AUTO, *STANDARD_SCHEDULES)
-        }
-        boundary = Spec(OPS[BOUNDARY], self.suite.sizes[0])
-        tasks["graph replay scalar"] = partial(qualify, spec=boundary, schedule="scalar")
-        tasks |= {"torch ops": checks.torch_ops, "tensorrt plugins": checks.tensorrt_plugins}
+    def _preparing_others(self) -> Iterable[Job]:
+        """Check and compile what is timed beside our kernels."""
         # Neighbours differ in their size, so that workers seldom compile the same kernel.
         cells = [
             (spec, tokens) for tokens in self.bench.timed_tokens for spec in self.suite.targets
         ]
-        tasks |= dict(self._peer_check(*cell) for cell in cells)
+        tasks = dict(self._peer_check(*cell) for cell in cells)
         tasks |= {
             f"compiling {_where(spec, t)}": partial(baselines.precompile, spec=spec, tokens=t)
             for spec, t in cells
@@ -238,11 +273,8 @@ class Run:
             task = partial(time_schedule, spec=short, tokens=tokens, schedule=best)
             yield report.ONE_ROUND, False, task
 
-    def _check_offsets(self, worker: Worker) -> None:
-        size = self.suite.sizes[0]
-        ops = (BOUNDARY, POST, "MhcPostHead")
-        launches = [(Spec(OPS[op], size), name) for op in ops for name in STANDARD_SCHEDULES]
-        for spec, name in launches + self._winners():
+    def _check_offsets(self, worker: Worker, launches: Iterable[tuple[Spec, str]]) -> None:
+        for spec, name in launches:
             task = partial(checks.large_offsets, spec=spec, schedule=name)
             outcome = self._sweep.run(worker, task, 3 * self.bench.patience)
             self._note(f"large offsets {label(spec)}, {name}", outcome)
