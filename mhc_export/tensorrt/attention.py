@@ -28,7 +28,8 @@ def _steps_on_scores(result: Any) -> list[ir.Node]:
 
     Each product has the heads and the queries on one axis, and a Reshape on either side of it.
     """
-    steps, scores = [], source(result, ("Reshape", 0), ("MatMul", 0), ("Reshape", 0))
+    steps: list[ir.Node] = []
+    scores = source(result, ("Reshape", 0), ("MatMul", 0), ("Reshape", 0))
     while scores and (node := scores.producer()) and node.op_type in _ON_SCORES:
         steps.insert(0, node)
         scores = node.inputs[0]

@@ -32,9 +32,7 @@ def stacked(b: Builder, matrices: Sequence[Any]) -> list[ir.Value]:
 class _Stack(ir.LazyTensor):
     """Some columns of each of several matrices. Writing it holds one matrix in memory."""
 
-    def __init__(
-        self, matrices: Sequence[ir.TensorProtocol], start: int, end: int, name: str
-    ) -> None:
+    def __init__(self, matrices: Sequence[Any], start: int, end: int, name: str) -> None:
         shape = ir.Shape([len(matrices), matrices[0].shape[0], end - start])
         super().__init__(self._whole, matrices[0].dtype, shape, name=name)
         self._matrices, self._columns = matrices, slice(start, end)
