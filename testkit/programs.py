@@ -10,13 +10,14 @@ from mhc_export.gates.tape import Tape
 from mhc_export.parity.cases import OFFSET
 from mhc_export.spec import Gate, Kind, Mix, Op
 
-__all__ = ["OFFSET", "SAMPLES", "ops_of", "sample"]
+__all__ = ["DIAGONAL", "OFFSET", "SAMPLES", "ops_of", "sample"]
 
 
 class _Formula:
     """A tape, with the parts that the samples share. `f.exp(x)` is a step."""
 
-    def __init__(self, m, h):
+    def __init__(self, m, h, diagonal):
+        self.diagonal = diagonal
         self.m, self.h, self.tape, self.sums = m, h, Tape(m), []
         self._stored = itertools.count(1)
 
@@ -27,7 +28,8 @@ class _Formula:
         return self.tape.values(np.full(shape, next(self._stored)))
 
     def logits(self, inverse_norm, *shape):
-        z = self.tape.products(int(np.prod(shape))).reshape(shape)
+        streams = np.indices(shape)[0].ravel().tolist() if self.diagonal else ()
+        z = self.tape.products(int(np.prod(shape)), streams=streams).reshape(shape)
         return self.add(self.mul(self.mul(z, inverse_norm), self.stored()), self.stored(*shape))
 
     def rms(self):
@@ -128,12 +130,14 @@ _FORMULAS = {
     )
 }
 SAMPLES = tuple(_FORMULAS)
+# These can project each stream by itself: with its squares, its variance, and all streams' squares.
+DIAGONAL = ("each_stream", "layer_norm", "eps_outside")
 
 
 @cache
-def sample(name, m, h):
+def sample(name, m, h, diagonal=False):
     """The program of this name in SAMPLES. It runs at any H, but normalises for this one."""
-    formula = _Formula(m, h)
+    formula = _Formula(m, h, diagonal)
     return formula.tape.finish(_FORMULAS[name](formula), formula.sums).program
 
 

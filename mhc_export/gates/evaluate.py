@@ -77,6 +77,14 @@ def evaluate(
     )
 
 
+def with_its_zeros(program: Program, fn: Tensor) -> Tensor:
+    """Any `fn` of the right shape, with the zeros that a diagonal program promises."""
+    if not program.diagonal:
+        return fn
+    own = torch.eye(program.m, device=fn.device).repeat(program.rows // program.m, 1)
+    return (fn.unflatten(-1, (program.m, -1)) * own.unsqueeze(-1)).flatten(-2)
+
+
 def _repeat(
     rounds: int, carried: list[Tensor], body: Callable[..., list[Tensor]]
 ) -> Sequence[Tensor]:

@@ -26,7 +26,7 @@ MAX_STEP_CELLS = 1 << 13
 MAX_CELLS = 1 << 16  # of all steps together, which bounds the generated source
 MAX_WORK = 1 << 22  # the same, with each round of a loop counted
 
-_FORMAT = 1
+_FORMAT, _DIAGONAL_FORMAT = 1, 2  # they differ only in what they promise about `fn`
 _LARGEST_FLOAT = 3.4028234e38
 _Value = TypeVar("_Value")
 
@@ -102,6 +102,8 @@ class Program:
     squares. If the program is `centred`, as for a LayerNorm, adding a constant to a group does not
     change its gates: the first `groups` rows of `fn` sum the groups, and the other rows sum to 0.
     Kernels then subtract a value near each group's mean, so that the variance does not cancel.
+
+    If it is `diagonal`, row r of `fn` is 0 outside stream r % m, and kernels may skip those zeros.
     """
 
     m: int
@@ -114,6 +116,7 @@ class Program:
     pre: int
     post: int | None
     comb: int | None
+    diagonal: bool = False
 
     def __post_init__(self) -> None:
         _check(self)
@@ -131,7 +134,8 @@ class Program:
     def numbers(self) -> tuple[int, ...]:
         """The program as 64-bit integers, as a file stores it."""
         results = (-1 if step is None else step for step in (self.pre, self.post, self.comb))
-        words = [_FORMAT, self.m, self.rows, self.groups, int(self.centred), self.values, *results]
+        words = [_DIAGONAL_FORMAT if self.diagonal else _FORMAT, self.m, self.rows, self.groups]
+        words += [int(self.centred), self.values, *results]
         for code, shape, args, data in self.steps:
             stored = _recast("d", "q", data) if code is Code.NUMBERS else data
             words += [int(code), len(shape), len(args), len(data), *shape, *args, *stored]
@@ -154,7 +158,10 @@ class Program:
             return taken or ()
 
         version, m, rows, groups, centred, values, pre, post, comb = read(9)
-        _require(version == _FORMAT, f"has format {version}, which needs a later mhc-export")
+        diagonal = version == _DIAGONAL_FORMAT
+        _require(
+            diagonal or version == _FORMAT, f"has format {version}, which needs a later mhc-export"
+        )
         steps: list[Step] = []
         for code in words:
             _require(len(steps) < MAX_STEPS, f"has more than {MAX_STEPS} steps")
@@ -164,8 +171,15 @@ class Program:
             steps.append(
                 Step(Code(code), shape, args, _recast("q", "d", data) if literal else data)
             )
-        optional = (None if step == -1 else step for step in (post, comb))
-        return cls(m, rows, groups, bool(centred), values, tuple(steps), pre, *optional)
+        first, second = (None if step == -1 else step for step in (post, comb))
+        return cls(
+            m, rows, groups, bool(centred), values, tuple(steps), pre, first, second, diagonal
+        )
+
+    @property
+    def static(self) -> bool:
+        """Whether the gates are the same for every token, and so need no sums."""
+        return all(step.code not in (Code.PRODUCTS, Code.SQUARES) for step in self.steps)
 
     @property
     def rounds(self) -> tuple[int, ...]:
@@ -237,6 +251,9 @@ def _check(program: Program) -> None:
         (program.groups if program.centred else 1) <= program.rows <= MAX_ROWS,
         f"has {program.rows} rows of weights, and the most is {MAX_ROWS}",
     )
+    if program.diagonal:
+        even = program.rows % m == 0 and (program.groups == m or not program.centred)
+        _require(even, "is diagonal, and has rows that do not go evenly to the streams")
     _require(1 <= program.values <= MAX_STEP_CELLS, f"has {program.values} stored numbers")
     _require(len(steps) <= MAX_STEPS, f"has more than {MAX_STEPS} steps")
 

@@ -35,6 +35,7 @@ class Tape:
         self.owners: list[int] = []  # the step of each cell
         self.firsts: list[int] = []  # the first cell of each step
         self._known: dict[Step, int] = {}
+        self._streams: dict[int, int] = {}  # of each product that reads only one
         self._projected: list[bool] = []
         self._constant: list[bool] = []
         self._never_negative: list[bool] = []
@@ -43,10 +44,14 @@ class Tape:
         self.squares, self.all_squares = plain[:m], plain[m:].reshape(())
         self.shifted_squares, self.all_shifted_squares = shifted[:m], shifted[m:].reshape(())
 
-    def products(self, count: int, projected: bool = True) -> Cells:
-        """The streams' products with new rows of `fn`; not `projected` if they are plain sums."""
+    def products(self, count: int, projected: bool = True, streams: Sequence[int] = ()) -> Cells:
+        """The streams' products with new rows of `fn`; not `projected` if they are plain sums.
+
+        If each row is 0 outside one stream, `streams` may say which, so that kernels skip the rest.
+        """
         step = self._record(Step(Code.PRODUCTS, (count,), data=(len(self.steps),)))
         self._projected[step] = projected
+        self._streams.update(enumerate(streams, self.firsts[step]))
         return self._cells(step)
 
     def numbers(self, numbers: Any) -> Cells:
@@ -176,6 +181,8 @@ class Tape:
         # Kernels get pre soonest if its rows come first, and then those of post.
         rows = sorted(wanted[Code.PRODUCTS], key=lambda cell: int(needs[cell]) & -int(needs[cell]))
         rows = [*sums, *(cell for cell in rows if cell not in sums)]
+        in_turn = self._in_turn(rows, sums)
+        rows = in_turn or rows
         stored = wanted[Code.VALUES]
         values = [self.constant(cell) for cell in stored] or [0.0]
         each = self.shifted_squares if sums else self.squares
@@ -216,7 +223,15 @@ class Tape:
         pre, post, comb = [*outputs, None, None][:3]
         assert pre is not None
         sizes = (self.m, len(rows) or 1, groups, bool(sums), len(values))
-        return Recorded(Program(*sizes, tuple(steps), pre, post, comb), rows, values)
+        return Recorded(Program(*sizes, tuple(steps), pre, post, comb, bool(in_turn)), rows, values)
+
+    def _in_turn(self, rows: list[int], sums: Sequence[int]) -> list[int]:
+        """The rows in a diagonal program's order; none unless the streams have equal shares."""
+        streams = self._streams | ({c: i for i, c in enumerate(sums)} if len(sums) > 1 else {})
+        shares = [[cell for cell in rows if streams.get(cell) == i] for i in range(self.m)]
+        if self.m == 1 or any(len(share) * self.m != len(rows) for share in shares):
+            return []
+        return [cell for turn in zip(*shares, strict=True) for cell in turn]
 
     def constant(self, cell: int) -> float:
         """The number in a cell that `numbers` or `values` made."""

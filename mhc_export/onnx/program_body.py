@@ -88,6 +88,8 @@ class _Writer:
     def _tensor(self, step: Step, args: list[_Value]) -> ir.Value:
         b, code, tensors = self.b, step.code, [argument.tensor for argument in args]
         match code:
+            case Code.PRODUCTS if self.program.diagonal:
+                return self._diagonal_products()
             case Code.PRODUCTS:
                 # ONNX Runtime packs `fn` once only as the second operand, and would swap a Gemm's.
                 return b.Transpose(b.MatMul(b.Flatten(self.groups, axis=1), b.Transpose(self.fn)))
@@ -117,6 +119,16 @@ class _Writer:
             case Code.WHERE:
                 return b.Where(b.Cast(tensors[0], to=ir.DataType.BOOL), *tensors[1:])
         return getattr(b, code.name.title())(*tensors)
+
+    def _diagonal_products(self) -> ir.Value:
+        """The products of each stream with its own part of `fn`, which runtimes cut out once."""
+        b, m, rows = self.b, self.program.m, self.program.rows
+        own = np.arange(rows).reshape(-1, m).T * m + np.arange(m)[:, None]
+        parts = b.Reshape(self.fn, b.ints(rows * m, -1))
+        weights = b.Gather(parts, b.Constant(value=ir.tensor(own)))  # [M, rows / M, H]
+        streams = self.groups if self.program.centred else self.streams
+        products = b.MatMul(weights, b.Unsqueeze(streams, b.ints(3)))
+        return b.Reshape(b.Transpose(products, perm=[2, 1, 3, 0]), b.ints(rows, -1))
 
     def _take(self, step: Step, args: list[_Value]) -> ir.Value:
         b = self.b

@@ -19,14 +19,12 @@ from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_of
 from mhc_export.codegen.plan import Target
 from mhc_export.gates.program import Code
-from mhc_export.onnx import nodes, storage
-from mhc_export.runtimes import Backend, open_runner, torch_kernels
+from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import DType, Size, Slot
-from mhc_export.tensors import to_numpy, to_torch
 from testkit.capturing import traced
 from testkit.cuda.emulator.client import emulator_for
-from testkit.problems import failures, subnormal_column
+from testkit.problems import failures, portable, subnormal_column
 
 M, H = 7, 17
 STORED = (0.375, 0.625)  # by which the two numbers are found in `base`
@@ -156,17 +154,6 @@ def test_the_emulated_cuda_kernels(site):
     spec = site[0]
     emulator = emulator_for(spec.size, generated=(spec.op,))
     assert_like_pytorch(site, lambda inputs: emulator.run(spec, inputs))
-
-
-def portable(spec, folder):
-    storage.save(nodes.site_model(spec), folder / "site.onnx")
-    runner = open_runner(folder / "site.onnx", Backend.PORTABLE, threads=1)
-
-    def run(inputs):
-        outputs = runner.run({slot.value: to_numpy(tensor) for slot, tensor in inputs.items()})
-        return {slot: to_torch(outputs[slot.value]) for slot in spec.op.outputs}
-
-    return run
 
 
 def test_the_portable_body(site, tmp_path):

@@ -9,8 +9,6 @@ namespace {
 
 // Handing work to another thread pays from about this many vector operations.
 constexpr int64_t kTaskWork = 24576;
-// With few tokens the time goes into reading `fn`, and another thread pays from this much of it.
-constexpr int64_t kTaskWeightBytes = 256 << 10;
 // Sharing out `fn` pays for the traffic between cores from this much of it for each token.
 constexpr int64_t kWeightBytesPerToken = 128 << 10;
 // A core's own cache on recent CPUs, and what it can count on of the one that it shares.
@@ -47,12 +45,11 @@ bool RunByTiles(const Job& job, const Pool& pool) {
   const int64_t share = CeilDiv(job.tokens(), threads);
   const int longest = LongestTile(job), even = CeilDiv(share, CeilDiv(share, longest));
   const int length = share > longest ? RoundUp(even, kGroup) : even;
-  const bool prefetch = job.tokens() * job.token_bytes() > kSharedCacheBytes;
   const int64_t runs = threads == 1 ? 1 : threads * kTasksPerThread;
   return ForRuns(pool, CeilDiv(job.tokens(), length), runs, [&](int64_t begin, int64_t end) {
     const Floats scratch(job.RunLength(length));
     for (int64_t tile = begin; scratch.data() && tile < end; ++tile) {
-      job.Run(job.Cut(tile, length), prefetch, scratch.data());
+      job.Run(job.Cut(tile, length), scratch.data());
     }
     return scratch.data() != nullptr;
   });
@@ -63,12 +60,12 @@ bool RunByTiles(const Job& job, const Pool& pool) {
 bool RunByPanels(const Job& job, const Pool& pool) {
   const Tile tile = job.Cut(0, kTile);
   const int64_t threads = Clamp(job.weight_bytes() / kTaskWeightBytes, 1, pool.threads);
-  const Floats tables(job.panels() * job.TableLength(tile.count) + kMaxLanes);
+  const Floats tables(job.TablesLength(tile.count));
   if (!tables.data()) return false;
 
   // Phase 1, on all threads: POST and each panel's sums. Returning from it is the wait for them.
   const bool reduced = ForRuns(pool, job.panels(), threads, [&](int begin, int end) {
-    const Floats scratch(job.ReduceLength());
+    const Floats scratch(job.ReduceLength(tile.count));
     if (scratch.data()) job.Reduce(tile, begin, end, tables.data(), scratch.data());
     return scratch.data() != nullptr;
   });
@@ -76,7 +73,6 @@ bool RunByPanels(const Job& job, const Pool& pool) {
 
   // Phase 2, on this thread: the gates.
   float own[kTile * kMaxStreams];
-  job.AddTables(tile, tables.data());
   job.Gates(tile, tables.data(), own);
 
   // Phase 3, on all threads: the collapse. The norm needs all of it, and so comes after the wait.

@@ -60,6 +60,13 @@ MHC_INLINE Vec InRegister(Vec value) {
   return value;
 }
 
+// Makes the compiler read memory through this pointer, though it knows what was written there.
+template <class T>
+MHC_INLINE const T* InMemory(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Each instruction set defines:
 //   Fma(a, b, c)       a · b + c
 //   Sums(a, b, c, d)   the sum of each argument's lanes, all four added in the same order
@@ -97,7 +104,11 @@ MHC_INLINE Four Sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
   return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
-MHC_INLINE Bits Widen(Halves words) { return Bits(_mm256_cvtepu16_epi32(__m128i(words))) << 16; }
+MHC_INLINE Bits Widen(Halves words) {
+  // A load fills both halves of the register for free, which leaves one shuffle within each.
+  constexpr Bits kPlaces = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(words)), __m256i(kPlaces)));
+}
 MHC_INLINE Halves Narrow(Bits bits) {
   const __m256i low = __m256i(bits >> 16);
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));

@@ -12,125 +12,143 @@ namespace {
 
 enum class Post { kNone, kIdentity, kComb };
 
-// N numbers, either copied or left where they are.
-template <int N, bool kHeld>
-class Factors {
- public:
-  MHC_INLINE void Take(const float* source) {
-    source_ = source;
-#pragma GCC unroll 16
-    for (int k = 0; k < (kHeld ? N : 0); ++k) held_[k] = source[k];
+// Calls step(V{}, column, repeated) along a panel of a stream of H columns. V is a VecPair as long
+// as one fits, and then a Vec, whose first `repeated` lanes have been visited before.
+template <int H, class Step>
+MHC_INLINE void Along(Panel panel, Step step) {
+  int64_t column = panel.begin;
+  for (; column + 2 * kLanes <= panel.end; column += 2 * kLanes) step(VecPair{}, column, 0);
+  if constexpr (H % (2 * kLanes) != 0) {
+    for (const int64_t last = panel.end - kLanes; column < panel.end; column += kLanes) {
+      step(Vec{}, column < last ? column : last, column < last ? 0 : column - last);
+    }
   }
-  MHC_INLINE float operator[](int k) const { return kHeld ? held_[k] : source_[k]; }
+}
 
- private:
-  const float* source_;
-  float held_[kHeld ? N : 1];
-};
-
-// One token's streams, after the op's POST. With kHeld its gates are copied, which lets the
-// compiler keep them in registers; a caller with none to spare has them read at each use.
-template <int M, DType kDType, Post kPost, bool kHeld = true>
+// One token's streams, after the op's POST. Its gates do not fit in registers beside the streams,
+// so they are read from memory at each use.
+template <int M, int H, DType kDType, Post kPost>
 class Streams {
  public:
   using Stored = Storage<kDType>;
   using Element = typename Stored::Element;
 
-  MHC_INLINE Streams(const Call& call, const void* residual, bool equal, int h, int64_t token)
-      : residual_(static_cast<const Element*>(residual) + token * (equal ? h : M * h)),
-        stride_(equal ? 0 : h) {
+  // Room for the gates, if they must be made factors of a VecPair. The caller keeps it.
+  struct Gates {
+    float post[M], comb[M * M];
+  };
+
+  MHC_INLINE Streams(const Call& call, const void* residual, bool equal, int64_t token,
+                     Gates* gates)
+      : residual_(static_cast<const Element*>(residual) + token * (equal ? H : M * H)),
+        stride_(equal ? 0 : H) {
     if constexpr (kPost != Post::kNone) {
-      x_ = static_cast<const Element*>(call.x) + token * h;
-      post_.Take(call.post + token * M);
+      x_ = static_cast<const Element*>(call.x) + token * H;
+      post_ = Factors(call.post + token * M, M, gates->post);
     }
-    if constexpr (kPost == Post::kComb) comb_.Take(call.comb + token * M * M);
+    if constexpr (kPost == Post::kComb) {
+      comb_ = Factors(call.comb + token * M * M, M * M, gates->comb);
+    }
   }
 
-  // Calls use(j, exact, rounded) with a vector of each stream j.
-  template <class Use>
-  MHC_INLINE void Visit(int64_t column, Use use) const {
+  // Calls use(j, value) with a Vec or a VecPair of each stream j, before it is rounded.
+  template <class V, class Use>
+  MHC_INLINE void Visit(V kind, int64_t column, Use use) const {
     if constexpr (kPost == Post::kComb) {
-      Vec in[M];
+      V in[M];
 #pragma GCC unroll 16
-      for (int i = 0; i < M; ++i) in[i] = Load(i, column);
-      const Vec x = Stored::Load(x_ + column);
+      for (int i = 0; i < M; ++i) in[i] = Load(kind, residual_ + i * stride_ + column);
+      const V x = Load(kind, x_ + column);
 #pragma GCC unroll 4
       for (int j = 0; j < M; ++j) {
-        Vec mixed = post_[j] * x;
+        V mixed = Splat(post_[j]) * x;
 #pragma GCC unroll 16
         for (int i = 0; i < M; ++i) mixed = Fma(Splat(comb_[i * M + j]), in[i], mixed);
-        use(j, mixed, Stored::Round(mixed));
+        use(j, mixed);
       }
     } else if constexpr (kPost == Post::kIdentity) {
-      const Vec x = Stored::Load(x_ + column);
+      const V x = Load(kind, x_ + column);
 #pragma GCC unroll 4
       for (int j = 0; j < M; ++j) {
-        const Vec mixed = Fma(Splat(post_[j]), x, Load(j, column));
-        use(j, mixed, Stored::Round(mixed));
+        use(j, Fma(Splat(post_[j]), x, Load(kind, residual_ + j * stride_ + column)));
       }
     } else {
 #pragma GCC unroll 4
-      for (int j = 0; j < M; ++j) use(j, Load(j, column), Load(j, column));
+      for (int j = 0; j < M; ++j) use(j, Load(kind, residual_ + j * stride_ + column));
     }
   }
 
-  // Asks for the inputs at `column` of a later token, whose x begins `offset` elements further on.
-  MHC_INLINE void Prefetch(int64_t offset, int64_t column) const {
-    if constexpr (kPost != Post::kNone) FetchToL2(x_ + offset + column);
-    const Element* first = residual_ + (stride_ ? M * offset : offset) + column;
-#pragma GCC unroll 16
-    for (int i = 0; i < M; ++i) FetchToL2(first + i * stride_);
+  // What the next stage reads of a value that Visit gave.
+  template <class V>
+  static MHC_INLINE V Rounded(V value) {
+    return kPost == Post::kNone ? value : Stored::Round(value);
   }
 
  private:
-  MHC_INLINE Vec Load(int stream, int64_t column) const {
-    return Stored::Load(residual_ + stream * stride_ + column);
+  static MHC_INLINE Vec Load(Vec, const Element* from) { return Stored::Load(from); }
+  static MHC_INLINE VecPair Load(VecPair, const Element* from) { return Stored::LoadPair(from); }
+
+  static MHC_INLINE const float* Factors(const float* given, int count, float* kept) {
+    if (kDType != DType::kBf16) return given;
+#pragma GCC unroll 16
+    for (int k = 0; k < count; ++k) kept[k] = Stored::AsFactor(given[k]);
+    return InMemory(kept);
   }
 
   const Element* residual_;
   int64_t stride_;
-  const Element* x_;
-  Factors<M, kHeld> post_;
-  Factors<M * M, kHeld> comb_;
+  const Element* x_ = nullptr;
+  const float *post_ = nullptr, *comb_ = nullptr;
 };
 
-// POST alone.
-template <int M, DType kDType, Post kPost>
-void MixAs(const Call& call, int h, int64_t token) {
-  using Stored = Storage<kDType>;
-  const Streams<M, kDType, kPost> streams(call, call.residual, call.variant.equal, h, token);
-  auto* out = static_cast<typename Stored::Element*>(call.residual_out) + token * M * h;
-  for (int64_t next = 0; next < h; next += kLanes) {
-    const int64_t column = next < h - kLanes ? next : h - kLanes;
-    streams.Visit(column, [&](int64_t j, Vec exact, Vec)
-                              MHC_LAMBDA { Stored::Store(out + j * h + column, exact); });
-  }
+// POST on a panel of one token. Its part of stream j goes to `out` + j · `stride`.
+template <int M, int H, DType kDType, Post kPost>
+void MixAs(const Call& call, int64_t token, Panel panel, typename Storage<kDType>::Element* out,
+           int64_t stride) {
+  using Source = Streams<M, H, kDType, kPost>;
+  typename Source::Gates gates;
+  const Source streams(call, call.residual, call.variant.equal, token, &gates);
+  Along<H>(panel, [&](auto kind, int64_t column, int) MHC_LAMBDA {
+    streams.Visit(kind, column, [&](int64_t j, auto value) MHC_LAMBDA {
+      Source::Stored::Store(out + j * stride + (column - panel.begin), value);
+    });
+  });
 }
 
-template <int M, DType kDType>
-void Mix(const Call& call, int h, int64_t token) {
-  const auto mix =
-      call.variant.has_comb ? MixAs<M, kDType, Post::kComb> : MixAs<M, kDType, Post::kIdentity>;
-  mix(call, h, token);
+template <int M, int H, DType kDType>
+void MixPanel(const Call& call, int64_t token, Panel panel, typename Storage<kDType>::Element* out,
+              int64_t stride) {
+  const auto mix = call.variant.has_comb ? MixAs<M, H, kDType, Post::kComb>
+                                         : MixAs<M, H, kDType, Post::kIdentity>;
+  mix(call, token, panel, out, stride);
+}
+
+// POST alone.
+template <int M, int H, DType kDType>
+void Mix(const Call& call, int64_t token) {
+  auto* out = static_cast<typename Storage<kDType>::Element*>(call.residual_out);
+  MixPanel<M, H, kDType>(call, token, {0, H}, out + token * M * H, H);
 }
 
 // The RMSNorm: one pass for the mean square, and one to scale.
-template <DType kDType>
-void Normalise(const Call& call, int h, int64_t token) {
+template <int H, DType kDType>
+void Normalise(const Call& call, int64_t token) {
   using Stored = Storage<kDType>;
-  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * h;
-  const int last = h - kLanes;
-  const Vec tail = Stored::Load(hidden + last), fresh = DropLanes(tail, -h & (kLanes - 1));
-  Vec squares[4] = {fresh * fresh};
-  for (int column = 0; column < last; column += 4 * kLanes) {
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
+  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * H;
+  const int last = H - kLanes;
+  const Vec tail = Stored::Load(hidden + last), fresh = DropLanes(tail, -H & (kLanes - 1));
+  Vec squares[8] = {fresh * fresh};
+  for (int column = 0; column < last; column += 8 * kLanes) {
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k) {
       if (column + k * kLanes >= last) break;
       const Vec value = Stored::Load(hidden + column + k * kLanes);
       squares[k] = Fma(value, value, squares[k]);
     }
   }
-  const float mean = Sum((squares[0] + squares[1]) + (squares[2] + squares[3])) / h;
+#pragma GCC unroll 4
+  for (int k = 0; k < 4; ++k) squares[k] += squares[k + 4];
+  const float mean = Sum((squares[0] + squares[1]) + (squares[2] + squares[3])) / H;
   const float inverse_rms = 1 / __builtin_sqrtf(mean + call.recipe.norm_eps);
   const float* weight = call.norm_weight;
   for (int column = 0; column < last; column += kLanes) {
@@ -140,34 +158,46 @@ void Normalise(const Call& call, int h, int64_t token) {
   Stored::Store(hidden + last, tail * inverse_rms * Read<Vec>(weight + last));
 }
 
-// The weighted sum of the streams, over a panel.
-template <int M, DType kDType, Post kPost>
-void CollapseAs(const Call& call, int h, int64_t token, Panel panel, const float* weights) {
+// The weighted sum of the streams after kPost, over a panel. With kWrites it also writes those.
+template <int M, int H, DType kDType, Post kPost, bool kWrites = false>
+void CollapseAs(const Call& call, int64_t token, Panel panel, const float* weights) {
+  using Source = Streams<M, H, kDType, kPost>;
   using Stored = Storage<kDType>;
-  const bool written = call.residual_out;
-  const Streams<M, kDType, kPost> streams(call, written ? call.residual_out : call.residual,
-                                          !written && call.variant.equal, h, token);
+  const bool written = !kWrites && call.residual_out;
+  typename Source::Gates gates;
+  const Source streams(call, written ? call.residual_out : call.residual,
+                       !written && call.variant.equal, token, &gates);
   float gate[M];
 #pragma GCC unroll 4
-  for (int j = 0; j < M; ++j) gate[j] = weights[j];
-  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * h;
-  for (int64_t next = panel.begin; next < panel.end; next += kLanes) {
-    const int64_t column = next < h - kLanes ? next : h - kLanes;
-    Vec total{};
-    streams.Visit(column, [&](int j, Vec, Vec rounded)
-                              MHC_LAMBDA { total = Fma(Splat(gate[j]), rounded, total); });
+  for (int j = 0; j < M; ++j) gate[j] = Stored::AsFactor(weights[j]);
+  auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * H;
+  auto* out = static_cast<typename Stored::Element*>(call.residual_out);
+  Along<H>(panel, [&](auto kind, int64_t column, int) MHC_LAMBDA {
+    auto total = kind;
+    streams.Visit(kind, column, [&](int j, auto value) MHC_LAMBDA {
+      if constexpr (kWrites) Stored::Store(out + (token * M + j) * H + column, value);
+      total = Fma(Splat(gate[j]), Source::Rounded(value), total);
+    });
     Stored::Store(hidden + column, total);
-  }
+  });
 }
 
 // POST + HEAD has nowhere to keep R', so it mixes the inputs again, which are still in the cache.
-template <int M, DType kDType>
-void Collapse(const Call& call, int h, int64_t token, Panel panel, const float* weights) {
+template <int M, int H, DType kDType>
+void Collapse(const Call& call, int64_t token, Panel panel, const float* weights) {
   const bool mix = call.variant.has_post && !call.residual_out;
-  const auto collapse = !mix                    ? CollapseAs<M, kDType, Post::kNone>
-                        : call.variant.has_comb ? CollapseAs<M, kDType, Post::kComb>
-                                                : CollapseAs<M, kDType, Post::kIdentity>;
-  collapse(call, h, token, panel, weights);
+  const auto collapse = !mix                    ? CollapseAs<M, H, kDType, Post::kNone>
+                        : call.variant.has_comb ? CollapseAs<M, H, kDType, Post::kComb>
+                                                : CollapseAs<M, H, kDType, Post::kIdentity>;
+  collapse(call, token, panel, weights);
+}
+
+// POST and the collapse in one pass, for static gates, which need no sums in between.
+template <int M, int H, DType kDType>
+void MixAndCollapse(const Call& call, int64_t token, const float* weights) {
+  const auto run = call.variant.has_comb ? CollapseAs<M, H, kDType, Post::kComb, true>
+                                         : CollapseAs<M, H, kDType, Post::kIdentity, true>;
+  run(call, token, {0, H}, weights);
 }
 
 }  // namespace

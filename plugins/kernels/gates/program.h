@@ -6,6 +6,8 @@
 //   kValues         the length of `base`
 //   kGroups         sums of squares: 1, over all streams, or kM, one for each
 //   kCentred        subtract each group's Pivot from the streams before taking any of the sums
+//   kDiagonal       row r of `fn` is 0 outside stream r % kM
+//   kStatic         no function reads a sum
 //   kHasPost, kHasComb
 //   kPreRows        Pre reads only the rows below this,
 //   kGateRows       Pre and Post only those below this,

@@ -105,6 +105,14 @@ def test_nan_spoils_its_own_token_alone(native, size):
             assert tensor.flatten(1).isnan().any(1).tolist() == [n == 2 for n in range(6)]
 
 
+@pytest.mark.parametrize("slot", [Slot.POST, Slot.COMB, Slot.PRE], ids=str)
+def test_no_nan_in_a_gate_is_rounded_away(native, slot):
+    spec, inputs = Problem("MhcPostPreDelayed").make(WIDE[0], 2)
+    inputs[slot].view(torch.int32)[:] = torch.tensor([2**31 - 1, -1]).view(2, 1, 1)
+    for isa in native.schedules(spec, "cpu").values():
+        assert torch_kernels.run(native, spec, inputs, isa)[Slot.LAYER_INPUT].isnan().all()
+
+
 def test_offsets_beyond_31_bits(native):
     spec, last = Problem("MhcHeadMean").make(WIDE[6], 2)
     tokens = 2**31 // (spec.size.m * spec.size.h) + 3
@@ -131,8 +139,8 @@ def test_the_most_streams_run_on_a_small_stack(native, tokens):
     assert not failures(spec, inputs, outputs)
 
 
-# Both have several panels. The first has a partial last vector, and the second overlaps its steps.
-GENERATED = (Size(4, 601, BF16), Size(3, 1024, FP32))
+# The first has two panels and a partial last vector, and the second has neither.
+GENERATED = (Size(4, 1601, BF16), Size(3, 1024, FP32))
 SAMPLES = [(name, GENERATED[0]) for name in programs.SAMPLES] + [("layer_norm", GENERATED[1])]
 
 

@@ -20,7 +20,7 @@ from testkit.problems import FAMILIES, Problem, bits, failures
 
 HOST = Path(__file__).with_name("host.cc")
 SIZES = (Size(2, 37, DType.FP16), Size(3, 19, DType.FP32), Size(4, 2101, DType.BF16))
-OVERLAPPED = Size(3, 1024, DType.FP16)  # at such H, POST runs inside the projection
+WHOLE = Size(3, 1024, DType.FP16)  # whole pairs of vectors, with no code for a remainder
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ARM = "aarch64-linux-gnu"
 
@@ -70,7 +70,7 @@ def _require(*programs):
 
 def test_the_sanitizers_find_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("CXXFLAGS", " ".join(SANITIZERS))
-    sizes = (SIZES[-1], OVERLAPPED)
+    sizes = (SIZES[-1], WHOLE)
     host = _host(library(_plan(sizes)), tmp_path, compiler(), *SANITIZERS)
     assert "baseline" in _check([host], sizes)
 
@@ -91,7 +91,7 @@ def test_neon(tmp_path, monkeypatch):
     toolchain.write_text("set(CMAKE_SYSTEM_NAME Linux)\nset(CMAKE_SYSTEM_PROCESSOR aarch64)\n")
     monkeypatch.setenv("CMAKE_TOOLCHAIN_FILE", str(toolchain))
     monkeypatch.setenv("CXX", f"{ARM}-g++")
-    sizes = (*SIZES, OVERLAPPED)
+    sizes = (*SIZES, WHOLE)
     host = _host(library(_plan(sizes)), tmp_path / "host", compiler())
     command = ["qemu-aarch64", "-L", f"/usr/{ARM}", host]
     assert _check(command, sizes, counts=(0, 19)) == {"baseline", "neon"}
