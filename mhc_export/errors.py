@@ -1,5 +1,8 @@
 """The failures that users can act on, each with the exit status that it gives."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MhcError(Exception):
     """A failure whose message names the file, the cause and the next step."""
@@ -26,3 +29,16 @@ class UnavailableError(MhcError):
 
 
 INTERNAL_ERROR_STATUS = 4  # for any other exception, which is a fault of ours
+
+
+@contextmanager
+def needing_transformers(subject: object) -> Iterator[None]:
+    """If the block fails for want of that optional package, say how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "transformers":
+            raise
+        raise UnavailableError(
+            f"{subject}: needs transformers. Run: pip install 'mhc-export[transformers]'"
+        ) from error

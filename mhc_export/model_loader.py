@@ -18,7 +18,7 @@ from mhc_export.checkpoint.distributed import is_distributed
 from mhc_export.checkpoint.formats import Format, format_of
 from mhc_export.checkpoint.user_code import UserCode
 from mhc_export.checkpoint.wrappers import unwrapped
-from mhc_export.errors import InputError, UnavailableError
+from mhc_export.errors import InputError, needing_transformers
 from mhc_export.failures import about, listed
 from mhc_export.files import note_input, user_path
 from mhc_export.options import LoadOptions
@@ -85,15 +85,8 @@ def trace(
 @contextmanager
 def _reporting(model: Model) -> Iterator[None]:
     name = Path(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-    try:
-        with about(name):
-            yield
-    except ModuleNotFoundError as error:
-        if error.name != "transformers":
-            raise
-        raise UnavailableError(
-            f"{name}: needs transformers. Run: pip install 'mhc-export[transformers]'"
-        ) from error
+    with needing_transformers(name), about(name):
+        yield
 
 
 def _load(

@@ -20,6 +20,7 @@ from mhc_export.progress import log
 
 COMMANDS = (
     "export",
+    "generate",
     "inspect",
     "kernels",
     "engine",

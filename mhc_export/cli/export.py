@@ -13,7 +13,13 @@ from mhc_export.options import LoadOptions, Target
 def command(
     model: ModelArgument,
     options: LoadOptions,
-    out: Annotated[str, typer.Option(metavar="FILE.onnx", help="Where to write the model.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE.onnx",
+            help="Where to write the model. With --kv-cache, a FOLDER/ also gets the tokenizer.",
+        ),
+    ],
     target: Annotated[
         Target | None,
         typer.Option(help="Fit the file to this runtime, and build its library beside it."),

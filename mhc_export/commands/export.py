@@ -14,7 +14,9 @@ from mhc_export.commands.export_report import ExportReport
 from mhc_export.commands.export_target import Deployment, published_beside
 from mhc_export.errors import InputError, MismatchError, UnavailableError
 from mhc_export.failures import first_line
-from mhc_export.files import keeping_inputs, output_file
+from mhc_export.files import keeping_inputs, output_file, user_path
+from mhc_export.fusion import fuse
+from mhc_export.generation import folder, genai
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import batch_record, inlining, provenance, storage
 from mhc_export.onnx.convert import convert
@@ -56,6 +58,7 @@ def export(
         inputs: An example call: a tensor, a tuple or a dict of keywords. With None it is taken
             from the model's file, or inferred.
         path: The file to write, or a folder for it. An earlier file is replaced only on success.
+            With `kv_cache`, a folder also gets the model's tokenizer and generation settings.
         options: How to load and call the model.
         strict: Make it an error if anything that resembles mHC is not captured.
         check: With False the file is written without a comparison, and records that.
@@ -75,15 +78,19 @@ def export(
             is missing.
     """
     deployment = Deployment.of(target, archs, inline)
-    path = output_file(path, model, ".onnx")
+    given, path = user_path(path), output_file(path, model, ".onnx")
     source = str(model) if isinstance(model, Path | str) else type(model).__name__
     traced = trace(model, inputs, options)
+    with_folder = options.kv_cache and (path != given or folder.has_companions(path))
+    contents = folder.contents_of(model) if with_folder else {}
+    folder.Companions(path, contents)  # a file that is in the way is refused before the long steps
     try:
         captured = capture(traced.program)
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
             raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")
         onnx_model = convert(traced, captured, deployment.target)
+        fused = fuse(onnx_model, deployment.target)
         # Where this machine cannot run some of the target's ops, their standard form is compared.
         unrun = deployment.unrunnable(onnx_model)
         standard = convert(traced, captured) if unrun and check else None
@@ -102,7 +109,17 @@ def export(
     if (mixing := first_mixing(traced.program, traced.axes)) is None:
         batch_record.write(onnx_model)
 
-    with published_beside(library, path) as beside, storage.staged(onnx_model, path) as draft:
+    no_genai = None
+    if with_folder:
+        contents, no_genai = genai.with_config(contents, onnx_model, path, bool(library))
+    companions = folder.Companions(path, contents)
+    companions.record(onnx_model)
+
+    with (
+        companions.published(),
+        published_beside(library, path) as beside,
+        storage.staged(onnx_model, path) as draft,
+    ):
         _refuse_invalid(draft, path)
         whole, sites, compared = _UNCHECKED, list[SiteCheck](), draft
         if standard:
@@ -131,6 +148,9 @@ def export(
         mixing=source_of(mixing) or None if mixing else None,
         target=deployment.target,
         library=beside,
+        companions=companions.files,
+        no_genai=no_genai,
+        fused=fused,
         checked_on=deployment.backend if check else None,
         standard_form_only=unrun,
     )

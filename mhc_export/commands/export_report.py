@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mhc_export.capture.result import NearMiss, Site, near_miss_lines
+from mhc_export.fusion import Fused
+from mhc_export.generation.folder import VOCABULARIES
 from mhc_export.options import Range, Target
 from mhc_export.parity.site_checks import SiteCheck
 from mhc_export.parity.whole import WholeCheck
@@ -32,6 +34,9 @@ class ExportReport:
     mixing: str | None  # otherwise, the line of the model's code at which the proof ends
     target: Target | None  # the runtime that the file was fitted to
     library: Path | None  # its kernels, which must travel with the file
+    companions: tuple[Path, ...]  # the tokenizer and settings, for a decoder in a folder
+    no_genai: str | None  # why those hold no config for onnxruntime-genai
+    fused: Fused | None  # for a decoder with a cache, the runtime's own ops that it got
     checked_on: Backend | None
     standard_form_only: tuple[str, ...]  # the target's own ops, if the check could not run them
 
@@ -39,14 +44,20 @@ class ExportReport:
         """The report as the command prints it."""
         files = filter(None, (self.path, *self.data_files, self.library))
         yield f"Wrote {' and '.join(map(str, files))}" + f", for {self.target}" * bool(self.target)
+        yield from self._folder_lines()
         if self.sites:
             kind = "sites, inlined into" if self.inlined else "nodes and"
             yield f"{len(self.sites)} mHC {kind} {self.standard_nodes} standard nodes:"
             counts = Counter((site.spec.op.name, site.spec.size) for site in self.sites)
             yield from (f"  {count} × {name}, {size}" for (name, size), count in counts.items())
         else:
-            yield f"No mHC was found. All {self.standard_nodes} nodes are standard ONNX."
+            yield "No mHC was found. " + (
+                f"{self.standard_nodes} nodes are standard ONNX."
+                if self.target
+                else f"All {self.standard_nodes} nodes are standard ONNX."
+            )
         yield from near_miss_lines(self.near_misses)
+        yield from self.fused.lines() if self.fused else ()
         limits = [*(f"{axis} {limit}" for axis, limit in self.ranges.items()), *self.conditions]
         yield f"Valid sizes: {'; '.join(limits) or 'those of the example only'}"
         yield from self.whole.lines()
@@ -65,3 +76,11 @@ class ExportReport:
             yield "Rows are not proven to be independent, so a server must not join requests."
             yield from [f"  at {self.mixing}"] * bool(self.mixing)
         yield from map(str, self.providers)
+
+    def _folder_lines(self) -> Iterator[str]:
+        if names := [file.name for file in self.companions]:
+            yield f"Beside it: {', '.join(names)}"
+            if not set(names) & set(VOCABULARIES):
+                yield "  The model has no tokenizer. `generate` needs one in that folder."
+        if self.no_genai:
+            yield f"  There is no config for onnxruntime-genai, as {self.no_genai}."

@@ -14,6 +14,7 @@ from mhc_export.codegen.libraries import library_in, own_library
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
+from mhc_export.fusion import fuse
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import nodes, provenance, storage
 from mhc_export.onnx.convert import convert
@@ -124,7 +125,9 @@ def verify(
     dropped = any(node.op_identifier() not in file.functions for node in nodes.mhc_nodes(file))
     if dropped and Backend.PORTABLE in asked:
         raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
-    weights = check_weights(file, convert(traced, captured, target), captured, tolerance)
+    fuse(fresh := convert(traced, captured, target), target)
+    weights = check_weights(file, fresh, captured, tolerance)
+    del fresh
     traced = with_outputs_of(traced, [value.name for value in file.graph.outputs])
     real, valid = real_inputs(captured, traced.example), claimed_sizes(traced, file, path)
 

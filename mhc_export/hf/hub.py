@@ -1,8 +1,8 @@
-"""The files of a model on the Hugging Face hub. Only the config and the weights are fetched."""
+"""The files of a model on the Hugging Face hub. Only those that are needed are fetched."""
 
 import glob
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -47,6 +47,11 @@ class Repository:
             f"neither {' nor '.join(_WEIGHTS)} could be downloaded. "
             "Fetch the weights yourself, and give their path."
         )
+
+    def files(self, names: Iterable[str]) -> list[Path]:
+        """Download those of these files that the model has."""
+        with _reaching("its tokenizer and settings cannot be downloaded"):
+            return [file for name in names if (file := self._optional(name))]
 
     def some_weights(self, keep: Keep) -> dict[str, Tensor]:
         """Fetch the bytes of just these tensors, unless their files were downloaded before."""

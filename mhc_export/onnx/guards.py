@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.cache_inputs import is_updated_in_place
 from mhc_export.options import Range
 from mhc_export.sizes.contract import Contract
 from mhc_export.sizes.terms import Term, parts
@@ -32,7 +33,7 @@ _ROUNDINGS = ("ceil", "floor", "round", "trunc")
 def add_guards(model: ir.Model, contract: Contract) -> None:
     """Make `model` refuse the sizes outside `contract`, and axes of one name that differ."""
     graph = model.graph
-    dynamic = [value for value in graph.inputs if _axes(value)]
+    dynamic = [value for value in _guarded(graph) if _axes(value)]
     if not dynamic:
         return
     sizes = _Sizes(graph)
@@ -40,6 +41,11 @@ def add_guards(model: ir.Model, contract: Contract) -> None:
     checks |= {text: sizes.holds(term) for text, term in contract.relations}
     if checks:
         _enforce(graph, sizes.b, max(dynamic, key=lambda v: bool(v.uses())), checks)
+
+
+def _guarded(graph: ir.Graph) -> list[ir.Value]:
+    """A fused attention checks its own cache, which may be longer than the tokens in it."""
+    return [value for value in graph.inputs if not is_updated_in_place(value)]
 
 
 def _axes(value: ir.Value) -> dict[int, str]:
@@ -80,10 +86,12 @@ class _Sizes:
     def __init__(self, graph: ir.Graph) -> None:
         self.b = Builder("guard_")
         self.places: dict[str, list[tuple[ir.Value, int]]] = {}
-        for value in graph.inputs:
+        for value in _guarded(graph):
             for index, axis in _axes(value).items():
                 self.places.setdefault(axis, []).append((value, index))
         self._known: dict[str, ir.Value] = {}  # by text, since 2 and 2.0 are equal as keys
+        buffers = filter(is_updated_in_place, graph.inputs)
+        self._of_buffers = {axis for v in buffers for axis in _axes(v).values()} - set(self.places)
 
     def evaluate(self, term: Term) -> ir.Value:
         if repr(term) not in self._known:
@@ -112,6 +120,8 @@ class _Sizes:
 
     def _evaluate(self, term: Term) -> ir.Value:
         b = self.b
+        if isinstance(term, str) and term in self._of_buffers:  # their tokens, not their room
+            return self.evaluate(("add", "total", ("mul", -1, "seq")))
         if isinstance(term, str):
             return self.size(*self.places[term][0])
         if isinstance(term, int):

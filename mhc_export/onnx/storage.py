@@ -120,6 +120,13 @@ def data_files(path: Path) -> list[Path]:
     return []
 
 
+def metadata_of(path: Path) -> dict[str, str]:
+    """The metadata of the model at `path`; none if there is no readable model."""
+    with suppress(InputError):
+        return dict(_parse(path).metadata_props)
+    return {}
+
+
 def _parse(path: Path) -> ir.Model:
     not_onnx = f"{path}: is not an ONNX model, or is cut short. Export the model again."
     try:

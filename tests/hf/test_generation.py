@@ -1,8 +1,7 @@
 """`--kv-cache`: examples/generate.py with our kernels, against transformers' own generation."""
 
 from dataclasses import replace
-from functools import partial
-from itertools import islice
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import transformers
 from onnxruntime.capi import onnxruntime_pybind11_state as failures
 
 from examples import generate
-from mhc_export import export, kernels
+from mhc_export import OnnxDecoder, export, kernels
 from mhc_export.errors import InputError
 from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
@@ -40,6 +39,9 @@ def exported(request, tmp_path_factory):
     return model, str(report.path), library
 
 
+opened = lru_cache(1)(OnnxDecoder)
+
+
 def greedy(model, input_ids, mask):
     result = model.generate(input_ids, attention_mask=mask, max_new_tokens=STEPS, do_sample=False)
     return result[:, -STEPS:].numpy()
@@ -49,9 +51,37 @@ def greedy(model, input_ids, mask):
 def test_greedy_generation(exported, batch, length):
     model, *paths = exported
     input_ids, mask = tiny_hf.tokens(batch, length, seed=length, padding="left")
-    steps = generate.generate(generate.open_session(*paths), input_ids.numpy(), mask.numpy())
-    got = np.stack(list(islice(steps, STEPS)), axis=1)
+    got = greedy(opened(*paths), input_ids, mask)
     np.testing.assert_array_equal(got, greedy(model, input_ids, mask))
+
+
+def test_a_later_turn_of_a_batch_reuses_the_cache(exported):
+    model, *paths = exported
+    settings = {"max_new_tokens": 6, "do_sample": False}
+    first, mask = tiny_hf.tokens(2, 9, padding="left")
+    turn = opened(*paths).generate(
+        first, attention_mask=mask, return_dict_in_generate=True, **settings
+    )
+    second, padded = tiny_hf.tokens(2, 7, seed=1, padding="left")
+    ids = torch.cat((turn.sequences, second), 1)
+    mask = torch.cat((mask, torch.ones(2, 6, dtype=torch.int64), padded), 1)
+    got = opened(*paths).generate(ids, attention_mask=mask, cache=turn.cache, **settings)
+    assert turn.cache.get_seq_length() == got.shape[1] - 1
+    for row, real, new in zip(ids, mask, got[:, -6:], strict=True):
+        assert model.generate(row[real > 0][None], **settings)[0, -6:].tolist() == new.tolist()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"do_sample": True, "top_p": 0.9}, {"num_beams": 3}, {"use_cache": False}], ids=str
+)
+def test_other_ways_to_generate_give_transformers_tokens(exported, settings):
+    model, *paths = exported
+    input_ids, mask = tiny_hf.tokens(2, 6, padding="left")
+    results = []
+    for each in (model, opened(*paths)):
+        torch.manual_seed(0)
+        results.append(each.generate(input_ids, attention_mask=mask, max_new_tokens=4, **settings))
+    assert results[0].tolist() == results[1].tolist()
 
 
 @pytest.mark.parametrize("seed", range(3))

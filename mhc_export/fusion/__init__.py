@@ -1,0 +1,49 @@
+"""Gives a decoder with a cache ONNX Runtime's own fused attention, rotary embedding and norms.
+
+Each fusion walks back from one node, and raises `NoMatch` with its reason unless the fused op
+computes the same for every input. onnxscript's fusions are not used: its attention drops the mask.
+"""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from mhc_export.fusion import attention, norms
+from mhc_export.onnx.cache_inputs import ATTENTION, cache_inputs, is_updated_in_place
+from mhc_export.options import Target
+
+
+@dataclass(frozen=True)
+class Fused:
+    """How many nodes of each kind a file got."""
+
+    attention: int
+    rotary: int  # of those, how many turn their queries and keys themselves
+    norms: int
+    in_place: bool  # the whole cache may be buffers, which are also the outputs
+    unfused: str | None  # why some attention is left in standard ops
+
+    def lines(self) -> list[str]:
+        """As `export` prints it."""
+        counts = {"attention": self.attention, "rotary": self.rotary, "add and norm": self.norms}
+        fused = ", ".join(f"{count} × {kind}" for kind, count in counts.items() if count)
+        in_place = " The cache can be updated in place." * self.in_place
+        lines = [f"Fused for the runtime: {fused}.{in_place}"] * bool(fused)
+        left = "Other attention" if self.attention else "Attention"
+        return lines + [f"{left} stays in standard ops, as {self.unfused}."] * bool(self.unfused)
+
+
+def fuse(model: ir.Model, target: Target | None) -> Fused | None:
+    """Rewrite `model`, which has no guards yet. None if it has no cache, or no target in ORT."""
+    cache = cache_inputs(model)
+    if not cache or target is not Target.CPU:
+        return None
+    nodes, unfused = attention.fuse(model)
+    joined = norms.fuse(model.graph)
+    if nodes or joined:
+        model.opset_imports[ATTENTION[0]] = 1
+        model.graph.sort()
+        RemoveUnusedNodesPass()(model)
+    rotary = sum(node.attributes.get_int("do_rotary", 0) for node in nodes)
+    return Fused(len(nodes), rotary, joined, all(map(is_updated_in_place, cache)), unfused)

@@ -1,0 +1,87 @@
+"""Steps for reading a graph backwards. Each raises `NoMatch` if the graph is not as it expects."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+T = TypeVar("T")
+_KEEP_SHAPE = ("Cast", "Identity")
+UNKNOWN = "it is not written as a plain scaled dot product"
+
+
+class NoMatch(Exception):
+    """These nodes cannot be fused. The message says why, and can follow the word "as"."""
+
+
+def require(condition: object, reason: str = UNKNOWN) -> None:
+    """Give up on the match unless `condition` holds."""
+    if not condition:
+        raise NoMatch(reason)
+
+
+def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
+    """The result of `read`, or None if it does not match."""
+    try:
+        return read(*arguments)
+    except NoMatch:
+        return None
+
+
+def bare(value: Any) -> Any:
+    """`value` before any nodes that change nothing, such as casts in a model that was widened."""
+    while (node := value.producer()) and _changes_nothing(node):
+        value = node.inputs[0]
+    return value
+
+
+def _changes_nothing(node: Any) -> bool:
+    if node.op_type == "Cast":
+        return node.inputs[0].dtype == node.attributes.get_int("to")
+    return node.op_type == "Identity"
+
+
+def maker(value: ir.Value | None, *op_types: str) -> Any:
+    """The standard node that gives `value`, if it is one of `op_types`. Otherwise None."""
+    node = value and bare(value).producer()
+    return node if node and not node.domain and node.op_type in op_types else None
+
+
+def operands(value: ir.Value, op_type: str, count: int | None = None, **attributes: Any) -> Any:
+    """The inputs of the node that gives `value`. Each attribute lists the values that will do."""
+    node = maker(value, op_type)
+    require(node and count in (None, len(node.inputs)))
+    for name, allowed in attributes.items():
+        given = node.attributes[name].value if name in node.attributes else None
+        require((tuple(given) if isinstance(given, list | tuple) else given) in allowed)
+    return [each and bare(each) for each in node.inputs]
+
+
+def readers(value: ir.Value) -> list[Any]:
+    """The nodes that read `value`, directly or through nodes that change nothing."""
+    return [
+        reader
+        for node in value.consumers()
+        for reader in (readers(node.outputs[0]) if _changes_nothing(node) else [node])
+    ]
+
+
+def numbers(value: ir.Value | None) -> list[Any] | None:
+    """The elements of a small constant. None for any other value."""
+    tensor = value and ir.convenience.get_const_tensor(bare(value))
+    return None if tensor is None or tensor.size > 1024 else tensor.numpy().ravel().tolist()
+
+
+def scalar(value: ir.Value | None) -> Any:
+    """The number in a constant of one element."""
+    found: Any = numbers(value)
+    require(found and len(found) == 1)
+    return found[0]
+
+
+def sizes(value: Any) -> tuple[Any, ...]:
+    """The shape, with a name for each dynamic size. Unknown sizes equal no others."""
+    while value.shape is None and (node := value.producer()) and node.op_type in _KEEP_SHAPE:
+        value = node.inputs[0]
+    shape = value.shape or ()
+    return tuple(size if isinstance(size, int) else size.value or object() for size in shape)
