@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 _CHUNK = 1 << 18  # elements that are widened at a time, so that the steps stay in the cache
+_SAFE_POWERS = range(10, 246)  # scales at which no code leaves the normal numbers of bf16
 
 
 class Code(Enum):
@@ -43,10 +44,10 @@ class Packed:
 
     dtype = torch.float32  # of the widened matrix
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """The shape of the widened matrix."""
-        return len(self.codes), self.codes.shape[1] * table_of(self.code).shape[1]
+        return self.codes.shape[0], self.codes.shape[1] * table_of(self.code).shape[1]
 
     @property
     def run(self) -> int:
@@ -70,20 +71,55 @@ class Packed:
             0, columns, self.run
         ) // self.block[1]
 
+    @cached_property
+    def fits_bf16(self) -> bool:
+        """Whether bf16 holds every element exactly: each scale is a moderate power of two."""
+        if self.scales.dtype is not torch.uint8:
+            return False
+        least, most = self.scales.aminmax()
+        return int(least) in _SAFE_POWERS and int(most) in _SAFE_POWERS
+
     def widen_into(self, out: Tensor) -> None:
         """Write the matrix to `out`, which is contiguous and has as many elements."""
-        bands = self.split(_CHUNK)
-        for band, place in zip(bands, out.view(-1).split([b.numel() for b in bands]), strict=True):
-            scales = band.scales
-            if scales.dtype is torch.uint8:
-                scales = _decoded(scales, Code.E8M0)
-            rows, runs = band.scale_places()
-            values = _decoded(band.codes, band.code).view(len(rows), len(runs), band.run)
-            place.copy_(values.mul_(scales.float()[:, runs][rows].unsqueeze(-1)).view(-1))
+        (rows, columns), run, height = self.shape, self.run, self.block[0]
+        scales = self.scales
+        if scales.dtype is torch.uint8:
+            scales = _decoded(scales, Code.E8M0, torch.empty(scales.shape))
+        if run != self.block[1]:
+            scales = scales[:, self.scale_places()[1]]
+        if height > 1:
+            scales = scales.repeat_interleave(height, 0)[:rows]
+        step = max(_CHUNK // columns, 1)
+        spare = (
+            None
+            if out.dtype is torch.float32
+            else torch.empty(min(step, rows), columns // run, run)
+        )
+        by_run = (self.codes, scales.float().unsqueeze(-1), out.view(rows, columns // run, run))
+        for codes, factors, place in zip(*(t.split(step) for t in by_run), strict=True):
+            values = place if spare is None else spare[: codes.shape[0]]
+            _decoded(codes, self.code, values).mul_(factors)
+            if spare is not None:
+                place.copy_(values)
 
 
-def _decoded(codes: Tensor, code: Code) -> Tensor:
-    """Each byte's numbers are looked up as one integer, which is torch's fastest lookup."""
-    table = table_of(code)
-    words = table.view(torch.int64 if table.shape[1] == 2 else torch.int32).flatten()
-    return words.index_select(0, codes.flatten().int()).view(torch.float32).view(len(codes), -1)
+def _decoded(codes: Tensor, code: Code, out: Tensor) -> Tensor:
+    """Write the numbers of `codes` to `out`, in fp32. A lookup takes two bytes where it can."""
+    flat = codes.reshape(-1)
+    width = 1 if flat.shape[0] % 2 or flat.storage_offset() % 2 else 2
+    words = _words(code, width)
+    if out.storage_offset() % (words.itemsize // 4):  # too few floats precede it for whole words
+        return out.copy_(_decoded(codes, code, torch.empty_like(out)))
+    places = (flat.view(torch.uint16) if width == 2 else flat).int()
+    torch.index_select(words, 0, places, out=out.view(-1).view(words.dtype))
+    return out
+
+
+@cache
+def _words(code: Code, width: int) -> Tensor:
+    """The numbers of each `width` bytes as one element, which is torch's fastest lookup."""
+    every = torch.arange(256**width).to(torch.uint16 if width == 2 else torch.uint8)
+    table = table_of(code)[every.view(torch.uint8).long()].view(256**width, -1)
+    return table.view(
+        {1: torch.int32, 2: torch.int64, 4: torch.complex128}[table.shape[1]]
+    ).flatten()

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from mhc_export.checkpoint.deferred import Deferred
+from mhc_export.checkpoint.deferred import Deferred, is_stack_of_matrices
 from mhc_export.checkpoint.grown import mhc_weight_names, regrow
 from mhc_export.checkpoint.weights import converted
 from mhc_export.errors import InputError
@@ -117,6 +117,7 @@ def _filled(
     if found := [f"{verb} {listed(sorted(names))}" for verb, names in problems.items() if names]:
         raise InputError(f"{misfit}: it {'; and '.join(found)}. {_SAME_CHECKPOINT}")
     _settle(model)
+    _group_experts(model)
     return model
 
 
@@ -134,3 +135,12 @@ def _settle(model: nn.Module) -> None:
                     if isinstance(tensor, nn.Parameter):
                         data = nn.Parameter(data, tensor.requires_grad)
                     table[name] = plain.setdefault(tensor, data)
+
+
+def _group_experts(model: Any) -> None:
+    """Run deferred experts as transformers' `grouped_mm`. Its loop takes 30 ops for each one."""
+    layers = [module for module in model.modules() if hasattr(module, "is_transposed")]
+    stacks = [w for layer in layers for w in layer.parameters(recurse=False) if w.ndim == 3]
+    by_output = not any(layer.is_transposed for layer in layers)
+    if stacks and by_output and all(map(is_stack_of_matrices, stacks)):
+        model.set_experts_implementation("grouped_mm")

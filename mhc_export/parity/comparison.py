@@ -74,6 +74,7 @@ class Comparison:
     def at(self, sizes: Mapping[str, int]) -> tuple[Run, list[Tensor]]:
         """The comparison on the inputs for `sizes`, and the file's outputs."""
         inputs, cut = inputs_at(self.oracle.traced, sizes), bool(self.oracle.words)
+        self.oracle.latest.clear()
         try:
             try:
                 got, choices, arrays = self.results(inputs)

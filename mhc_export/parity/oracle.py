@@ -7,7 +7,7 @@ runs again in another precision, and how far its own result then moves says what
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -84,6 +84,7 @@ class Oracle:
     rounds: bool = False  # the file runs in 16 bits, or parts of it do
     tolerance: float | None = None  # the user's, in place of one from PyTorch
     words: int | None = None  # the vocabulary, if the file was cut to its first words
+    latest: list[Tensor] = field(default_factory=list, init=False)  # the last reference compared
 
     def judge(
         self, inputs: Sequence[Tensor], got: Sequence[Tensor], choices: Sequence[Choice] = ()
@@ -162,9 +163,11 @@ class Oracle:
             least, most = self.tolerance, Distance(self.tolerance, self.tolerance)
 
         def checks(allowances: Sequence[Distance]) -> list[OutputCheck]:
+            self.latest[:] = expected
             rows = zip(self.traced.output_names, got, expected, allowances, strict=True)
             return [_check(*row, most) for row in rows]
 
+        self.latest.clear()
         following = Following(choices, least)
         expected = self.expected(inputs, reference, following)
         first = checks([Distance(least, least)] * len(got))

@@ -5,7 +5,7 @@ The budget counts work, not seconds, so the same model is always checked at the 
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mhc_export.sizes.contract import Sizes
@@ -49,6 +49,7 @@ class Probes:
     basic: list[Sizes]  # whatever they cost; the first is short
     further: list[Sizes]
     unreached: dict[str, int]  # for each axis, the nearest edge beyond the budget
+    work: Callable[[Sizes], int]  # of one run, in multiply-adds
 
 
 def probe_sizes(traced: Traced, search: Search, graph: GraphSizes, effort: Effort) -> Probes:
@@ -60,7 +61,7 @@ def probe_sizes(traced: Traced, search: Search, graph: GraphSizes, effort: Effor
     valid, budget = search.contract, _Budget(traced, graph, effort)
     short, basic = search.short, _basic(search)
     if not basic:
-        return Probes([], [], {})
+        return Probes([], [], {}, budget.work)
     found = list(basic)
     edges = {}
     for axis, (_, upper) in valid.ranges.items():
@@ -114,7 +115,7 @@ def probe_sizes(traced: Traced, search: Search, graph: GraphSizes, effort: Effor
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
     unreached = {axis: min(rest) for axis, rest in beyond.items() if rest}
-    return Probes(basic, sorted(found[len(basic) :], key=graph.cost), unreached)
+    return Probes(basic, sorted(found[len(basic) :], key=graph.cost), unreached, budget.work)
 
 
 def _basic(search: Search) -> list[Sizes]:
@@ -152,9 +153,12 @@ class _Budget:
         memory = min(max(weights // _WEIGHTS_SHARE, _LEAST_MEMORY), _MOST_MEMORY)
         self.left, self.memory = effort.work * work, effort.memory * memory
 
+    def work(self, sizes: Sizes) -> int:
+        return self.graph.cost(sizes).work + self.each_run
+
     def allows(self, sizes: Sizes, share: float) -> bool:
-        work, largest, _ = self.graph.cost(sizes)
-        return largest <= self.memory and work + self.each_run <= share * max(self.left, 1)
+        fits = self.graph.cost(sizes).largest <= self.memory
+        return fits and self.work(sizes) <= share * max(self.left, 1)
 
     def spend(self, sizes: Sizes) -> None:
-        self.left -= self.graph.cost(sizes).work + self.each_run
+        self.left -= self.work(sizes)

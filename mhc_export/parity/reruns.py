@@ -1,15 +1,19 @@
 """Runs a model's own code in another precision, without a copy of its weights."""
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mhc_export.checkpoint.deferred import Transposed, is_banded_product
+from mhc_export.hf.experts import expert_linear
 from mhc_export.onnx.streaming import BLOCK
 from mhc_export.torch_internals.dispatch import (
     TorchDispatchMode,
     can_decompose,
+    overload_of,
     schema_of,
     tree_map,
 )
@@ -17,6 +21,8 @@ from mhc_export.torch_internals.dispatch import (
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_EXPERTS = overload_of(expert_linear)
+_decomposes = cache(can_decompose)
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
 
 
@@ -38,7 +44,7 @@ class Widened(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if can_decompose(func):
+        if _decomposes(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if self.rounded:
@@ -47,11 +53,21 @@ class Widened(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.overloadpacket in _LOOKUPS:  # widen the rows, not the table
             return self.widen(func(*args, **kwargs))
+        if is_banded_product(func, args):
+            return func(self.widen(args[0]), *args[1:], **kwargs)
         if func in _PRODUCTS and args[-1].numel() > BLOCK and args[-1].dtype in self.narrow:
             return self._product_in_blocks(*args, **kwargs)
         written = args[:1] if schema_of(func).is_mutable else ()
-        args, kwargs = tree_map(self.widen, (args[len(written) :], kwargs))
+        # The experts' op casts only the matrices that it uses.
+        kept = args[1] if func is _EXPERTS else None
+        args = tuple(a if a is kept else self._widen_all(a) for a in args[len(written) :])
+        kwargs = {name: self._widen_all(value) for name, value in kwargs.items()}
         return self.widen(func(*written, *args, **kwargs))
+
+    def _widen_all(self, value: Any) -> Any:
+        return (
+            list(map(self.widen, value)) if isinstance(value, list | tuple) else self.widen(value)
+        )
 
     def widen(self, value: Any) -> Any:
         """A narrow tensor or dtype as a wide one. Anything else stays."""
@@ -66,6 +82,7 @@ class Widened(TorchDispatchMode):
     def _product_in_blocks(self, *args: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
         """Each block of the weight is widened into one buffer, since fresh memory is slow."""
         *bias, rows, weight = args
+        weight = weight.plain() if isinstance(weight, Transposed) else weight
         if weight.ndim == 3:
             return torch.stack(list(map(self._product_in_blocks, rows, weight)))
         rows, products = self.widen(rows), []

@@ -1,6 +1,6 @@
 """Compares an ONNX file on a backend with the PyTorch model, at many input sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,19 +11,24 @@ from torch import Tensor
 from mhc_export.capture.result import Captured
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage
-from mhc_export.parity.comparison import Pair, Run, inputs_at
+from mhc_export.parity.comparison import Comparison, Pair, Run
 from mhc_export.parity.culprit import Culprit, find_culprit
 from mhc_export.parity.distance import Agreement
-from mhc_export.parity.oracle import NAN_IN_PYTORCH, NoReference, Oracle, Outcome
+from mhc_export.parity.oracle import NAN_IN_PYTORCH, Outcome
 from mhc_export.parity.probes import EXPORT, Effort, probe_sizes
 from mhc_export.parity.vocabulary import KEPT, vocabulary_of
-from mhc_export.progress import step
+from mhc_export.progress import announce, step
 from mhc_export.sizes.contract import Contract, Sizes
 from mhc_export.trace.graph_sizes import GraphSizes
 from mhc_export.trace.size_search import Search
+from mhc_export.trace.tracing import Traced
 
 _WHOLE_OUTPUTS = 1 << 23  # elements; a run with more computes the logits of the first words only
 _AGREEMENT_TOKENS = 1024
+_PASSES, _RATE_PER_THREAD = (
+    2,
+    4e10,
+)  # for the estimate: the file and PyTorch; multiply-adds a second
 _SHOWN_RUNS = 4
 
 
@@ -87,24 +92,35 @@ def check_whole(
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
     runs, agreement = [], Agreement()
 
-    with step("Checking against PyTorch", len(every)) as advance:
+    title, planned = f"Checking against PyTorch ({pair.backend})", sum(map(probes.work, every))
+    announce(f"{title} at {len(every)} sizes", _PASSES * planned / _rate())
+
+    with step(title, planned) as advance:
+
+        def compared(comparison: Comparison, wanted: Iterable[Sizes]) -> Iterator[Run]:
+            nonlocal agreement
+            for sizes in wanted:
+                run, got = comparison.at(sizes)
+                if effort is not EXPORT and not run.cut and agreement.tokens < _AGREEMENT_TOKENS:
+                    agreement = _with_logits(agreement, traced, got, comparison.oracle.latest)
+                del got
+                advance(probes.work(sizes))
+                yield run
+
         with pair.opened(captured, model) as whole:
             widened, stand_in = whole.file.widened, whole.file.stand_in
-            for sizes in (sizes for sizes in every if sizes not in wide):
-                run, got = whole.at(sizes)
-                runs.append(run)
-                if effort is not EXPORT and got and agreement.tokens < _AGREEMENT_TOKENS:
-                    agreement = _with_logits(agreement, whole.oracle, sizes, got)
-                del got
-                advance(1)
+            runs += compared(whole, (sizes for sizes in every if sizes not in wide))
         del whole
-        if wide and (cut := _cut_runs(pair, captured, words, wide, min(every, key=graph.cost))):
-            runs += cut
-        elif wide:  # go as far as whole logits allow
+        if wide:
+            with suppress(InputError), pair.opened(captured, words=words) as cut:
+                # A short trial shows whether the file and the model can be cut to the first words.
+                if cut.at(min(every, key=graph.cost))[0].outcome is Outcome.PASSED:
+                    runs, wide = [*runs, *compared(cut, wide)], []
+        if wide:  # go as far as whole logits allow
             probes = probe_sizes(traced, search, GraphSizes(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
             with pair.opened(captured) as whole:
-                runs += [whole.at(sizes)[0] for sizes in rest]
+                runs += compared(whole, rest)
 
     passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]
     failed = next((run for run in runs if run.outcome is Outcome.FAILED), None)
@@ -125,14 +141,9 @@ def check_whole(
     )
 
 
-def _cut_runs(
-    pair: Pair, captured: Captured, words: int | None, wide: Sequence[Sizes], trial: Sizes
-) -> list[Run]:
-    """Runs on the first words. None at all if a short trial shows that the cut does not work."""
-    with suppress(InputError), pair.opened(captured, words=words) as cut:
-        if cut.at(trial)[0].outcome is Outcome.PASSED:
-            return [cut.at(sizes)[0] for sizes in wide]
-    return []
+def _rate() -> float:
+    """The multiply-adds in a second that a check on this machine may expect."""
+    return _RATE_PER_THREAD * torch.get_num_threads()
 
 
 def _why_undecided(runs: Sequence[Run], valid: Contract) -> str | None:
@@ -151,21 +162,18 @@ def _why_undecided(runs: Sequence[Run], valid: Contract) -> str | None:
     return None
 
 
-def _with_logits(known: Agreement, oracle: Oracle, sizes: Sizes, got: list[Tensor]) -> Agreement:
+def _with_logits(
+    known: Agreement, traced: Traced, got: Sequence[Tensor], expected: Sequence[Tensor]
+) -> Agreement:
     """Logits are an output of that name, or one that is as wide as an embedding is long."""
-    traced = oracle.traced
     lookups = traced.program.graph.find_nodes(
         op="call_function", target=torch.ops.aten.embedding.default
     )
     widths = [node.all_input_nodes[0].meta["val"].shape[0] for node in lookups[:1]]
-    for index, (name, output) in enumerate(zip(traced.output_names, got, strict=True)):
+    for name, output, reference in zip(traced.output_names, got, expected, strict=False):
         is_scores = output.is_floating_point() and output.ndim > 1 and output.numel()
         if is_scores and (name == "logits" or output.shape[-1] in widths):
-            with suppress(NoReference):
-                expected = oracle.expected(inputs_at(traced, sizes))[index]
-                return (
-                    known.including(output, expected) if expected.shape == output.shape else known
-                )
+            return known.including(output, reference) if reference.shape == output.shape else known
     return known
 
 

@@ -1,9 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional
 
+from mhc_export.checkpoint import deferred, packed
 from mhc_export.checkpoint.deferred import Deferred, pieces
+from mhc_export.checkpoint.packed import Code, Packed, table_of
+from mhc_export.hf.experts import expert_linear
+from mhc_export.parity.reruns import Widened
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -44,3 +51,50 @@ def test_other_joins_are_made_at_once():
 def test_a_write_is_refused_because_it_would_be_lost():
     with pytest.raises(TypeError, match="mapped from its file"):
         Deferred.of(torch.ones(2)).zero_()
+
+
+@st.composite
+def packed_stacks(draw):
+    """Three experts of two packed parts each, and their numbers, worked out the plain way."""
+    code, dtype = draw(st.sampled_from([Code.E4M3, Code.E2M1])), draw(DTYPES)
+    rows, width = draw(st.integers(1, 7)), draw(st.integers(1, 9))
+    per_byte, generator = table_of(code).shape[1], torch.Generator().manual_seed(rows * width)
+    block = draw(st.integers(1, rows)), per_byte * draw(st.integers(1, width))
+    grid, powers = (6, -(-rows // block[0]), -(-width * per_byte // block[1])), draw(st.booleans())
+    codes = torch.randint(127, (6, rows, width), generator=generator).to(torch.uint8)
+    stored = torch.randint(118, 122, grid, generator=generator).to(torch.uint8)
+    scales = 2.0 ** (stored - 127.0) * (1 if powers else 1.2345)
+    spread = scales.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)
+    numbers = table_of(code)[codes.long()].flatten(2) * spread[:, :rows, : width * per_byte]
+    parts = [
+        Packed(code, *each, block) for each in zip(codes, stored if powers else scales, strict=True)
+    ]
+    numbers = numbers.view(3, 2 * rows, -1).to(dtype)
+    return torch.nn.Parameter(Deferred(parts, numbers.shape, dtype, True)), numbers
+
+
+@given(packed_stacks(), st.integers(1, 20))
+def test_products_read_a_band_at_a_time_and_never_a_whole_stack(stack, band):
+    lazy, numbers = stack
+    with torch.no_grad(), mock.patch.object(packed, "_CHUNK", band):
+        assert torch.equal(lazy.contiguous(), numbers)
+        rows, owners = torch.eye(numbers.shape[2]).repeat(2, 1), torch.tensor([0, 2])
+        counts = torch.tensor([1, 0, 1]) * numbers.shape[2]
+        expected = numbers[owners].float().mT.flatten(0, 1)
+        with (
+            mock.patch.object(deferred, "_BAND", min(band, numbers[0].numel())),
+            mock.patch.object(deferred, "_joined", wraps=deferred._joined) as joined,
+            Widened([torch.bfloat16, torch.float16], torch.float32),
+        ):
+            found = [
+                torch.cat(
+                    [
+                        functional.linear(x, lazy[e])
+                        for x, e in zip(rows.chunk(2), (0, 2), strict=True)
+                    ]
+                ),
+                functional.grouped_mm(rows, lazy.transpose(-2, -1), offs=counts.cumsum(0).int()),
+                expert_linear(rows, lazy, counts, owners.repeat_interleave(counts[0]), 1),
+            ]
+    assert all(torch.equal(product, expected) for product in found)
+    assert all(len(call.args[0]) <= 2 for call in joined.call_args_list)
