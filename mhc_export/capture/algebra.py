@@ -17,6 +17,10 @@ class NoMatchError(Exception):
     """Something is not a hyper-connection. The message says why."""
 
 
+class AxesError(NoMatchError):
+    """A refusal whose cause may be a wrong guess of which axes are the streams and the width."""
+
+
 class Source(IntEnum):
     """What a factor that varies with the token and with h stands for."""
 

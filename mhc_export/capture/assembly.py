@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import Expr, NoMatchError, number
+from mhc_export.capture.live import is_live
 from mhc_export.capture.match import (
     Constant,
     Input,
@@ -215,7 +216,7 @@ def match_fixed_head(post: Post, match: Match) -> Match | None:
     if not node or not all(weight.terms for weight in reading.fixed[node]):
         return None
     weights: Tensor = reading.region.recorder.constants(reading.fixed[node])
-    mean = bool((weights == 1 / geometry.m).all())
+    mean = not is_live(weights) and bool((weights == 1 / geometry.m).all())
     inputs: dict[Slot, Input] = {Slot.RESIDUAL: Result(match, Slot.RESIDUAL_OUT, geometry.dtype)}
     inputs |= (
         {} if mean else {Slot.PRE: Constant.made_from(facts, weights, reading.region.constants)}

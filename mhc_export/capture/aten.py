@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of
 
@@ -77,16 +76,6 @@ def arguments(node: Node) -> dict[str, Any]:
     return {"input" if key == "self" else key: item for key, item in (given | node.kwargs).items()}
 
 
-@cache
-def _mutable(target: Any) -> bool:
-    return isinstance(target, OpOverload) and schema_of(target).is_mutable
-
-
-def mutates(node: Node) -> bool:
-    """Whether it writes to one of its arguments."""
-    return _mutable(node.target) and name(node) != "detach"
-
-
 def is_idle_dropout(node: Node) -> bool:
     """Whether it is a dropout that drops nothing."""
     return name(node) == "dropout" and not (arguments(node)["train"] and arguments(node)["p"])
@@ -142,19 +131,3 @@ def dtype(node: Node) -> torch.dtype:
     """That of its result, or of the first of several."""
     value = node.meta["val"]
     return (value if isinstance(value, torch.Tensor) else value[0]).dtype
-
-
-def aliased_inputs(node: Node) -> list[Node]:
-    """The inputs that this node may write to, or return a view of."""
-    if name(node) in ("getitem", "dropout"):
-        first = node.all_input_nodes[0]
-        return [first] if name(node) == "dropout" or aliased_inputs(first) else []
-    if not isinstance(node.target, OpOverload):
-        return []
-    found: list[Node] = []
-    for declared, given in zip(
-        schema_of(node.target).arguments, arguments(node).values(), strict=True
-    ):
-        if declared.alias_info is not None:
-            map_arg(given, found.append)  # type: ignore[arg-type]
-    return found

@@ -44,22 +44,13 @@ class GraphEditor:
         self._results: dict[Match, dict[Slot, Node]] = {}
         for match in sorted(matches, key=lambda match: facts.order[match.position(facts)]):
             self._insert(match)
-        if not all(self._is_row_major(node) for node in self._replaced):
+        if not all(map(facts.is_row_major, self._replaced)):
             # Strides change downstream, so a view may no longer be possible.
             for node in self.graph.find_nodes(op="call_function", target=_ATEN.view.default):
                 node.target = _ATEN.reshape.default
         self.graph.eliminate_dead_code(
             lambda node: node.op in ("placeholder", "output") or _has_effect(node)
         )
-
-    def _is_row_major(self, node: Node) -> bool:
-        expected = 1
-        strides = map(self._facts.number, node.meta["val"].stride())
-        for size, stride in reversed(list(zip(self._facts.shape(node), strides, strict=True))):
-            if size != 1 and stride != expected:
-                return False
-            expected *= size
-        return True
 
     def _insert(self, match: Match) -> None:
         spec, op = match.spec, match.spec.op
@@ -110,7 +101,7 @@ class GraphEditor:
 
     def _parameter(self, constant: Constant, fallback: str) -> Node:
         """The model's own tensor if it has these values, else a new parameter."""
-        value = constant.value.float()
+        value = constant.value.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         self._origins.update(constant.origins)
         sized = [node for node in constant.origins if self.stored[node][1].numel() == value.numel()]
         equal = [
@@ -122,14 +113,18 @@ class GraphEditor:
             if (self.stored[node][1].shape, aten.dtype(node)) == (value.shape, value.dtype):
                 return node
         path = f"{self.stored[(equal or sized)[0]][0] if sized else fallback}_folded"
+        devices = (self.stored[origin][1].device for origin in [*constant.origins, *self.stored])
+        node = self._new_input(path, value.to(next(devices, value.device)))
+        if equal:
+            self._copies[node] = equal[0]
+        return node
+
+    def _new_input(self, path: str, value: torch.Tensor) -> Node:
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
             node = self.graph.placeholder(f"p_{path}")
         node.target = node.name
         node.meta["val"] = self._fake(value.shape, value.dtype)
-        devices = (self.stored[origin][1].device for origin in [*constant.origins, *self.stored])
-        self.stored[node] = path, value.to(next(devices, value.device))
-        if equal:
-            self._copies[node] = equal[0]
+        self.stored[node] = path, value
         return node
 
     def _conform(self, node: Node, shape: Sequence[Any], dtype: torch.dtype) -> Node:

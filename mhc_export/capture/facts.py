@@ -11,7 +11,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from mhc_export import aliasing
 from mhc_export.capture import aten
+from mhc_export.capture.live import LiveTensor, is_live
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
 
@@ -19,7 +21,8 @@ from mhc_export.torch_internals.dispatch import OpOverload
 class Facts:
     """What is known about a graph before any formula is read.
 
-    `stored` has the path and value of each graph input that is a constant of the model.
+    `stored` has the path and value of each graph input that is a constant of the model. A value
+    may be live, and then so is that of every constant that is made from it.
     """
 
     def __init__(self, graph: Graph, stored: Mapping[Node, tuple[str, torch.Tensor]]) -> None:
@@ -33,6 +36,8 @@ class Facts:
         self._stand_ins: dict[sympy.Symbol, int] = defaultdict(lambda: next(primes))
 
         self.constants: set[Node] = set(self.stored)
+        self._live = {node for node, (_, value) in stored.items() if is_live(value)}
+        self._live_values: dict[Node, LiveTensor] = {}
         # Tensors made from constants and sizes alone, such as zeros with a token axis.
         self.fills: set[Node] = set()
         self._roots: dict[Node, Node] = {}
@@ -47,6 +52,8 @@ class Facts:
         if node.op == "call_function" and _is_pure(node):
             if all(argument in self.constants for argument in node.all_input_nodes):
                 self.constants.add(node)
+                if not self._live.isdisjoint(node.all_input_nodes):
+                    self._live.add(node)
             elif all(argument in self.constants or argument in self.fills for argument in inputs):
                 self.fills.add(node)
         if isinstance(node.meta["val"], torch.Tensor):
@@ -111,6 +118,15 @@ class Facts:
         shape = self.shape(node)
         return math.prod(shape) if isinstance(shape, tuple) else 0
 
+    def is_row_major(self, node: Node) -> bool:
+        """Whether the tensor's elements lie in memory in order, with no gaps."""
+        expected, strides = 1, map(self.number, node.meta["val"].stride())
+        for size, stride in reversed(list(zip(self.shape(node), strides, strict=True))):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
     def stream_sizes(self, nodes: Iterable[Node]) -> list[tuple[int, int]]:
         """Each (M, H) that the last two dimensions of one of these tensors could be."""
         tails = ([size for size in self.shape(node) if size != 1][-2:] for node in nodes)
@@ -122,7 +138,9 @@ class Facts:
     def value(self, node: Node, memo: dict[Node, Any]) -> Any:
         """The value of a constant node. `memo` collects it and all that it is made from."""
         if node not in memo:
-            if node in self.stored:
+            if node in self._live:
+                memo[node] = self._live_value(node, memo)
+            elif node in self.stored:
                 memo[node] = self.stored[node][1].detach().cpu()
             else:
                 args, kwargs = map_arg((node.args, node.kwargs), lambda n: self.value(n, memo))
@@ -131,6 +149,14 @@ class Facts:
             self.touched.add(node)
         return memo[node]
 
+    def _live_value(self, node: Node, memo: dict[Node, Any]) -> LiveTensor | None:
+        """The node itself will compute it. One with several results is read through `getitem`."""
+        for source in node.all_input_nodes:
+            self.value(source, memo)
+        if node not in self._live_values and isinstance(node.meta["val"], torch.Tensor):
+            self._live_values[node] = LiveTensor.of_node(node)
+        return self._live_values.get(node)
+
 
 def _is_pure(node: Node) -> bool:
     if aten.name(node) == "getitem" or aten.is_idle_dropout(node):
@@ -138,4 +164,4 @@ def _is_pure(node: Node) -> bool:
     target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
-    return not aten.mutates(node) and torch.Tag.nondeterministic_seeded not in target.tags
+    return not aliasing.targets(node) and torch.Tag.nondeterministic_seeded not in target.tags

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from mhc_export.capture import algebra
-from mhc_export.capture.algebra import Expr, NoMatchError
+from mhc_export.capture.algebra import AxesError, Expr, NoMatchError
+from mhc_export.capture.live import is_uniform
 from mhc_export.capture.recorder import Recorder, expression_array
 
 _ACROSS_TOKENS = "it mixes values across tokens"
@@ -128,7 +129,7 @@ class Grid:
         """With its dimensions in this order."""
         tokens = [d for d in order if extent(self.dims[d], Axis.TOKEN) > 1]
         if tokens != sorted(tokens):
-            raise NoMatchError("it reorders the tokens")
+            raise AxesError("it reorders the tokens")
         return Grid(self.cells.transpose(order), tuple(self.dims[d] for d in order))
 
     def with_dim(self, d: int, dim: Dim, cells: np.ndarray) -> "Grid":
@@ -142,7 +143,7 @@ class Grid:
         dim = self.dims[d]
         unit = dim[1:] if dim and dim[0].axis is Axis.SMALL else dim
         if extent(unit, Axis.TOKEN) > 1:
-            raise NoMatchError(_ACROSS_TOKENS)
+            raise AxesError(_ACROSS_TOKENS)
         if len(unit) > 1:
             raise NoMatchError("it regroups the streams' elements")
         return unit
@@ -167,7 +168,7 @@ class Grid:
         chosen = sorted({d % len(self.dims) for d in dims})
         factors = tuple(factor for d in chosen for factor in self.dims[d])
         if extent(factors, Axis.TOKEN) > 1:
-            raise NoMatchError(_ACROSS_TOKENS)
+            raise AxesError(_ACROSS_TOKENS)
         return chosen, extent(factors, Axis.WIDTH) > 1
 
     def reduced(self, chosen: Sequence[int], cells: np.ndarray) -> "Grid":
@@ -212,7 +213,7 @@ def broadcast_dims(operands: Sequence[Operand], width: int | None = None) -> tup
         dims.append(found[0] if found else small(size))
     factors = tuple(factor for dim in dims for factor in dim)
     if extent(factors, Axis.TOKEN) != grids[0].size(Axis.TOKEN):
-        raise NoMatchError(_ACROSS_TOKENS)
+        raise AxesError(_ACROSS_TOKENS)
     if extent(factors, Axis.WIDTH) > widest:
         raise NoMatchError("it mixes values along the width")
     return tuple(dims)
@@ -241,14 +242,13 @@ def _stored(tensor: torch.Tensor, dims: Sequence[Dim], recorder: Recorder) -> np
     tensor = tensor.reshape([factor.size for factor in factors])
     for d, factor in enumerate(factors):
         if factor.axis is Axis.TOKEN:
-            first = tensor.narrow(d, 0, 1)
-            if not (tensor == first).all():
-                raise NoMatchError("it uses a constant that differs between tokens")
-            tensor = first
+            if not is_uniform(tensor, d):
+                raise AxesError("it uses a constant that differs between tokens")
+            tensor = tensor.narrow(d, 0, 1)
     widths = [d for d, factor in enumerate(factors) if factor.axis is Axis.WIDTH]
     if widths:
         rows = tensor.movedim(widths[0], -1).reshape(-1, factors[widths[0]].size)
-        cells = expression_array([recorder.weight(row) for row in rows])
+        cells = expression_array(recorder.weights(rows))
     else:
         cells = recorder.stored(tensor)
     return cells.reshape([extent(dim, Axis.SMALL) for dim in present])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from mhc_export.capture import aten
+from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.candidates import Candidate, is_summed
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.match import Match
@@ -23,7 +24,7 @@ class Miss(NamedTuple):
     """The node to blame, and why."""
 
     node: Node
-    reason: str
+    reason: str | NoMatchError
     projection: Node | None = None  # of the streams, where no reading of them knows it
 
 

@@ -12,12 +12,11 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from mhc_export.capture import algebra
 from mhc_export.capture.algebra import Expr, NoMatchError, Source, Term
-from mhc_export.capture.recorder import Recorder, expression_array
+from mhc_export.capture.recorder import Part, Recorder, expression_array
 from mhc_export.gates.program import Code
 from mhc_export.gates.tape import Cells
 from mhc_export.spec import MAX_ROUNDS, SINKHORN, Mix, Recipe, Slot
@@ -37,9 +36,9 @@ class Named(NamedTuple):
 class _Logit(NamedTuple):
     """Σ coefficient · (a row's product) / sqrt(mean(R²) + rms_eps) + bias."""
 
-    rows: dict[int, float]
+    rows: dict[int, Expr]  # each coefficient, like the bias, is made of numbers and live cells
     rms_eps: float
-    bias: float
+    bias: Expr
 
 
 def read_gates(recorder: Recorder, gates: Sequence[Sequence[Expr] | None]) -> Named | None:
@@ -108,21 +107,26 @@ class _Reader:
 
     def parameters(self, groups: Sequence[Sequence[_Logit]]) -> dict[Slot, Tensor]:
         """A group that the model does not use gets zeros."""
-        m, h = self.recorder.m, self.recorder.h
-        rows = (m, m, m * m)[: len(groups)]
-        fn = torch.zeros(sum(rows), m, h, dtype=torch.float64)
-        base, scales = [0.0] * sum(rows), []
-        for index, logits in enumerate(groups):
-            factors = {factor for logit in logits for factor in logit.rows.values()}
-            # Factors that differ within a group cannot be its scale, and go into fn.
-            shared = len(factors) == 1
-            scales.append(factors.pop() if shared else 1.0)
-            for row, logit in enumerate(logits, start=sum(rows[:index])):
-                base[row] = logit.bias
+        recorder, m, one = self.recorder, self.recorder.m, algebra.number(1)
+        rows: list[list[Part]] = []
+        base, scales = [], []
+        for logits, count in zip(groups, (m, m, m * m), strict=False):
+            factors = [factor for logit in logits for factor in logit.rows.values()]
+            # Numbers that differ within a group cannot be its scale, and go into fn.
+            shared = bool(factors) and all(factor == factors[0] for factor in factors)
+            _require(shared or all(factor.is_number for factor in factors))
+            scales.append(factors[0] if shared else one)
+            for logit in logits or [_Logit({}, 0.0, algebra.number(0))] * count:
+                base.append(logit.bias)
+                rows.append([])
                 for cell, factor in logit.rows.items():
-                    fn[row].add_(self.recorder.row(cell), alpha=1.0 if shared else factor)
-        scale, bias = (torch.tensor(values, dtype=torch.float64) for values in (scales, base))
-        return {Slot.FN: fn.flatten(1), Slot.SCALE: scale, Slot.BASE: bias}
+                    gain = 1.0 if shared else factor.constant
+                    rows[-1] += [
+                        part._replace(coefficient=part.coefficient * gain)
+                        for part in recorder.rows[cell]
+                    ]
+        scale, bias = recorder.values(scales), recorder.values(base)
+        return {Slot.FN: recorder.fn(rows), Slot.SCALE: scale, Slot.BASE: bias}
 
     def expanded(self, x: Expr) -> Expr:
         return algebra.total(
@@ -137,7 +141,7 @@ class _Reader:
 
     def _expand(self, cell: int, depth: int) -> Expr:
         code = self.tape.code(cell)
-        if code in (Code.NUMBERS, Code.VALUES):
+        if code in (Code.NUMBERS, Code.VALUES) and cell not in self.recorder.live:
             return Expr({algebra.ONE: self.tape.constant(cell)})
         if code not in (Code.ADD, Code.SUB, Code.MUL, Code.DIV, Code.SUM):
             return algebra.of_cell(cell)
@@ -190,15 +194,20 @@ class _Reader:
         return self._norms[inverse]
 
     def logit(self, cell: int) -> _Logit:
-        x, rows, epsilons = self._cell(cell), dict[int, float](), []
-        for term, coefficient in x.variable.terms.items():
-            inverse, row = _exactly(2, term.cells)
+        live, rows, epsilons = self.recorder.live, dict[int, Expr](), []
+        bias = algebra.number(0)
+        for term, coefficient in self._cell(cell).terms.items():
+            factor = Expr({Term(tuple(one for one in term.cells if one in live)): coefficient})
+            if not (others := [one for one in term.cells if one not in live]):
+                bias += factor
+                continue
+            inverse, row = _exactly(2, others)
             parts = self.recorder.rows.get(row)
             _require(parts and all(part.stream[0] is Source.STREAM for part in parts))
             gain, eps = self.norm(inverse)
-            rows[row] = rows.get(row, 0.0) + coefficient * gain
+            rows[row] = rows.get(row, algebra.number(0)) + factor.scaled(gain)
             epsilons.append(eps)
-        return _Logit(rows, _same(epsilons), x.constant)
+        return _Logit(rows, _same(epsilons), bias)
 
     def sigmoid(self, cells: Cells) -> tuple[float, float, Cells]:
         """k, eps and the logits, where each cell is k · sigmoid(logit) + eps."""
@@ -255,6 +264,7 @@ class _Reader:
             operands = self.tape.operands(cells)
             for x, eps in (operands, operands[::-1]):
                 if self.tape.common_code(eps) in (Code.NUMBERS, Code.VALUES):
+                    _require(self.recorder.live.keys().isdisjoint(eps.flat))
                     value = _same([self.tape.constant(cell) for cell in set(eps.ravel().tolist())])
                     _require(value >= 0)
                     return x, value

@@ -13,6 +13,7 @@ from mhc_export import reference
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.grid import Axis, Grid, extent
+from mhc_export.capture.live import sampled
 from mhc_export.capture.match import Constant, Match, Result
 from mhc_export.capture.region import Region
 from mhc_export.spec import Slot
@@ -34,7 +35,7 @@ def probe(region: Region, matches: Sequence[Match]) -> None:
             for slot in match.spec.op.inputs:
                 shape, given = match.spec.shape(slot, (len(magnitudes),)), match.inputs[slot]
                 if isinstance(given, Constant):
-                    inputs[slot] = given.value.double().expand(shape)
+                    inputs[slot] = sampled(given.value).double().expand(shape)
                 elif isinstance(given, Result) and given.match in results:
                     inputs[slot] = results[given.match][given.slot]
                 else:
@@ -44,7 +45,7 @@ def probe(region: Region, matches: Sequence[Match]) -> None:
                         )
                     inputs[slot] = seeds[slot].mT if slot in match.transposed else seeds[slot]
             if match.bias:
-                inputs[Slot.X] = inputs[Slot.X] + match.bias.value
+                inputs[Slot.X] = inputs[Slot.X] + sampled(match.bias.value)
             outputs = results[match] = reference.run(match.spec.op, match.spec.recipe, inputs)
             for slot, node in match.compared.items():
                 if region.is_grid(node) and node not in region.given:
@@ -56,7 +57,7 @@ def probe_norm(region: Region, node: Node, weight: Tensor, eps: float) -> None:
     """Raise NoMatchError unless `node` is this RMSNorm of the region's seed."""
     for magnitudes in _batches(region, eps):
         x = _random((len(magnitudes), len(weight)), magnitudes, 0)
-        _compare(region, {Slot.RESIDUAL: x}, {node: reference.rms_norm(x, eps) * weight})
+        _compare(region, {Slot.RESIDUAL: x}, {node: reference.rms_norm(x, eps) * sampled(weight)})
 
 
 def _batches(region: Region, eps: float) -> Iterator[Tensor]:
@@ -100,6 +101,7 @@ def _run(
             return torch.float64
         if isinstance(item, Node):
             item = values[item] if item in values else region.argument(item)
+        item = sampled(item) if isinstance(item, Tensor) else item
         return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
 
     for node in region.facts.in_order(region.interior(outputs)):

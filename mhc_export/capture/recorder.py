@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mhc_export.capture import algebra
 from mhc_export.capture.algebra import Expr, NoMatchError, Source, Stream, Term
+from mhc_export.capture.folding import Product, Row, sums_of_products
+from mhc_export.capture.live import identity, is_live
 from mhc_export.gates.evaluate import evaluate
 from mhc_export.gates.program import Code, Program, ProgramError
 from mhc_export.gates.tape import Cells, Tape
@@ -47,23 +49,44 @@ class Recorder:
         self.m, self.h, self.tape = m, h, Tape(m)
         self.rows: dict[int, tuple[Part, ...]] = {}  # by the cell that has the row's product
         self._row_cells: dict[tuple[Part, ...], int] = {}
-        self._weights: list[Tensor] = []
+        self._weights: list[Row] = []
         self._weight_numbers: dict[tuple[int, ...], int] = {}
         self._group_sums: dict[Source, list[int]] = {}
+        # What each cell of a live tensor holds: an element, or a sum over h of stored vectors.
+        self.live: dict[int, Row | tuple[int, ...]] = {}
+        self._live_cells: dict[int | tuple[int, ...], Cells] = {}
 
-    def weight(self, vector: Tensor) -> Expr:
-        """The value of a stored vector [H] at h."""
-        key = (vector.data_ptr(), vector.stride(0), vector.dtype.itemsize)
-        if key not in self._weight_numbers:
-            self._weight_numbers[key] = len(self._weights)
-            self._weights.append(vector)
-        return Expr({Term(weights=(self._weight_numbers[key],)): 1.0})
+    def weights(self, table: Tensor) -> list[Expr]:
+        """Return the value at h of each row of a stored matrix [n, H]."""
+        found = []
+        for index in range(len(table)):
+            key: tuple[int, ...] = (identity(table), index)
+            if not is_live(table):
+                key = (table[index].data_ptr(), table.stride(1), table.dtype.itemsize)
+            if key not in self._weight_numbers:
+                self._weight_numbers[key] = len(self._weights)
+                self._weights.append(Row(table, index))
+            found.append(Expr({Term(weights=(self._weight_numbers[key],)): 1.0}))
+        return found
 
     def stored(self, values: Tensor) -> np.ndarray:
         """Expressions for a small stored tensor."""
+        if is_live(values):
+            table = values.reshape(-1, 1)
+            rows = [Row(table, index) for index in range(len(table))]
+            return self._live_values(identity(table), rows).reshape(values.shape)
         if not values.isfinite().all():
             raise NoMatchError("it uses a constant that is NaN or infinite")
         return self.expressions(self.tape.values(values.double().numpy()))
+
+    def _live_values(
+        self, key: int | tuple[int, ...], sources: Sequence[Row | tuple[int, ...]]
+    ) -> np.ndarray:
+        if key not in self._live_cells:
+            # On the tape they are NaN, which equals no other value.
+            cells = self._live_cells[key] = self.tape.values([math.nan] * len(sources))
+            self.live.update(zip(cells.tolist(), sources, strict=True))
+        return self.expressions(self._live_cells[key])
 
     def unknown(self, count: int) -> list[Expr]:
         """Values of a token that no program can compute, such as gates from elsewhere."""
@@ -71,22 +94,36 @@ class Recorder:
 
     def vector(self, weights: Sequence[int], factor: float = 1.0) -> Tensor:
         """The product of these stored vectors and a number."""
-        result = torch.full((self.h,), factor, dtype=torch.float64)
-        for weight in weights:
-            result *= self._weights[weight]
-        return result
+        return sums_of_products([[self._product(weights, factor)]], self.h).reshape(-1)
 
-    def row(self, cell: int) -> Tensor:
-        """The row of `fn`, as [M, H], whose product with the streams is in this cell."""
-        row = torch.zeros(self.m, self.h, dtype=torch.float64)
-        for (source, index), weights, coefficient in self.rows[cell]:
-            vector = self.vector(weights, coefficient)
-            row[index] += vector
-            if source is Source.LESS_OWN_MEAN:
-                row[index] -= vector.mean()
-            elif source is Source.LESS_MEAN:
-                row -= vector.mean() / self.m
-        return row
+    def _product(self, weights: Sequence[int], factor: float = 1.0) -> Product:
+        return Product(factor, tuple(self._weights[weight] for weight in weights))
+
+    def fn(self, rows: Sequence[Sequence[Part]], source: Source = Source.STREAM) -> Tensor:
+        """Return these rows as [rows, M·H]. `source` says which mean their streams have lost."""
+        sums: list[list[Product]] = [[] for _ in range(len(rows) * self.m)]
+        for index, parts in enumerate(rows):
+            for (kind, stream), weights, coefficient in parts:
+                if weights or kind is not Source.LESS_OWN_MEAN:  # else its sum over h is 0
+                    sums[index * self.m + stream].append(self._product(weights, coefficient))
+        fn = sums_of_products(sums, self.h, source is Source.LESS_OWN_MEAN).reshape(len(rows), -1)
+        if source is Source.LESS_MEAN:
+            fn = torch.cat([fn[:1], fn[1:] - fn[1:].mean(-1, keepdim=True)])  # the first is the sum
+        return fn
+
+    def values(self, polynomials: Sequence[Expr]) -> Tensor:
+        """Return the values of expressions that have no factors but `live` cells."""
+        sources = {c: self.live[c] for x in polynomials for term in x.terms for c in term.cells}
+        rows = {cell: source for cell, source in sources.items() if isinstance(source, Row)}
+        if summed := {c: source for c, source in sources.items() if isinstance(source, tuple)}:
+            vectors = sums_of_products([[self._product(w)] for w in summed.values()], self.h)
+            table = vectors.sum(-1, keepdim=True)
+            rows |= {cell: Row(table, index) for index, cell in enumerate(summed)}
+        sums = [
+            [Product(c, tuple(rows[cell] for cell in term.cells)) for term, c in x.terms.items()]
+            for x in polynomials
+        ]
+        return sums_of_products(sums, 1).reshape(-1)
 
     def is_projected(self, x: Expr) -> bool:
         """Whether it depends on a product of the streams with stored weights."""
@@ -102,7 +139,8 @@ class Recorder:
     def constants(self, gate: Sequence[Expr]) -> Tensor:
         """The values, as [M, 1], of a gate that `is_constant`."""
         program, _, base = self.finish([gate])
-        return evaluate(program, base.new_zeros(1), base.new_zeros(1), base)[0]
+        unused = torch.zeros(1, dtype=base.dtype)
+        return evaluate(program, unused, unused, base)[0]
 
     def sum_over_width(self, x: Expr) -> Expr:
         """The sum over h, which must be of a kind that the kernels take."""
@@ -119,9 +157,14 @@ class Recorder:
             elif term.streams:
                 parts.append(Expr({term._replace(summed=True): coefficient}))
             else:
-                (stored,) = self.stored(self.vector(term.weights).sum()[None])
-                parts.append(Expr({Term(term.cells): coefficient}) * stored)
+                parts.append(Expr({Term(term.cells): coefficient}) * self._total(term.weights))
         return algebra.total(parts)
+
+    def _total(self, weights: tuple[int, ...]) -> Expr:
+        """Return the sum over h of the product of these stored vectors."""
+        if any(is_live(self._weights[weight].table) for weight in weights):
+            return self._live_values(weights, [weights])[0]
+        return self.stored(self.vector(weights).sum()[None])[0]
 
     def less_mean(self, stream: Expr, other: Expr) -> Expr | None:
         """`stream` + `other` as one factor, if that is a stream less a mean, as in a LayerNorm."""
@@ -228,17 +271,19 @@ class Recorder:
             sources.add(Source.STREAM)
         if len(sources) > 1:
             raise NoMatchError(_CENTRED_AND_NOT)
-        sums = self._sums(*sources) if sources - {Source.STREAM} else []
+        (source,) = sources or {Source.STREAM}
+        sums = [] if source is Source.STREAM else self._sums(source)
         try:
             program, rows, values = self.tape.finish(results, sums)
         except ProgramError as error:
             raise NoMatchError(str(error)) from error
-        fn = torch.zeros(program.rows, self.m, self.h, dtype=torch.float64)
-        for index, cell in enumerate(rows):
-            if index < len(sums):
-                fn[index].view(len(sums), -1)[index] = 1
-            elif cell in self.rows:
-                fn[index] = self.row(cell)
-            else:
-                raise NoMatchError("it reads a tensor that was never filled")
-        return Generated(program, fn.flatten(1), torch.tensor(values, dtype=torch.float64))
+        if not all(cell in self.rows for cell in rows[len(sums) :]):
+            raise NoMatchError("it reads a tensor that was never filled")
+        groups = np.arange(self.m).reshape(len(sums), -1).tolist() if sums else []
+        parts: list[Sequence[Part]] = [
+            [Part((Source.STREAM, index), (), 1.0) for index in group] for group in groups
+        ]
+        parts += [self.rows[cell] for cell in rows[len(sums) :]]
+        live = iter(cell for cell in sorted(self.live) if needs[cell])  # in the order of `values`
+        base = [algebra.of_cell(next(live)) if math.isnan(v) else algebra.number(v) for v in values]
+        return Generated(program, self.fn(parts or [()], source), self.values(base))

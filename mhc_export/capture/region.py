@@ -10,8 +10,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from mhc_export import aliasing
 from mhc_export.capture import algebra, aten
-from mhc_export.capture.algebra import Expr, NoMatchError, Source
+from mhc_export.capture.algebra import AxesError, Expr, NoMatchError, Source
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.grid import Axis, Dim, Grid
 from mhc_export.capture.recorder import Recorder, expression_array
@@ -78,7 +79,7 @@ class Region:
         self.facts, self.geometry, self.seeds = facts, geometry, seeds
         self.recorder: Recorder = parent.recorder if parent else Recorder(geometry.m, geometry.h)
         self.constants: dict[Node, Any] = dict(parent.constants) if parent else {}
-        self.stops: dict[Node, str] = {}
+        self.stops: dict[Node, NoMatchError] = {}
         self.values: dict[Node, Any] = {}
         self.given: dict[Node, Slot] = {}  # the seeds and their views
         self.symbols = {slot: self._symbols(slot) for slot in seeds}
@@ -159,14 +160,14 @@ class Region:
         try:
             self.values[node] = self._evaluate(node)
         except NoMatchError as reason:
-            self.stops[node] = str(reason)
+            self.stops[node] = reason.with_traceback(None)
         return node in self.values
 
     def _evaluate(self, node: Node) -> Any:
         word = aten.name(node)
         if (word not in RULES and word not in aten.FILLS) or not aten.holds_tensors(node):
             raise NoMatchError(f"gate programs have no `{aten.written_name(node)}`")
-        if aten.mutates(node):
+        if aliasing.targets(node):
             raise NoMatchError("it works in place")
         shape = self.facts.shape(node)
         if any(0 in one for one in (shape if isinstance(shape, list) else [shape])):
@@ -177,7 +178,7 @@ class Region:
             return self._fill(node, args)
         if not any(argument in self.values for argument in aten.data_inputs(node)):
             if word not in aten.EXPANDS:
-                raise NoMatchError("it gives a constant a token axis")
+                raise AxesError("it gives a constant a token axis")
             zeros = self._filled(node, algebra.number(0))
             return self._call(node, {}).add(zeros, self.argument(args["input"]))
         if word in aten.RESHAPES or word in aten.EXPANDS:
@@ -211,7 +212,7 @@ class Region:
         if node in self.facts.constants:
             most = max(self.geometry.max_cells * self.geometry.h, MAX_STEP_CELLS)
             if self.facts.numel(node) > most:
-                raise NoMatchError(TOO_MANY)
+                raise AxesError(TOO_MANY)
             return self.facts.value(node, self.constants)
         size = node.meta.get("val")
         if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:

@@ -1,17 +1,19 @@
 """The whole of capture: tidy, search, replace, fuse."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
+from mhc_export import aliasing
 from mhc_export.capture import aten
 from mhc_export.capture.editor import MODULE, Editor, GraphEditor
+from mhc_export.capture.facts import Facts
 from mhc_export.capture.fuse import fuse, spec_of
-from mhc_export.capture.match import module_of
+from mhc_export.capture.match import Match, module_of
 from mhc_export.capture.result import Captured, NearMiss, Site, source_of
 from mhc_export.capture.search import search
 from mhc_export.capture.tidy import tidied_graph
@@ -53,17 +55,33 @@ def _capture(program: ExportedProgram) -> Captured | None:
     return found and Captured(editor.finish(), *found)
 
 
-def replace_sites(editor: GraphEditor) -> tuple[tuple[Site, ...], tuple[NearMiss, ...]] | None:
+def replace_sites(
+    editor: GraphEditor, last_writes: Container[Node] = ()
+) -> tuple[tuple[Site, ...], tuple[NearMiss, ...]] | None:
     """Capture within the editor's tidied graph. Call it with gradients off.
 
     Gives None, and spoils the graph, if the result could depend on autocast or a write in place.
+    `last_writes` are writes that follow all other work, and so cannot matter.
     """
     graph = editor.graph
     if any(aten.name(node) == "wrap_with_autocast" for node in graph.nodes):
         return None
+
+    def is_unsafe(facts: Facts, matches: list[Match]) -> bool:
+        writes = (node for node in graph.nodes if node not in last_writes)
+        if not (targets := {target for node in writes for target in aliasing.targets(node)}):
+            return False
+        outputs = [node for match in matches for node in match.outputs.values()]
+        inputs = [n for match in matches for n in match.inputs.values() if isinstance(n, Node)]
+        used, aliases = facts.touched.union(inputs, outputs), aliasing.Aliases(graph)
+        # Strides decide whether a later `reshape` is a view, and so what a write to it changes.
+        return not all(map(facts.is_row_major, outputs)) or any(
+            aliases.of(target) & used for target in targets
+        )
+
     facts = editor.facts()
     matches, misses = search(facts)
-    if facts.touched & _written(graph):
+    if is_unsafe(facts, matches):
         return None
     near_misses = tuple(
         _near_miss(node, misses[node]) for node in sorted(misses, key=facts.order.__getitem__)
@@ -72,8 +90,7 @@ def replace_sites(editor: GraphEditor) -> tuple[tuple[Site, ...], tuple[NearMiss
 
     facts = editor.facts()
     matches = fuse(facts)
-    used = (node for match in matches for node in (*match.inputs.values(), *match.outputs.values()))
-    if (facts.touched | {node for node in used if isinstance(node, Node)}) & _written(graph):
+    if is_unsafe(facts, matches):
         return None
     editor.apply(facts, matches)
 
@@ -82,23 +99,6 @@ def replace_sites(editor: GraphEditor) -> tuple[tuple[Site, ...], tuple[NearMiss
         rename_node(node, f"mhc_{index}")
         sites.append(Site(node.name, node.meta[MODULE], spec_of(node)))
     return tuple(sites), near_misses
-
-
-def _written(graph: Graph) -> set[Node]:
-    """Every tensor that may share memory with one that is written in place."""
-    pending = [node for node in graph.nodes if aten.mutates(node)]
-    found = set(pending)
-    for node in pending:
-        for other in _aliases(node):
-            if other not in found:
-                found.add(other)
-                pending.append(other)
-    return found
-
-
-def _aliases(node: Node) -> Iterable[Node]:
-    yield from aten.aliased_inputs(node)
-    yield from (user for user in node.users if node in aten.aliased_inputs(user))
 
 
 def _near_miss(node: Node, reason: str) -> NearMiss:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from torch.fx import Node
 
 from mhc_export.capture import aten, misses
-from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.algebra import AxesError, NoMatchError
 from mhc_export.capture.assembly import IncompleteError, match_fixed_head, match_site
 from mhc_export.capture.candidates import Candidate, candidates
 from mhc_export.capture.facts import Facts
@@ -65,7 +65,7 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
             near.append(_why(reading, reason, candidate, sums))
     for reading, site in sites.values():
         near += misses.beside_site(reading, site, sums)
-    return matches, {miss.node: miss.reason for miss in near + misses.too_many_streams(facts)}
+    return matches, {miss.node: str(miss.reason) for miss in near + misses.too_many_streams(facts)}
 
 
 def _read_candidates(facts: Facts) -> tuple[Readings, dict[Reading, Candidate]]:
@@ -104,9 +104,11 @@ def _inside(sites: dict[Node, tuple[Reading, Match]]) -> set[Node]:
 
 def _why(reading: Reading, reason: NoMatchError, candidate: Candidate | None, sums: Sums) -> Miss:
     if isinstance(reason, IncompleteError) and (miss := misses.obstacle(reading, candidate, sums)):
+        if not isinstance(miss.reason, AxesError):
+            return miss
         geometry = reading.region.geometry
-        sizes = f", if the streams are M = {geometry.m} of width H = {geometry.h}"
-        return miss._replace(reason=miss.reason + sizes * ("token" in miss.reason))
+        sizes = f"M = {geometry.m} of width H = {geometry.h}"
+        return miss._replace(reason=f"{miss.reason}, if the streams are {sizes}")
     posts = (post.cone.anchor for post in sums.posts if post.streams is reading.root)
     node = candidate and (candidate.weigher or candidate.projection)
-    return Miss(node or next(posts), str(reason))
+    return Miss(node or next(posts), reason)

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from mhc_export import aliasing
 from mhc_export.capture import aten
 from mhc_export.graphs import copy_of
 
@@ -38,7 +39,7 @@ def tidied_graph(program: ExportedProgram | GraphModule) -> Graph:
         elif word == "rms_norm" and (args := aten.arguments(node))["eps"] is None:
             eps = torch.finfo(torch.promote_types(aten.dtype(node), torch.float32)).eps
             node.args, node.kwargs = tuple((args | {"eps": eps}).values()), {}
-    if not any(map(aten.mutates, graph.nodes)):
+    if not any(map(aliasing.targets, graph.nodes)):
         _skip_whole_slices(graph)
         for node in magnitudes:
             node.replace_all_uses_with(node.all_input_nodes[0], _is_square)

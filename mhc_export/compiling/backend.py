@@ -1,22 +1,25 @@
 """The function behind `backend="mhc"`, which torch finds through the package's entry point."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Interpreter, Node, traceback
+from torch.fx import Graph, GraphModule, Node
 
+from mhc_export import aliasing, ops
 from mhc_export.capture.result import near_miss_lines
-from mhc_export.compiling import GraphReport, live_weights, reports
-from mhc_export.compiling.live_capture import IN_PLACE, capture_live
-from mhc_export.errors import InputError
+from mhc_export.compiling import GraphReport, reports
+from mhc_export.compiling.live_capture import capture_live
+from mhc_export.compiling.retracing import DEVICES, Retracer
 from mhc_export.failures import first_line
+from mhc_export.graphs import copy_of
 from mhc_export.progress import log
+from mhc_export.runtimes.torch_kernels import kernel_overload, prepare
+from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_leaves
-from mhc_export.torch_internals.symbolic import FakeTensor, inductor, make_fx, traced_value
-
-_TRAINING = "it needs gradients, and the kernels have none"
+from mhc_export.torch_internals.symbolic import FakeTensor, inductor
 
 
 def compile_graph(
@@ -28,11 +31,31 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Put the mHC of one graph from Dynamo on our kernels, and compile the rest with Inductor.
 
-    `mode` and `options` are Inductor's. A graph with nothing to capture, or that needs gradients,
-    goes to Inductor unchanged. The outcome is logged, and added to `compiling.reports`.
+    `mode` and `options` are Inductor's. A graph with nothing to capture goes to Inductor unchanged,
+    and so does one whose rewrite fails. The outcome is logged, and added to `compiling.reports`.
     """
-    report = _rewrite(module, example_inputs)
-    compiled = inductor(module, example_inputs, mode, options)  # this may make Dynamo start again
+    untouched, compiled = None, None
+    try:
+        graph, report = _rewritten(module, example_inputs)
+        if graph:
+            untouched = copy_of(module.graph)
+            _replace_body(module, graph)
+            compiled = inductor(module, example_inputs, mode, options)
+    except dynamo.SIGNALS:
+        raise
+    except Exception as error:  # whatever plain torch.compile runs must run here too
+        log.debug("torch.compile: the rewrite failed.", exc_info=True)
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        report = GraphReport(skipped=f"its rewrite failed ({cause})")
+        if untouched:
+            _replace_body(module, untouched)
+    if compiled is None:
+        compiled = inductor(module, example_inputs, mode, options)
+    _tell(report)
+    return compiled
+
+
+def _tell(report: GraphReport) -> None:
     reports.append(report)
     if report.sites:
         names = ", ".join(dict.fromkeys(site.spec.op.name for site in report.sites))
@@ -40,100 +63,97 @@ def compile_graph(
     if report.near_misses:
         log.warning("torch.compile: %s", "\n".join(near_miss_lines(report.near_misses)))
     if report.skipped:
-        tell = log.info if report.skipped is _TRAINING else log.warning
-        tell("torch.compile: a graph is left to Inductor whole, since %s.", report.skipped)
-    return compiled
+        log.warning("torch.compile: a graph is left to Inductor whole, since %s.", report.skipped)
 
 
-def _rewrite(module: GraphModule, example_inputs: Sequence[Any]) -> GraphReport:
-    """Change `module` in place, if it holds mHC."""
-    inputs = module.graph.find_nodes(op="placeholder")
-    chosen = [_is_weight(*pair) for pair in zip(inputs, example_inputs, strict=True)]
-    if not any(chosen):
-        held = next(module.parameters(), None) is not None
-        return GraphReport(skipped="its weights are built in, as with freezing" if held else "")
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None, GraphReport]:
+    """Return a graph for `module` that calls the kernels, or None if it is to stay as it is."""
+
+    def left(reason: str) -> tuple[None, GraphReport]:
+        return None, GraphReport(skipped=reason)
+
+    if next(module.parameters(), None) is not None:
+        return left("its weights are built in, as with freezing")
+    given = module.graph.find_nodes(op="placeholder")
+    if not any(isinstance(dynamo.recorded_value(node), Tensor) for node in given):
+        return None, GraphReport()
+    values = tree_leaves([dynamo.recorded_value(node) for node in module.graph.nodes])
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if any(tensor.grad_fn is not None for tensor in tensors):
-        return GraphReport(skipped=_TRAINING)
-    if any(type(t) is not FakeTensor or t.device.type not in ("cpu", "cuda") for t in tensors):
-        return GraphReport(skipped="it holds tensors that are not plain CPU or CUDA tensors")
+    if any(type(t) is not FakeTensor or t.device.type not in DEVICES for t in tensors):
+        return left("it holds tensors that are not plain CPU or CUDA tensors")
+    if any(node.target in (Tensor.set_, "set_", "resize_") for node in module.graph.nodes):
+        return left("it gives a tensor other memory, as an assignment to `.data` does")
 
-    tracer = _Retracer(module)
-    # Writes in place are traced away only if they are in the way, since that also takes operators
-    # apart. Under autocast it would cast twice.
-    autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or "autocast" in module.code
-    for functional in (False,) if autocast else (False, True):
-        try:
-            traced = tracer.to_aten(functional)
-        except (RuntimeError, AssertionError) as error:
-            return GraphReport(skipped=f"it cannot be traced to ATen ({first_line(error)})")
-        places = zip(traced.graph.find_nodes(op="placeholder"), example_inputs, chosen, strict=True)
-        try:
-            graph, report = capture_live(traced, {n.name: t.shape for n, t, use in places if use})
-        except InputError as error:
-            return GraphReport(skipped=f"its mHC is past the kernels' limits ({error})")
-        if report.skipped != IN_PLACE:
-            break
-    if graph:
-        for number in tracer.floats:
-            float(number)  # makes Dynamo guard on the value that was assumed
-        _replace_body(module, graph, traced)
-    return report
+    weights = [place for place, node in enumerate(given) if _is_weight(node, inputs[place])]
+    tracer = Retracer(module)
+    traced = tracer.to_aten(functional=False)
+    found = None if tracer.autocasts else capture_live(traced, weights)
+    if found is None:
+        if _writes_to_shared_input(traced.graph):
+            return left("it writes to an input that shares memory with another")
+        traced = tracer.to_aten(functional=True)
+        if (found := capture_live(traced, weights)) is None:
+            return left("its mHC may depend on a write in place")
+    graph, report = found
+    if not report.sites:
+        return None, report
+    if any(tensor.grad_fn is not None for tensor in tensors):
+        reason = "it needs gradients, which the kernels lack. For inference, use torch.no_grad()"
+        return None, replace(report, sites=(), skipped=reason)
+    if tracer.changes_modes:
+        return left("it switches autocast on or off for the code that follows it")
+
+    _call_kernels(graph, report)
+    _keep_modes(graph, module, tracer)
+    for node in graph.find_nodes(op="get_attr"):
+        name = f"mhc_{node.name}"
+        setattr(module, name, getattr(traced, str(node.target)))
+        node.target = name
+    for number in tracer.floats:
+        float(number)  # makes Dynamo guard on the value that was assumed
+    return graph, report
 
 
 def _is_weight(node: Node, value: Any) -> bool:
-    """Whether an input is a parameter or a buffer that could belong to a site."""
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
+    """Whether an input is a stored tensor of fixed size. This decides only what is captured."""
+    if not isinstance(value, Tensor):
         return False
-    static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    fixed = all(isinstance(size, int) for size in traced_value(node).shape)
-    return (
-        bool(static or isinstance(value, nn.Parameter))
-        and fixed
-        and live_weights.could_be_mhc(value.shape)
-    )
+    fixed = all(isinstance(size, int) for size in dynamo.recorded_value(node).shape)
+    return fixed and (isinstance(value, nn.Parameter) or dynamo.is_stored(node))
 
 
-class _Retracer(Interpreter):
-    """Turns Dynamo's graph of Python calls into the ATen graph that capture reads."""
-
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        # With dynamic=True even an eps is an input. These were taken at their present values.
-        self.floats: list[torch.SymFloat] = []
-
-    def to_aten(self, functional: bool) -> GraphModule:
-        """The graph, with the same inputs in the same order."""
-        values = [traced_value(node) for node in self.graph.find_nodes(op="placeholder")]
-        mode = next(value.fake_mode for value in values if isinstance(value, FakeTensor))
-        with mode, traceback.preserve_node_meta(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            traced = make_fx(lambda *given: self.run(*given), pre_dispatch=not functional)(*values)
-            if not functional:
-                return traced
-            # A second trace, as some operators write in place only once they are taken apart.
-            run = torch.func.functionalize(Interpreter(traced).run)
-            return make_fx(lambda *given: run(*given))(*values)
-
-    def run_node(self, node: Node) -> Any:
-        value = node.meta.get("example_value")
-        if node.target == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint():
-            self.floats.append(value)
-            return float(value.node.hint)
-        return super().run_node(node)
+def _writes_to_shared_input(graph: Graph) -> bool:
+    """Whether a write reaches two inputs. A functional graph would take them to be separate."""
+    aliases, inputs = aliasing.Aliases(graph), set(graph.find_nodes(op="placeholder"))
+    return any(len(aliases.of(node) & inputs) > 1 for node in aliases.written() & inputs)
 
 
-def _replace_body(module: GraphModule, graph: Graph, owner: GraphModule) -> None:
+def _call_kernels(graph: Graph, report: GraphReport) -> None:
+    nodes = {node.name: node for node in graph.nodes}
+    for site in report.sites:
+        call, spec = nodes[site.node], site.spec
+        prepare(spec, call.all_input_nodes[0].meta["val"].device)
+        call.target, call.kwargs = kernel_overload(spec.op), ops.keywords(spec.op, spec.recipe)
+
+
+def _keep_modes(graph: Graph, module: GraphModule, tracer: Retracer) -> None:
+    """Run the graph as it was traced, with no gradients and with autocast's casts made already."""
+    dynamo.switch_off_autocast(graph, sorted(tracer.autocasts))
+    switches = module.graph.find_nodes(op="call_function", target=dynamo.SET_GRAD_MODE)
+    after = switches[-1].args[0] if switches else torch.is_grad_enabled()
+    if after or torch.is_grad_enabled():
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            graph.call_function(dynamo.SET_GRAD_MODE, (False,))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(dynamo.SET_GRAD_MODE, (after,))
+
+
+def _replace_body(module: GraphModule, graph: Graph) -> None:
     """Make `module` compute `graph`. Its own inputs stay, with what Dynamo knows about them."""
     target = module.graph
     for node in reversed(target.nodes):
         if node.op != "placeholder":
             target.erase_node(node)
-    for node in graph.find_nodes(op="get_attr"):
-        name = f"mhc_{node.name}"
-        setattr(module, name, getattr(owner, str(node.target)))
-        node.target = name
     inputs = (each.find_nodes(op="placeholder") for each in (graph, target))
     target.output(target.graph_copy(graph, dict(zip(*inputs, strict=True))))
     module.recompile()

@@ -1,134 +1,112 @@
 """Capture for a graph whose weights are inputs, and may differ from call to call."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from mhc_export import ops
+from mhc_export import aliasing
+from mhc_export.capture import aten
 from mhc_export.capture.editor import GraphEditor
-from mhc_export.capture.result import NearMiss, Site
+from mhc_export.capture.live import Formula, LiveTensor, identity
+from mhc_export.capture.match import Constant
 from mhc_export.capture.rewrite import replace_sites
 from mhc_export.capture.tidy import tidied_graph
-from mhc_export.compiling import GraphReport, live_weights
-from mhc_export.runtimes.torch_kernels import kernel_overload
-
-IN_PLACE = "its mHC may depend on a write in place"
-_COMPUTED = (
-    "a parameter or an eps would have to be computed from the model's weights on every call. "
-    "Export computes them once"
-)
+from mhc_export.compiling import GraphReport
+from mhc_export.torch_internals import dynamo
+from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
 
-class _Attempt(NamedTuple):
-    """The result of capture on one draw of weights."""
+def capture_live(module: GraphModule, weights: Collection[int]) -> tuple[Graph, GraphReport] | None:
+    """Return a graph with the same inputs whose mHC is `torch.ops.mhc` nodes, and a report.
 
-    graph: Graph
-    sites: tuple[Site, ...]
-    near_misses: tuple[NearMiss, ...]
-    made: dict[Node, Tensor]  # the inputs that capture added, in the graph's order
-
-
-def capture_live(
-    module: GraphModule, shapes: Mapping[str, Sequence[int]]
-) -> tuple[Graph | None, GraphReport]:
-    """A graph with the same inputs whose mHC runs on the kernels, or None if there is none.
-
-    `module` is an ATen graph, and `shapes` names the inputs that are weights.
+    `module` is an ATen graph, and `weights` are the positions of its stored inputs. The result is
+    None if it could depend on a write in place.
     """
-    left_out: list[NearMiss] = []
-    doubtful = live_weights.irregular(module.graph, shapes)
-    # A second round goes without the weights that could not be read as they are.
-    for _ in range(2):
-        draws = [live_weights.draw(shapes, seed) for seed in range(2)]
-        first = _attempt(module, draws[0])
-        if first and not first.sites:
-            return None, GraphReport(near_misses=tuple(left_out) or first.near_misses)
-        second = first and _attempt(module, draws[1])
-        if not (first and second):
-            return None, GraphReport(skipped=IN_PLACE)
-        if list(map(_outline, first.graph.nodes)) != list(map(_outline, second.graph.nodes)):
-            break
-        finder = live_weights.Finder(*draws)
-        pairs = zip(first.made.items(), second.made.values(), strict=True)
-        sources = {node: finder.source_of((value, other)) for (node, value), other in pairs}
-        nodes = {node.name: node for node in first.graph.nodes}
-        reads = {site.node: _weights_read(nodes[site.node], sources) for site in first.sites}
-        unsound = [
-            site
-            for site, other in zip(first.sites, second.sites, strict=True)
-            if site.spec != other.spec or None in reads[site.node] or reads[site.node] & doubtful
-        ]
-        if not unsound and None not in sources.values():
-            _connect(first, {node: source for node, source in sources.items() if source})
-            kept = {site.module for site in first.sites if site.spec.op.groups}
-            misses = [miss for miss in left_out if miss.module not in kept]
-            return first.graph, GraphReport(first.sites, tuple(misses) or first.near_misses)
-        left_out = [NearMiss(site.module, site.node, "", _COMPUTED) for site in unsound]
-        usable = set().union(*reads.values()) - doubtful
-        shapes = {name: shape for name, shape in shapes.items() if name in usable}
-    return None, GraphReport(skipped=_COMPUTED)
-
-
-def _attempt(module: GraphModule, drawn: Mapping[str, Tensor]) -> _Attempt | None:
     graph = tidied_graph(module)
-    given = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    for name in drawn:  # made-up weights are fp32, and a cast to their real dtype would round them
-        for user in [user for user in given[name].users if _is_idle_cast(user)]:
-            user.replace_all_uses_with(given[name])
-    editor = GraphEditor(graph, {given[name]: (name, value) for name, value in drawn.items()})
+    inputs = graph.find_nodes(op="placeholder")
+    stored: dict[Node, tuple[str, Tensor]] = {
+        inputs[place]: (inputs[place].name, LiveTensor.of_node(inputs[place])) for place in weights
+    }
+    for node in graph.find_nodes(op="get_attr"):  # from `torch.tensor([...])` in the model's code
+        if {aten.name(user) for user in node.users} == {"lift_fresh_copy"}:
+            stored[node] = node.name, getattr(module, str(node.target))
+    editor = _LiveEditor(graph, stored)
     with torch.no_grad():
-        found = replace_sites(editor)
-    made = {}
-    for node in [n for n in graph.nodes if n.op == "placeholder" and n.name not in given]:
-        if node.users:
-            made[node] = editor.stored[node][1]
-        else:
-            graph.erase_node(node)
-    return found and _Attempt(graph, *found, made)
+        found = replace_sites(editor, _last_writes(graph))
+    if found is None:
+        return None
+    editor.inline_constants()
+    return graph, GraphReport(*found)
 
 
-def _is_idle_cast(node: Node) -> bool:
-    plain = node.target is torch.ops.aten.to.dtype and len(node.args) == 2 and not node.kwargs
-    return plain and node.args[1] is node.all_input_nodes[0].meta["val"].dtype
+def _last_writes(graph: Graph) -> set[Node]:
+    """Return the copies into its inputs that end a functional graph."""
+    found, node = set(), graph.output_node().prev
+    while aten.name(node) == "copy" and aliasing.mutates(node):
+        found.add(node)
+        node = node.prev
+    return found
 
 
-def _outline(node: Node) -> object:
-    """What must not depend on the draw. The ops themselves are compared site by site."""
-    target = "site" if node.target in ops.OP_OF_TARGET else node.target
-    return node.op, target, [source.name for source in node.all_input_nodes]
+class _LiveEditor(GraphEditor):
+    """Gives each op its parameters from nodes that compute them on every call."""
 
+    def __init__(self, graph: Graph, stored: dict[Node, tuple[str, Tensor]]) -> None:
+        super().__init__(graph, stored)
+        self.fake_mode = dynamo.fake_mode_of(node.meta.get("val") for node in graph.nodes)
+        self._constants: list[Node] = []
 
-def _origins(call: Node) -> list[Node]:
-    """An op's inputs, and those of the nodes that only expand a new constant for it."""
-    return [n for given in call.all_input_nodes for n in (given, *given.all_input_nodes)]
+    def _parameter(self, constant: Constant, fallback: str) -> Node:
+        return self._cast(self._node_for(constant.value, {}), torch.float32)
 
+    def _node_for(self, tensor: Tensor, made: dict[int, Node]) -> Node:
+        """Return a node with the tensor's value. What capture did in fp64 is done in fp32."""
+        if identity(tensor) not in made:
+            if not isinstance(tensor, LiveTensor):
+                value = tensor.float() if tensor.is_floating_point() else tensor
+                self._constants.append(node := self._new_input("constant", value))
+            elif tensor.formula.node:
+                self._hoist(node := tensor.formula.node)
+            else:
+                node = self._replayed(tensor.formula, made)
+            made[identity(tensor)] = node
+        return made[identity(tensor)]
 
-def _weights_read(
-    call: Node, sources: Mapping[Node, live_weights.Source | None]
-) -> set[str | None]:
-    """The graph inputs behind an op's tensors, and None for a parameter that was not found."""
-    names: set[str | None] = {node.name for node in call.all_input_nodes}
-    for source in (sources[node] for node in _origins(call) if node in sources):
-        names.update(source.weights if source else [None])
-    return names
+    def _replayed(self, formula: Formula, made: dict[int, Node]) -> Node:
+        def argument(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                return self._node_for(item, made)
+            if isinstance(item, torch.device):
+                return self._device
+            return torch.float32 if item is torch.float64 else item
 
+        args, kwargs = tree_map(argument, formula.arguments)
+        if formula.op is torch.ops.aten._to_copy.default:
+            return self._cast(args[0], kwargs["dtype"])
+        fakes, named = tree_map_only(Node, lambda node: node.meta["val"], (args, kwargs))
+        assert self.fake_mode
+        with self.fake_mode:
+            node = self._call(formula.op, args, formula.op(*fakes, **named))
+        node.kwargs = kwargs
+        return node
 
-def _connect(attempt: _Attempt, sources: Mapping[Node, live_weights.Source]) -> None:
-    """Read the new parameters from the model's own, and call the kernels."""
-    graph = attempt.graph
-    inputs = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    nodes = {node.name: node for node in graph.nodes}
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for site in attempt.sites:
-        call, spec = nodes[site.node], site.spec
-        device = call.all_input_nodes[0].meta["val"].device
-        for node in [n for n in _origins(call) if n in sources and n.users]:
-            with graph.inserting_before(min(node.users, key=order.__getitem__)):
-                built = sources[node].build(graph, inputs, attempt.made[node], device)
-            node.replace_all_uses_with(built)
-        call.target, call.kwargs = kernel_overload(spec.op), ops.keywords(spec.op, spec.recipe)
-    for node in sources:
-        graph.erase_node(node)
+    def _hoist(self, node: Node) -> None:
+        """Move a constant of the model before the op, which may need it sooner than the model."""
+        if node > self._at:
+            for source in node.all_input_nodes:
+                self._hoist(source)
+            self._at.prepend(node)
+
+    def inline_constants(self) -> None:
+        """Turn the inputs that capture has added into literals."""
+        for node in self._constants:
+            value = self.stored[node][1]
+            if node.users:
+                place = {"dtype": value.dtype, "device": node.meta["val"].device}
+                with self.graph.inserting_before(min(node.users)):
+                    literal = self.graph.call_function(torch.tensor, (value.tolist(),), place)
+                node.replace_all_uses_with(literal, propagate_meta=True)
+            self.graph.erase_node(node)

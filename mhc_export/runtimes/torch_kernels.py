@@ -70,6 +70,12 @@ def kernel_overload(op: Op) -> OpOverload:
     return target
 
 
+def prepare(spec: Spec, device: torch.device) -> None:
+    """Build the kernels of one use of `kernel_overload` now, so that its first call cannot fail."""
+    kernel_overload(spec.op)
+    _attached(_ALWAYS.ns, spec, device)
+
+
 def run(
     native: NativeLibrary, spec: Spec, inputs: Mapping[Slot, Tensor], schedule: int = AUTO_SCHEDULE
 ) -> dict[Slot, Tensor]:
@@ -96,10 +102,14 @@ def _first_call(
         return ops.run_reference(op, recipe, inputs)
     m = reference.stream_count(op, inputs)
     spec = Spec(op, Size(m, residual.shape[-1], STREAM_DTYPES[residual.dtype]), recipe)
+    return run(_attached(namespace, spec, residual.device), spec, inputs)
+
+
+def _attached(namespace: str, spec: Spec, device: torch.device) -> NativeLibrary:
     with _PREPARING:
-        native = _library(_plan(spec, residual.device))
-        _table(namespace, op).add(spec, residual.device, native)
-    return run(native, spec, inputs)
+        native = _library(_plan(spec, device))
+        _table(namespace, spec.op).add(spec, device, native)
+    return native
 
 
 @cache

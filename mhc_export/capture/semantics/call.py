@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mhc_export.capture import algebra
-from mhc_export.capture.algebra import Expr, NoMatchError
+from mhc_export.capture.algebra import AxesError, Expr, NoMatchError
 from mhc_export.capture.grid import Axis, Dim, Grid, Operand, broadcast_dims, expressions_of, extent
 from mhc_export.capture.recorder import NOT_LINEAR, Recorder, expression_array
 from mhc_export.gates.program import MAX_STEP_CELLS, Code
@@ -153,7 +153,7 @@ class Call:
         cells = math.prod(extent(dim, Axis.SMALL) for dim in dims)
         wide = any(axis is Axis.WIDTH for dim in dims for axis, _ in dim)
         if cells > (self.max_cells if wide else min(8 * self.max_cells, MAX_STEP_CELLS)):
-            raise NoMatchError(TOO_MANY)
+            raise AxesError(TOO_MANY)
         return dims, [expressions_of(x, dims, self.recorder) for x in operands]
 
     def _recorded(self, code: Code, dims: tuple[Dim, ...], arrays: Sequence[np.ndarray]) -> Grid:

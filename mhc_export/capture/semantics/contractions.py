@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache, reduce
 from typing import Any
 
-from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.algebra import AxesError, NoMatchError
 from mhc_export.capture.grid import Grid
 from mhc_export.capture.semantics.call import Call, rule
 
@@ -75,7 +75,7 @@ def _pointwise_convolution(call: Call) -> Grid:
     weight, bias = call.args["weight"], call.args["bias"]
     same_length = call.shape[-1] == call.grid().shape[-1] and not any(call.args["padding"])
     if weight.shape[-1] != 1 or call.args["groups"] != 1 or not same_length:
-        raise NoMatchError("it mixes values across tokens")
+        raise AxesError("it mixes values across tokens")
     product = _matmul(call, weight.reshape(weight.shape[:2]), call.grid())
     return product if bias is None else call.add(product, bias.reshape([*bias.shape, 1]))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mhc_export.capture import algebra, aten
-from mhc_export.capture.algebra import NoMatchError
+from mhc_export.capture.algebra import AxesError, NoMatchError
 from mhc_export.capture.grid import Axis, Factor, Grid, concatenate, small
 from mhc_export.capture.recorder import expression_array
 from mhc_export.capture.semantics.call import TOO_MANY, Call, rule
@@ -43,7 +43,7 @@ def _expanded(call: Call, grid: Grid, shape: Sequence[int]) -> Grid:
         elif narrow and new == m * h:
             grid = grid.with_dim(d, (*small(m), Factor(Axis.WIDTH, h)), grid.cells.repeat(m, d))
         else:
-            raise NoMatchError(TOO_MANY)
+            raise AxesError(TOO_MANY)
     return grid
 
 
@@ -121,7 +121,7 @@ def _flip(call: Call) -> Grid:
 @rule("roll")
 def _roll(call: Call) -> Grid:
     if not call.args["dims"]:
-        raise NoMatchError("it mixes values across tokens")
+        raise AxesError("it mixes values across tokens")
     grid = call.grid()
     for shift, d in zip(call.args["shifts"], call.args["dims"], strict=True):
         grid.along([d])  # refuses the token axes, whose stand-in sizes are huge

@@ -1,0 +1,69 @@
+"""Builds an op's parameters from rows of the model's stored tensors.
+
+It uses a few ops on whole tensors, and none where a parameter is stored as the op needs it. That
+matters for live tensors, whose ops run on every call.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One row of a matrix."""
+
+    table: Tensor
+    index: int
+
+
+class Product(NamedTuple):
+    """A number times some rows, element by element."""
+
+    coefficient: float
+    rows: tuple[Row, ...] = ()
+
+
+def sums_of_products(
+    sums: Sequence[Sequence[Product]], width: int, centred: bool = False
+) -> Tensor:
+    """Return a matrix in fp64 with one row for each sum.
+
+    If `centred`, each product of rows loses its mean.
+    """
+    depth = max(1, *map(len, sums))
+    layers = [[one[n] if n < len(one) else Product(0.0) for one in sums] for n in range(depth)]
+    # Each distinct product is computed once, together with the others of the same tables.
+    groups: dict[tuple[int, ...], list[Product]] = defaultdict(list)
+    for product in dict.fromkeys(product for layer in layers for product in layer):
+        groups[tuple(id(row.table) for row in product.rows)].append(product)
+    parts = [_products(group, width, centred) for group in groups.values()]
+    distinct = torch.cat(parts) if len(parts) > 1 else parts[0]
+    places = {p: place for place, p in enumerate(p for group in groups.values() for p in group)}
+    return reduce(torch.add, (_picked(distinct, [places[p] for p in layer]) for layer in layers))
+
+
+def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:
+    factors = [
+        _picked(rows[0].table, [row.index for row in rows]).double()
+        for rows in zip(*(product.rows for product in group), strict=True)
+    ]
+    numbers = torch.tensor([[product.coefficient] for product in group], dtype=torch.float64)
+    if not factors:
+        return numbers.expand(-1, width)
+    result = reduce(torch.mul, factors if (numbers == 1).all() else [*factors, numbers])
+    return result - result.mean(-1, keepdim=True) if centred else result
+
+
+def _picked(table: Tensor, indexes: list[int]) -> Tensor:
+    first, count = indexes[0], len(indexes)
+    if indexes == list(range(first, first + count)):
+        return table if count == len(table) else table.narrow(0, first, count)
+    if indexes == [first] * count:
+        return table.narrow(0, first, 1).expand(count, -1)
+    return table.index_select(0, torch.tensor(indexes))

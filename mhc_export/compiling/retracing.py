@@ -1,0 +1,88 @@
+"""Turns Dynamo's graph of Python calls into the ATen graph that capture reads."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node, traceback
+
+from mhc_export.torch_internals import dynamo
+from mhc_export.torch_internals.symbolic import make_fx
+
+DEVICES = ("cpu", "cuda")
+
+
+class Retracer:
+    """Traces a graph from Dynamo for inference, with the same inputs in the same order."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module = module
+        # With dynamic=True even an eps is an input. These were taken at their present values.
+        self.floats: list[torch.SymFloat] = []
+        self.autocasts: set[str] = set()  # the devices on which autocast was ever on
+        self.changes_modes = False  # whether it leaves gradients or autocast switched over
+
+    def to_aten(self, functional: bool) -> GraphModule:
+        """Return the graph. If `functional`, it shows autocast's casts, and writes only at its end.
+
+        That also takes operators apart, which hides some of their meaning.
+        """
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        values = [dynamo.recorded_value(node) for node in inputs]
+        with dynamo.fake_mode_of(values), traceback.preserve_node_meta(), torch.no_grad():
+            traced = make_fx(lambda *given: self._run(given), pre_dispatch=not functional)(*values)
+            if not functional:
+                return traced
+            # A second trace, as some operators write in place only once they are taken apart.
+            run = torch.func.functionalize(Interpreter(traced).run)
+            with _autocast_off():
+                return make_fx(lambda *given: run(*given))(*values)
+
+    def _run(self, inputs: tuple[Any, ...]) -> Any:
+        before = _autocast_state()
+        try:
+            return _Runner(self.module, self).run(*inputs)
+        finally:
+            if _autocast_state() != before:
+                self.changes_modes = True
+                for device, (enabled, dtype) in before.items():
+                    torch.set_autocast_enabled(device, enabled)
+                    torch.set_autocast_dtype(device, dtype)
+
+
+class _Runner(Interpreter):
+    """Runs one graph or subgraph, and leaves out what matters only to gradients."""
+
+    def __init__(self, module: GraphModule, tracer: Retracer) -> None:
+        super().__init__(module)
+        self.tracer, self.extra_traceback = tracer, False
+
+    def run_node(self, node: Node) -> Any:
+        self.tracer.autocasts.update(filter(torch.is_autocast_enabled, DEVICES))
+        number = dynamo.recorded_value(node)
+        if node.target == "item" and (value := dynamo.present_value(number)) is not None:
+            self.tracer.floats.append(number)
+            return value
+        return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is dynamo.SET_GRAD_MODE:
+            return None
+        if target is dynamo.READ_DATA:
+            return args[0].detach()
+        if call := dynamo.plain_call(target, args):
+            return _Runner(call[0], self.tracer).run(*call[1])
+        return super().call_function(target, args, kwargs)
+
+
+def _autocast_state() -> dict[str, tuple[bool, torch.dtype]]:
+    return {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in DEVICES}
+
+
+@contextmanager
+def _autocast_off() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -1,0 +1,63 @@
+"""What a backend of `torch.compile` needs of Dynamo's graphs, and of Inductor."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._dynamo.source import is_from_closure_source, is_from_global_source
+from torch._subclasses import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx import Graph, Node
+
+# A backend must let these pass: they tell Dynamo what to do next, and are no failures.
+SIGNALS = (RestartAnalysis, SkipFrame)
+
+# The targets of the nodes for `tensor.data`, and for `torch.no_grad()` and its like.
+READ_DATA: Any = torch._C._autograd._get_data_attr
+SET_GRAD_MODE: Any = torch._C._set_grad_enabled
+
+
+def is_stored(node: Node) -> bool:
+    """Whether an input of Dynamo's graph is held by a module, a global or a closure."""
+    if node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"):
+        return True
+    source = getattr(node, "_dynamo_source", None)
+    return bool(source) and (is_from_global_source(source) or is_from_closure_source(source))
+
+
+def recorded_value(node: Node) -> Any:
+    """Return the fake tensors or symbolic number that Dynamo recorded for a node, or None."""
+    return node.meta.get("example_value")
+
+
+def fake_mode_of(values: Iterable[Any]) -> Any:
+    """Return the mode of these recorded values. The one that a backend runs under is another."""
+    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+
+
+def plain_call(target: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
+    """Return the subgraph and its arguments, if without gradients a node only calls that.
+
+    Such nodes come from `torch.utils.checkpoint` and `nested_compile_region`.
+    """
+    if target is torch.ops.higher_order.tag_activation_checkpoint:
+        return args[0], args[1:]
+    if target is torch.ops.higher_order.invoke_subgraph:
+        return args[0], args[2:]
+    return None
+
+
+def present_value(number: Any) -> float | None:
+    """Return the value that a symbolic float has in the call that is being compiled, if known."""
+    known = isinstance(number, torch.SymFloat) and number.node.has_hint()
+    return float(number.node.hint) if known else None
+
+
+def switch_off_autocast(graph: Graph, devices: Sequence[str]) -> None:
+    """Make all of a graph's work run with autocast off on these types of device."""
+    for device in devices:
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            context = graph.call_function(_enter_autocast, (device, None, False, None))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(_exit_autocast, (context,))
