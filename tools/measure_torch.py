@@ -1,8 +1,10 @@
 """The figures in docs/benchmarks.md that `bench` does not give.
 
-Run `python -m tools.measure_torch calls`, or `training`, or `model`.
+Run `python -m tools.measure_torch calls`, or `training`, or `model`; or `packages`, and then
+the words that a form's name must end with, if not all forms are wanted.
 """
 
+import copy
 import sys
 from functools import partial
 
@@ -11,12 +13,19 @@ import torch
 import mhc_export
 from mhc_export import nn, ops, reference
 from mhc_export.benchmark.timing import interleaved
+from mhc_export.compiling import reports
 from mhc_export.parity.cases import make_inputs
 from mhc_export.spec import OPS, DType, Size, Slot, Spec
-from testkit import tiny_hf
+from testkit import forms, tiny_hf
 
 BOUNDARY = OPS["MhcPostPreNorm"]
 THREADS = 2
+PACKAGES = [
+    "hyper_connections",
+    "hyper_connections mHC",
+    "hyper_connections mHCv2",
+    "x_transformers",
+]
 
 
 def compare(label, functions, seconds=0.1):
@@ -86,6 +95,57 @@ def model():
         compare(f"T = {tokens}", functions | {"eager": partial(built, ids)}, 0.3)
 
 
+class _Skipped(torch.nn.Module):
+    """Stands for a sublayer of x-transformers, so that only the mHC is left."""
+
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x, *_, **__):
+        from x_transformers.attend import Intermediates
+
+        return (x.neg(), Intermediates()) if self.attention else x.neg()
+
+
+def _package(name, h, whole):
+    """Four sites, around either MLPs and attention or next to nothing."""
+    if name == "x_transformers":
+        built = forms.PACKAGES[name](4, h, 4)
+        for kind, layer in zip(built.layer_types, built.layers, strict=True):
+            layer[1] = layer[1] if whole else _Skipped(kind == "a")
+        return built
+    layers = (torch.nn.Linear(h, 4 * h), torch.nn.GELU(), torch.nn.Linear(4 * h, h))
+
+    def branch(h):
+        rest = copy.deepcopy(layers) if whole else [_Skipped(False)]
+        return torch.nn.Sequential(torch.nn.RMSNorm(h), *rest)
+
+    return forms.PACKAGES[name](4, h, 4, branch)
+
+
+@torch.no_grad()
+def packages(*endings, h=1024):
+    """The PyPI packages of hyper-connections under each backend, in fp32 at M = 4."""
+    for name in PACKAGES:
+        for whole in (False, True) if name.endswith(endings or "") else ():
+            built = _package(name, h, whole)
+            for tokens in (1, 64) if whole else (1, 16, 256):
+                torch.compiler.reset()
+                reports.clear()
+                x = torch.randn(1, tokens, h)
+                functions = {
+                    backend: partial(torch.compile(built, backend=backend, dynamic=False), x)
+                    for backend in ("mhc", "inductor")
+                }
+                got, expected = (function() for function in functions.values())
+                torch.testing.assert_close(got, expected, rtol=0, atol=1e-3 * expected.abs().max())
+                count = sum(len(report.sites) for report in reports)
+                part = "whole" if whole else "mHC alone"
+                compare(f"{name}, {part}, T = {tokens}, {count} ops", functions, 0.2)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(THREADS)
-    {"calls": calls, "training": training, "model": model}[sys.argv[1]]()
+    parts = {"calls": calls, "training": training, "model": model, "packages": packages}
+    parts[sys.argv[1]](*sys.argv[2:])

@@ -9,12 +9,14 @@ from torch.fx import Node
 
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import Expr, NoMatchError, number
+from mhc_export.capture.grid import layout_of
 from mhc_export.capture.live import is_live
 from mhc_export.capture.match import (
     Constant,
     Input,
     Match,
     Result,
+    axis_orders,
     make_spec,
     module_of,
     settle,
@@ -77,14 +79,17 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
         compared[op.outputs[-1]] = site.hidden
         outputs[op.outputs[-1]], dtype = settle(facts, site.hidden, dtype)
     last = post.cone.anchor if post else None
+    tokens = post.tokens if post else token_axes(region, facts.views[reading.root])
+    moved = {Slot.RESIDUAL: reading.root} | ({op.outputs[-1]: site.hidden} if site.hidden else {})
     pre = Match(
         make_spec(op, recipe, geometry, dtype),
-        post.tokens if post else token_axes(facts, facts.views[reading.root], geometry),
+        tokens,
         inputs,
         outputs,
         compared,
         frozenset([Slot.COMB_OUT] if site.transposed else []),
         module_of(next(iter(compared.values()), last or reading.root)),
+        orders=axis_orders(region, {s: n for s, n in moved.items() if n in region.values}, tokens),
         before=last,
     )
     matches = [pre]
@@ -211,7 +216,7 @@ def match_fixed_head(post: Post, match: Match) -> Match | None:
     facts, anchor = post.region.facts, post.cone.anchor
     root = match.outputs[Slot.RESIDUAL_OUT]
     geometry = replace(post.region.geometry, dtype=aten.dtype(root))
-    reading = read_streams(facts, root, geometry, post.region.values[anchor].factors)
+    reading = read_streams(facts, root, geometry, layout_of(post.region.values[anchor].factors))
     node = _fixed_collapse(reading, set())
     if not node or not all(weight.terms for weight in reading.fixed[node]):
         return None
@@ -231,6 +236,7 @@ def match_fixed_head(post: Post, match: Match) -> Match | None:
         {Slot.HIDDEN: output},
         {Slot.HIDDEN: node},
         module=module_of(node),
+        orders=axis_orders(reading.region, {Slot.HIDDEN: node}, post.tokens),
     )
     probe(reading.region, [head])
     return head

@@ -41,6 +41,7 @@ class GraphEditor:
         """Insert the ops, then remove what only fed the nodes that they replace."""
         self._facts, self._providers = facts, size_providers(self.graph)
         self._replaced: dict[Node, tuple[Node, bool]] = {}
+        self._ordered: dict[tuple[Node, tuple[int, ...], int], Node] = {}
         self._results: dict[Match, dict[Slot, Node]] = {}
         for match in sorted(matches, key=lambda match: facts.order[match.position(facts)]):
             self._insert(match)
@@ -70,8 +71,8 @@ class GraphEditor:
         for slot, old in match.outputs.items():
             self._at, transposed = old, slot in match.transposed
             new = self._transpose(results[slot]) if transposed else results[slot]
-            reordered = match.order and slot is Slot.RESIDUAL_OUT
-            new = self._permute(new, match.order) if reordered else new
+            reordered = slot in match.orders
+            new = self._permute(new, match.orders[slot]) if reordered else new
             old.replace_all_uses_with(self._conform(new, old.meta["val"].shape, aten.dtype(old)))
             self._replaced[old] = (new, False) if reordered else (results[slot], transposed)
 
@@ -91,6 +92,8 @@ class GraphEditor:
         node, transposed = self._replaced.get(source, (source, False))
         if slot.is_stream:  # a replaced node's own rounding is part of the meaning
             node = self._cast(node, aten.dtype(source))
+        if order := match.orders.get(slot):
+            node = self._in_order(node, shape, order)
         node = self._conform(node, shape, dtype)
         if match.bias and slot is Slot.X:
             bias = self._cast(
@@ -98,6 +101,14 @@ class GraphEditor:
             )
             return self._call(_ATEN.add.Tensor, (node, bias), self._fake(shape, dtype))
         return self._transpose(node) if transposed != (slot in match.transposed) else node
+
+    def _in_order(self, node: Node, shape: Sequence[Any], order: tuple[int, ...]) -> Node:
+        """Return the tensor of this shape that `node` holds with its axes in `order`."""
+        key = node, order, shape[-1]
+        if key not in self._ordered:  # a PRE and its POST share one copy
+            stored = self._conform(node, [shape[axis] for axis in order], aten.dtype(node))
+            self._ordered[key] = self._permute(stored, sorted(order, key=order.__getitem__))
+        return self._ordered[key]
 
     def _parameter(self, constant: Constant, fallback: str) -> Node:
         """The model's own tensor if it has these values, else a new parameter."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -16,6 +16,8 @@ from mhc_export.capture import aten
 from mhc_export.capture.live import LiveTensor, is_live
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
+
+_MAX_ANCESTORS = 8192  # between some streams and their gates
 
 
 class Facts:
@@ -90,6 +92,19 @@ class Facts:
         views = self.views[self.root(node)]
         users = dict.fromkeys(user for view in views for user in aten.data_users(view))
         return [user for user in users if user not in views]
+
+    def ancestors(
+        self, nodes: Iterable[Node], root: Node, known: Container[Node] = ()
+    ) -> set[Node]:
+        """These nodes and what they are computed from, back to `root` or to `known` nodes."""
+        found, pending = set[Node](), list(nodes)
+        while pending and len(found) < _MAX_ANCESTORS:
+            node = pending.pop()
+            skipped = node in found or node in known or self.is_fixed(node)
+            if not skipped and self.order[node] > self.order[root]:
+                found.add(node)
+                pending += aten.data_inputs(node)
+        return found
 
     def number(self, size: Any) -> Any:
         """A size, with a large prime for each dynamic axis so that none coincide; else None."""

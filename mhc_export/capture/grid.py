@@ -50,6 +50,13 @@ def _merged(factors: Iterable[Factor]) -> Dim:
     return tuple(result)
 
 
+def layout_of(factors: Iterable[Factor]) -> Dim:
+    """Return a tensor's factors, or none if they are [tokens, cells, width] in row-major order."""
+    merged = _merged(factors)
+    order = [factor.axis.value for factor in merged]
+    return () if order == sorted(order) else merged
+
+
 def extent(dim: Dim, axis: Axis | None = None) -> int:
     """The size of a dimension, or of its factors of one kind."""
     return math.prod(size for kind, size in dim if axis is None or kind is axis)
@@ -91,8 +98,7 @@ class Grid:
     @property
     def is_dense(self) -> bool:
         """Whether it is [tokens, cells, width] in row-major order, each of them optional."""
-        order = [factor.axis.value for factor in self.factors]
-        return order == sorted(order)
+        return not layout_of(self.factors)
 
     def map(self, function: Callable[[Expr], Expr]) -> "Grid":
         """With the function of each expression."""

@@ -69,7 +69,13 @@ class LiveTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if torch.Tag.data_dependent_output in op.tags or schema_of(op).is_mutable:
             _refuse()
-        op, arguments = _ANY_STRIDES.get(op, op), (args, kwargs or {})
+        op = _ANY_STRIDES.get(op, op)
+        # Rules move their operands a lot, and each node that is left costs time to compile.
+        if op is _ATEN.permute.default and list(args[1]) == list(range(len(args[1]))):
+            return cls(args[0].formula)
+        if op is _ATEN.reshape.default and args[0].formula.op is op:
+            args = (args[0].formula.arguments[0][0], args[1])
+        arguments = (args, kwargs or {})
         leaves = tree_leaves(arguments)
         known = next(leaf for leaf in leaves if isinstance(leaf, cls)).formula.results
         key = (

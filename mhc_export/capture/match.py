@@ -10,8 +10,8 @@ from torch.fx import Node
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.grid import Axis, Grid
-from mhc_export.capture.region import Geometry
+from mhc_export.capture.grid import Axis, Grid, extent
+from mhc_export.capture.region import Geometry, Region
 from mhc_export.spec import MAX_WIDTH, Op, Recipe, Size, Slot, Spec
 from mhc_export.tensors import STREAM_DTYPES
 
@@ -38,7 +38,7 @@ class Result:
     dtype: torch.dtype = torch.float32
 
 
-# A node has the slot's elements in row-major order.
+# A node has the slot's elements in row-major order, unless the match has an order for it.
 Input = Node | Constant | Result
 
 
@@ -55,7 +55,8 @@ class Match:
     transposed: frozenset[Slot] = field(default_factory=frozenset)  # nodes that hold Cᵀ
     module: str = ""
     bias: Constant | None = None  # to be added to x first
-    order: tuple[int, ...] = ()  # the permutation that gives R' the layout of its node, if any
+    # For a node that has another layout, the permutation of the op's tensor that gives that.
+    orders: Mapping[Slot, tuple[int, ...]] = field(default_factory=dict)
     before: Node | None = None  # a node that the op must precede, though it does not replace it
 
     def node(self, slot: Slot) -> Node:
@@ -80,8 +81,16 @@ def make_spec(op: Op, recipe: Recipe, geometry: Geometry, dtype: torch.dtype) ->
     return Spec(op, Size(geometry.m, geometry.h, STREAM_DTYPES[dtype]), recipe)
 
 
-def token_axes(facts: Facts, nodes: Iterable[Node], geometry: Geometry) -> tuple[Any, ...]:
-    """The leading axes of the first of these tensors that is [..., M, H]."""
+def token_axes(region: Region, nodes: Iterable[Node]) -> tuple[Any, ...]:
+    """Return the op's leading axes: those of the first of these tensors that is [..., M, H].
+
+    Streams of another layout take them from a tensor whose tokens have axes of their own.
+    """
+    facts, geometry = region.facts, region.geometry
+    for node, grid in region.grids() if region.layouts else ():
+        axes = [d for d, dim in enumerate(grid.dims) if extent(dim, Axis.TOKEN) > 1]
+        if geometry.fits(grid, Slot.RESIDUAL, False) and all(len(grid.dims[d]) == 1 for d in axes):
+            return tuple(node.meta["val"].shape[d] for d in axes)
     for node in nodes:
         whole = facts.numel(node) == geometry.tokens * geometry.m * geometry.h
         if whole and facts.stream_sizes([node]) == [(geometry.m, geometry.h)]:
@@ -90,24 +99,28 @@ def token_axes(facts: Facts, nodes: Iterable[Node], geometry: Geometry) -> tuple
     raise NoMatchError("no tensor of it is [..., M, H]")
 
 
-def axis_order(facts: Facts, streams: Grid, tokens: tuple[Any, ...]) -> tuple[int, ...]:
-    """The permutation of [*tokens, M, H] that has the elements in the order of `streams`.
+def axis_orders(
+    region: Region, nodes: Mapping[Slot, Node], tokens: tuple[Any, ...]
+) -> dict[Slot, tuple[int, ...]]:
+    """Return a match's `orders` for these nodes. Raises NoMatchError if no permutation does it."""
+    grids = {slot: region.values[node] for slot, node in nodes.items() if slot.is_stream}
+    return {s: _order(region.facts, g, tokens) for s, g in grids.items() if not g.is_dense}
 
-    Models keep streams as [batch · M, sequence, H], for example. Empty if none is needed.
-    """
-    if streams.is_dense:
-        return ()
+
+def _order(facts: Facts, streams: Grid, tokens: tuple[Any, ...]) -> tuple[int, ...]:
+    """The permutation of [*tokens, M, H] or [*tokens, H] that has the order of `streams`."""
+    rank = len(tokens) + 1 + (streams.cells.size > 1)
     order, pending = [], list(enumerate(map(facts.number, tokens)))
     for axis, size in streams.factors:
         if axis is not Axis.TOKEN:
-            order.append(len(tokens) + (axis is Axis.WIDTH))
+            order.append(rank - 1 if axis is Axis.WIDTH else len(tokens))
         while axis is Axis.TOKEN and size > 1 and pending and not size % pending[0][1]:
             order.append(pending[0][0])
             size //= pending.pop(0)[1]
         if axis is Axis.TOKEN and size > 1:
             raise NoMatchError("it regroups the tokens")
     order += [axis for axis, _ in pending]
-    if len(order) != len(tokens) + 2:
+    if len(order) != rank:
         raise NoMatchError("it regroups the streams")
     return tuple(order)
 

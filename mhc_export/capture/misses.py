@@ -8,16 +8,15 @@ from torch.fx import Node
 
 from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
-from mhc_export.capture.candidates import Candidate, is_summed
+from mhc_export.capture.candidates import Candidate
 from mhc_export.capture.facts import Facts
+from mhc_export.capture.layouts import own_projection, weighings
 from mhc_export.capture.match import Match
 from mhc_export.capture.posts import Sums
 from mhc_export.capture.reading import Reading
 from mhc_export.capture.region import Region
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.spec import MAX_STREAMS, Slot
-
-_MAX_NODES = 8192  # between some streams and their gates
 
 
 class Miss(NamedTuple):
@@ -31,6 +30,8 @@ class Miss(NamedTuple):
 def obstacle(reading: Reading, candidate: Candidate | None, sums: Sums) -> Miss | None:
     """The first thing that kept the gates of these streams from being read."""
     region, facts, geometry = reading.region, reading.region.facts, reading.region.geometry
+    if miss := _weighs_channels(reading) or _gated_by_sublayer(reading):
+        return miss
     gates = _gates_of_posts(reading, sums)
     if candidate and candidate.weigher and candidate.weights:
         whole = facts.numel(aten.origin(candidate.weights)) == facts.numel(reading.root)
@@ -68,7 +69,7 @@ def _gates_of_posts(reading: Reading, sums: Sums) -> list[Node]:
 def _first_outside(region: Region, targets: Iterable[Node]) -> Miss | None:
     """The first step on the way from the streams to these nodes that the region does not have."""
     facts = region.facts
-    between = _ancestors(facts, targets, region.seeds[Slot.RESIDUAL], region.values)
+    between = facts.ancestors(targets, region.seeds[Slot.RESIDUAL], region.values)
     for node in facts.in_order(between):
         inputs = [n for n in aten.data_inputs(node) if not facts.is_fixed(n)]
         others = [n for n in inputs if n not in region.values]
@@ -85,23 +86,37 @@ def _first_outside(region: Region, targets: Iterable[Node]) -> Miss | None:
     return None
 
 
-def _ancestors(
-    facts: Facts, nodes: Iterable[Node], root: Node, known: Container[Node]
-) -> set[Node]:
-    """These nodes and what they are computed from, back to `root` or to `known` nodes."""
-    found, pending = set[Node](), list(nodes)
-    while pending and len(found) < _MAX_NODES:
-        node = pending.pop()
-        skipped = node in found or node in known or facts.is_fixed(node)
-        if not skipped and facts.order[node] > facts.order[root]:
-            found.add(node)
-            pending += aten.data_inputs(node)
-    return found
+def _weighs_channels(reading: Reading) -> Miss | None:
+    """A gated sum of the streams in which each channel also has a stored weight."""
+    region = reading.region
+    for node, _ in region.grids() if not reading.gated else ():
+        for x in region.holds(node, Slot.HIDDEN) or ():
+            streams = {term.streams for term in x.terms if term.varies and term.weights}
+            if len(streams) == region.geometry.m and region.recorder.is_projected(x):
+                return Miss(node, "its sum of the streams has a stored weight for each channel")
+    return None
+
+
+def _gated_by_sublayer(reading: Reading) -> Miss | None:
+    """A product that is added to the streams, and whose gate is made from their gated sum."""
+    region, facts, geometry = reading.region, reading.region.facts, reading.region.geometry
+    whole = (n for n, grid in region.grids() if geometry.fits(grid, Slot.RESIDUAL, dense=False))
+    sums = [user for node in whole for user in node.users if aten.name(user) == "add"]
+    for node in facts.in_order(facts.ancestors(sums, reading.root, region.values)):
+        if aten.name(node) in aten.PRODUCTS and facts.numel(node) == facts.numel(reading.root):
+            size = geometry.tokens * geometry.m
+            gates = [gate for gate in aten.data_inputs(node) if facts.numel(gate) == size]
+            between = facts.ancestors(gates, reading.root, region.values)
+            if any(user in between for hidden in reading.gated for user in hidden.users):
+                return Miss(node, "its post gate is computed from the sublayer's output")
+    return None
 
 
 def beside_site(reading: Reading, site: Match, sums: Sums) -> list[Miss]:
     """What belongs to a captured site and was left out of it."""
     region, gate = reading.region, site.outputs.get(Slot.POST_OUT)
+    if reading not in sums.own and (miss := _gated_by_sublayer(reading)):
+        return [miss]
     if miss := _first_outside(region, _gates_of_posts(reading, sums)):
         return [miss]
     mixed = any(post.streams is reading.root for post in sums.posts)
@@ -114,48 +129,18 @@ def beside_site(reading: Reading, site: Match, sums: Sums) -> list[Miss]:
     return [Miss(extra[0], reason)] if extra and mixed else []
 
 
-def other_layouts(facts: Facts, captured: Container[Node]) -> list[Miss]:
-    """Streams that are mixed by gates from their own projection, but are not [..., M ≥ 2, H]."""
+def one_stream(facts: Facts, captured: Container[Node]) -> list[Miss]:
+    """Tensors [..., 1, H] that are weighed by gates from their own projection."""
     found: dict[Node, Miss] = {}
-    for node in facts.graph.nodes:
-        word = aten.name(node)
-        if word not in aten.PRODUCTS or node in captured or not facts.numel(node):
+    for node, streams, gates in weighings(facts, captured):
+        shape, count, origin = facts.shape(streams), facts.numel(streams), aten.origin(streams)
+        if len(shape) < 3 or not shape[-2] == 1 < shape[-1] or origin in found:
             continue
-        operands = [n for n in aten.data_inputs(node) if facts.numel(n) and not facts.is_fixed(n)]
-        if len(operands) != 2 or (word not in aten.CONTRACTIONS and not is_summed(facts, node)):
-            continue
-        for streams, gates in (operands, operands[::-1]):
-            origin, reason = aten.origin(streams), _layout(facts, node, streams, gates)
-            if reason and origin not in found and (projection := _projection(facts, gates, origin)):
-                found[origin] = Miss(node, reason, projection)
+        fits = facts.numel(gates) * shape[-1] in (count, 2 * count)
+        if fits and (projection := own_projection(facts, gates, origin)):
+            reason = "it has only one stream, and the kernels take 2 or more"
+            found[origin] = Miss(node, reason, projection)
     return list(found.values())
-
-
-def _layout(facts: Facts, product: Node, streams: Node, gates: Node) -> str | None:
-    """What is wrong with the layout, if the sizes are those of streams times their gates."""
-    shape, count, gate_count = facts.shape(streams), facts.numel(streams), facts.numel(gates)
-    if len(shape) < 3:
-        return None
-    if shape[-2] == 1 < shape[-1] and gate_count * shape[-1] in (count, 2 * count):
-        return "it has only one stream, and the kernels take 2 or more"
-    width = [size for size in shape if size != 1][-1:]
-    for m in {size for size in shape if 1 < size <= MAX_STREAMS} & set(facts.shape(gates)):
-        for outputs in (m, m + 1):
-            h, rest = divmod(count * outputs, gate_count)
-            fits = facts.numel(product) in (count * outputs, count * outputs // m)
-            if fits and not rest and outputs < h < 1 << 31 and h in shape and [h] != width:
-                return "its streams have their channels first, and the kernels take [..., M, H]"
-    return None
-
-
-def _projection(facts: Facts, gates: Node, origin: Node) -> Node | None:
-    """The first product with stored weights, if `gates` are made from `origin` and nothing else."""
-    between = _ancestors(facts, [gates], origin, ())
-    sources = {n for node in between for n in aten.data_inputs(node) if not facts.is_fixed(n)}
-    if sources - between != {origin}:
-        return None
-    products = (n for n in facts.in_order(between) if aten.name(n) in aten.PROJECTIONS)
-    return next((n for n in products if any(map(facts.is_fixed, aten.data_inputs(n)))), None)
 
 
 def too_many_streams(facts: Facts) -> list[Miss]:

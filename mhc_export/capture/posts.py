@@ -16,11 +16,13 @@ from torch.fx import Node
 from mhc_export.capture import algebra, aten
 from mhc_export.capture.algebra import Expr, NoMatchError, Source, Term
 from mhc_export.capture.facts import Facts
+from mhc_export.capture.grid import Axis, Dim, layout_of
+from mhc_export.capture.layouts import rearranged_from, ways_to_read
 from mhc_export.capture.match import (
     Constant,
     Input,
     Match,
-    axis_order,
+    axis_orders,
     make_spec,
     module_of,
     settle,
@@ -29,7 +31,7 @@ from mhc_export.capture.match import (
 from mhc_export.capture.probe import probe
 from mhc_export.capture.reading import Reading, Readings
 from mhc_export.capture.region import Geometry, Region
-from mhc_export.spec import Gate, Kind, Mix, Op, Recipe, Slot
+from mhc_export.spec import MAX_STREAMS, Gate, Kind, Mix, Op, Recipe, Slot
 from mhc_export.tensors import STREAM_DTYPES
 
 _ANCHORS = aten.GATHERS | aten.PERMUTES | aten.CONTRACTIONS | {"addcmul"}
@@ -59,6 +61,7 @@ class Post:
     comb: list[Expr] | None  # row-major; None for the identity
     bias: Constant | None
     tokens: tuple[object, ...]
+    orders: Mapping[Slot, tuple[int, ...]]
 
     @property
     def streams(self) -> Node:
@@ -79,7 +82,7 @@ class Post:
             frozenset([Slot.COMB] if transposed else []),
             module_of(anchor),
             bias=self.bias,
-            order=axis_order(facts, self.region.values[anchor], self.tokens),
+            orders=self.orders,
         )
 
 
@@ -104,11 +107,12 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
     for node in facts.graph.nodes:
         if aten.name(node) not in _ANCHORS or node in sums.inside or not facts.numel(node):
             continue
-        if not (cone := _cone(facts, node, streams)):
-            continue
-        match, found = None, _find_post(facts, cone, readings, streams)
+        match, cone = None, _cone(facts, node, streams)
+        found = cone and _find_post(facts, cone, readings, streams)
+        if not (found and isinstance(found[1], Reading) and found[1].collapses):
+            found = _find_site(facts, node, cone, readings, streams) or found
         if found and found[1] in sums.own:  # a PRE gives gates to one POST
-            found = match_alone(facts, cone, readings.gates)
+            found = match_alone(facts, found[0].cone, readings.gates)
         if found:
             post, source = found
             if isinstance(source, Match):
@@ -121,8 +125,10 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
             sums.posts.append(post)
             sums.outputs |= outputs
             sums.inside |= post.region.interior([anchor])
-        elif not any(root in collapsed or root in sums.collapses for root in cone.operands) and (
-            match := _match_collapse(facts, cone, streams)
+        elif (
+            cone
+            and not any(root in collapsed or root in sums.collapses for root in cone.operands)
+            and (match := _match_collapse(facts, cone, streams))
         ):
             sums.collapses[match.node(Slot.RESIDUAL)] = match
         if match:
@@ -130,8 +136,14 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
     return sums
 
 
-def _cone(facts: Facts, anchor: Node, streams: Container[Node]) -> Cone | None:
-    """Walk back from `anchor`, but not past known `streams`."""
+def _cone(
+    facts: Facts, anchor: Node, streams: Container[Node], to_shared: bool = False
+) -> Cone | None:
+    """Walk back from `anchor`, but not past known `streams`.
+
+    With `to_shared`, the walk also ends at a whole term that has other uses. The streams of a POST
+    with no C are such a term.
+    """
     seen: set[tuple[Node, bool]] = set()
     leaves: set[Node] = set()
     pending, multiplies = [(anchor, False)], False
@@ -140,7 +152,9 @@ def _cone(facts: Facts, anchor: Node, streams: Container[Node]) -> Cone | None:
         if entry in seen or facts.is_fixed(node):
             continue
         seen.add(entry)
-        word = "" if node in streams and node is not anchor else aten.name(node)
+        whole = to_shared and not factor and facts.numel(node) == facts.numel(anchor)
+        known = node in streams or (whole and len(facts.consumers(node)) > 1)
+        word = "" if known and node is not anchor else aten.name(node)
         inputs = aten.data_inputs(node)
         if word in aten.MOVES:
             pending.append((inputs[0], factor))
@@ -191,12 +205,41 @@ def _find_post(
     return found
 
 
-def _own_post(cone: Cone, reading: Reading, x: Node, streams: Container[Node]) -> Post | None:
+def _find_site(
+    facts: Facts, anchor: Node, cone: Cone | None, readings: Readings, streams: Container[Node]
+) -> tuple[Post, Reading] | None:
+    """A POST whose streams are also collapsed, where they have any layout or no projection."""
+    if aten.name(anchor) not in ("add", *_ACCUMULATORS):
+        return None
+    shorter, numel = _cone(facts, anchor, streams, to_shared=True), facts.numel(anchor)
+    for one in filter(None, [shorter] if cone == shorter else [shorter, cone]):
+        wholes = (node for node in one.operands if facts.numel(node) == numel)
+        roots = facts.in_order({root for node in wholes for root in rearranged_from(facts, node)})
+        for root, x in itertools.product(roots, one.operands):
+            m, rest = divmod(numel, facts.numel(x))
+            if rest or not 1 < m <= MAX_STREAMS or len(facts.consumers(root)) < 2:
+                continue
+            for geometry, layout in ways_to_read(facts, root, m):
+                reading = readings.tried(root, geometry, layout)
+                without_streams = layout_of(f for f in layout if f.axis is not Axis.SMALL)
+                for of_x in dict.fromkeys([without_streams, ()]) if reading.collapses else ():
+                    if post := _own_post(one, reading, x, streams, of_x):
+                        readings.add(reading)
+                        return post, reading
+    return None
+
+
+def _own_post(
+    cone: Cone, reading: Reading, x: Node, streams: Container[Node], layout: Dim = ()
+) -> Post | None:
+    """`layout` is that of `x`."""
     parent, facts = reading.region, reading.region.facts
-    seeds = {**parent.seeds, Slot.X: x}
+    seeds, layouts = {**parent.seeds, Slot.X: x}, {**parent.layouts, Slot.X: layout}
     geometry = replace(parent.geometry, dtype=_dtype(seeds))
     try:
-        region = Region(facts, geometry, seeds, cone.nodes, parent=parent, kept=cone.leaves)
+        region = Region(
+            facts, geometry, seeds, cone.nodes, layouts=layouts, parent=parent, kept=cone.leaves
+        )
         post = _read_post(cone, region)
     except NoMatchError:
         return None
@@ -205,7 +248,7 @@ def _own_post(cone: Cone, reading: Reading, x: Node, streams: Container[Node]) -
     longer = aten.name(user) == "add" and not others and user is not cone.anchor
     wider = _cone(facts, user, streams) if longer else None
     if wider and wider.leaves == cone.leaves:
-        return _own_post(wider, reading, x, streams) or post
+        return _own_post(wider, reading, x, streams, layout) or post
     return post
 
 
@@ -250,9 +293,10 @@ def _read_post(cone: Cone, region: Region) -> Post:
         bias = Constant.made_from(facts, region.recorder.vector(weights), region.constants)
     identity = comb == [algebra.number(i == j) for i in range(m) for j in range(m)]
     shaped = [*facts.views[region.seeds[Slot.RESIDUAL]], *facts.in_order(cone.nodes)]
-    tokens = token_axes(facts, shaped, geometry)
-    axis_order(facts, grid, tokens)  # refuses a layout that the op's output cannot be given
-    return Post(cone, region, post, None if identity else comb, bias, tokens)
+    tokens = token_axes(region, shaped)
+    laid_out = {slot: region.seeds[slot] for slot in region.layouts}
+    orders = axis_orders(region, laid_out | {Slot.RESIDUAL_OUT: cone.anchor}, tokens)
+    return Post(cone, region, post, None if identity else comb, bias, tokens, orders)
 
 
 def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) -> Match | None:
@@ -272,7 +316,7 @@ def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) 
                 output, dtype = settle(facts, anchor, geometry.dtype)
                 match = Match(
                     make_spec(op, Recipe(), geometry, dtype),
-                    token_axes(facts, [*facts.views[root], *facts.in_order(cone.nodes)], geometry),
+                    token_axes(region, [*facts.views[root], *facts.in_order(cone.nodes)]),
                     seeds,
                     {Slot.HIDDEN: output},
                     {Slot.HIDDEN: anchor},

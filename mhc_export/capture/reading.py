@@ -47,6 +47,11 @@ class Reading:
         is_constant = self.region.recorder.is_constant
         return {n: weights for n, weights in self._sums.items() if all(map(is_constant, weights))}
 
+    @property
+    def collapses(self) -> bool:
+        """Whether the streams are summed with gates of their own, or with constant weights."""
+        return bool(self.gated or self.fixed)
+
     @cached_property
     def _sums(self) -> dict[Node, list[Expr]]:
         region = self.region
@@ -97,7 +102,7 @@ class Readings:
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
-        self._known: dict[tuple[Node, int, int], Reading] = {}
+        self._known: dict[tuple[Node, int, int, Dim], Reading] = {}
         self.gates: dict[Node, Node] = {}  # the streams behind each exit that is laid out as a gate
 
     def __iter__(self) -> Iterator[Reading]:
@@ -105,21 +110,28 @@ class Readings:
 
     def get(self, root: Node, geometry: Geometry, read: bool) -> Reading | None:
         """With `read`, it is made if there is none yet."""
-        key = root, geometry.m, geometry.h
+        key = root, geometry.m, geometry.h, ()
         if read and key not in self._known:
-            geometry = replace(geometry, dtype=aten.dtype(root))
-            reading = self._known[key] = read_streams(self._facts, root, geometry)
-            self.gates |= {
-                e.source: root for e in reading.exits if e.source and e.slot is Slot.POST
-            }
+            self.add(read_streams(self._facts, root, replace(geometry, dtype=aten.dtype(root))))
         return self._known.get(key)
+
+    def tried(self, root: Node, geometry: Geometry, layout: Dim) -> Reading:
+        """Return the known reading, or else a new one that is not kept unless it is added."""
+        known = self._known.get((root, geometry.m, geometry.h, layout))
+        return known or read_streams(self._facts, root, geometry, layout)
+
+    def add(self, reading: Reading) -> None:
+        """Keep a reading."""
+        root, region = reading.root, reading.region
+        layout = region.layouts.get(Slot.RESIDUAL, ())
+        self._known[root, region.geometry.m, region.geometry.h, layout] = reading
+        self.gates |= {e.source: root for e in reading.exits if e.source and e.slot is Slot.POST}
 
 
 def read_streams(facts: Facts, root: Node, geometry: Geometry, layout: Dim = ()) -> Reading:
     """`layout` gives the root's factors, if it is not [tokens, M, H] in row-major order."""
-    return Reading(
-        Region(facts, geometry, {Slot.RESIDUAL: root}, until=_is_gated_sum, layout=layout)
-    )
+    seeds, layouts = {Slot.RESIDUAL: root}, {Slot.RESIDUAL: layout}
+    return Reading(Region(facts, geometry, seeds, until=_is_gated_sum, layouts=layouts))
 
 
 def _is_gated_sum(region: Region, node: Node) -> bool:

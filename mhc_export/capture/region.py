@@ -59,7 +59,7 @@ class Region:
     """The nodes that can be written as formulas of the seeds, and where that stopped.
 
     Each seed is a root, taken to be its slot's tensor in row-major order, or else with the factors
-    of `layout`. Execution stays `within` the given nodes, and does not go on past a node for which
+    in `layouts`. Execution stays `within` the given nodes, and does not go on past a node for which
     `until` is true. A region with a `parent` goes on from that one's values, of which it computes
     those `within` again, but for the `kept` ones.
     """
@@ -72,11 +72,12 @@ class Region:
         within: Container[Node] | None = None,
         *,
         until: Callable[["Region", Node], bool] = lambda region, node: False,
-        layout: Dim = (),
+        layouts: Mapping[Slot, Dim] | None = None,
         parent: "Region | None" = None,
         kept: Container[Node] = (),
     ) -> None:
         self.facts, self.geometry, self.seeds = facts, geometry, seeds
+        self.layouts = {slot: layout for slot, layout in (layouts or {}).items() if layout}
         self.recorder: Recorder = parent.recorder if parent else Recorder(geometry.m, geometry.h)
         self.constants: dict[Node, Any] = dict(parent.constants) if parent else {}
         self.stops: dict[Node, NoMatchError] = {}
@@ -88,6 +89,7 @@ class Region:
             self.values = {n: v for n, v in parent.values.items() if n in kept or n not in stale}
         for slot, root in seeds.items():
             cells, width = self.symbols[slot], geometry.layout(slot)[1]
+            layout = self.layouts.get(slot)
             whole = Grid(expression_array(cells), (layout,)) if layout else None
             whole = whole or Grid.dense(cells, geometry.tokens, width)
             for view in facts.views[root]:
@@ -114,9 +116,12 @@ class Region:
         return [algebra.of_stream(source, index) for index in range(count)]
 
     def holds(self, node: Node, slot: Slot) -> list[Expr] | None:
-        """The node's cells, if it is laid out as this slot's tensor."""
-        grid = self.values.get(node)
-        if not isinstance(grid, Grid) or not self.geometry.fits(grid, slot):
+        """The node's cells, if it is laid out as this slot's tensor.
+
+        The sum of streams that have another layout may have one too.
+        """
+        grid, dense = self.values.get(node), not (slot is Slot.HIDDEN and self.layouts)
+        if not isinstance(grid, Grid) or not self.geometry.fits(grid, slot, dense):
             return None
         return list(grid.cells.flat)
 

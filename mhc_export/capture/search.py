@@ -1,10 +1,11 @@
 """Finds every unfused op in a graph, and the near misses."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from torch.fx import Node
 
-from mhc_export.capture import aten, misses
+from mhc_export.capture import aten, layouts, misses
 from mhc_export.capture.algebra import AxesError, NoMatchError
 from mhc_export.capture.assembly import IncompleteError, match_fixed_head, match_site
 from mhc_export.capture.candidates import Candidate, candidates
@@ -30,12 +31,14 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
         return found[reading].projection if reading in found else reading.root
 
     mixed = {post.streams for post in sums.posts}
-    for reading in sorted(readings, key=lambda reading: reading.root not in mixed):
+    claimed: set[Node] = set()  # the gates' nodes, of sites that were found from their POST
+
+    def attempt(reading: Reading) -> None:
         own = sums.own.get(reading)
         if own or (reading in found and found[reading].resembles_mhc):
             refuse_broken_weights(facts, (own or reading).region.constants)
-        if key(reading) in sites and not own:
-            continue
+        if (key(reading) in sites or key(reading) in claimed) and not own:
+            return
         try:
             site, *after = match_site(reading, sums, readings.gates)
         except NoMatchError as error:
@@ -44,15 +47,25 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
             after = [alone[1]] if alone else []
         else:
             sites[reading.root if key(reading) in sites else key(reading)] = reading, site
+            if reading not in found:
+                claimed.update(reading.region.interior(reading.projected))
         if own and after:
             posts[own] = after[0]
+
+    for reading in sorted(readings, key=lambda r: (r not in sums.own, r.root not in mixed)):
+        attempt(reading)
+    collapsed = {node for match in sums.collapses.values() for node in match.compared.values()}
+    for reading, candidate in _in_other_layouts(facts, readings, sums.inside | _inside(sites)):
+        found[reading] = candidate
+        if collapsed.isdisjoint(reading.gated):
+            attempt(reading)
 
     matches = [site for _, site in sites.values()] + list(posts.values())
     taken = {reading.root for reading, _ in sites.values()}
     matches += _heads(sums, posts, readings, taken)
 
-    near = misses.other_layouts(facts, sums.inside | _inside(sites))
-    explained = set(sites) | {miss.projection for miss in near}
+    near = misses.one_stream(facts, sums.inside | _inside(sites))
+    explained = set(sites) | claimed | {miss.projection for miss in near}
     replaced = {node for _, site in sites.values() for node in site.outputs.values()}
     # Of several ways to take the same streams, the one that led furthest is the model's.
     for reading, reason in sorted(failures.items(), key=lambda item: -len(item[0].projected)):
@@ -77,6 +90,26 @@ def _read_candidates(facts: Facts) -> tuple[Readings, dict[Reading, Candidate]]:
         for node in [*reading.gated, *(e.node for e in reading.exits if e.slot is Slot.COMB)]:
             explained |= reading.region.interior([node]) - {node}
     return readings, found
+
+
+def _in_other_layouts(
+    facts: Facts, readings: Readings, captured: set[Node]
+) -> Iterator[tuple[Reading, Candidate]]:
+    """Yield streams that are gated and not [..., M, H], each in the reading that goes furthest."""
+    seen = set(captured)
+    for weighing in layouts.weighings(facts, captured):
+        root = layouts.rearranged_from(facts, weighing.streams)[0]
+        ways = layouts.ways_to_weigh(facts, weighing, root)
+        if not any(layout for _, layout in ways):
+            continue
+        projection = layouts.own_projection(facts, weighing.gates, root)
+        if projection and projection not in seen:
+            seen.add(projection)
+            tried = (readings.tried(root, *way) for way in ways)
+            best = max(tried, key=lambda one: (len(one.projected), not one.region.layouts))
+            if best.region.layouts:
+                node, _, gates = weighing
+                yield best, Candidate(root, best.region.geometry, projection, node, gates, True)
 
 
 def _heads(

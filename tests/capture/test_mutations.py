@@ -186,18 +186,6 @@ def test_one_stream_is_a_near_miss(dynamic):
     assert "only one stream" in miss.reason and '"sum": lambda' in miss.source
 
 
-@pytest.mark.parametrize("dynamic", [0, 1])
-def test_channels_first_are_a_near_miss(dynamic):
-    from hyper_connections import hyper_connections_channel_first as code
-
-    expand, reduce = code.get_expand_reduce_stream_functions(4)
-    connection = code.HyperConnections(4, dim=24, branch=torch.nn.Conv2d(24, 24, 1))
-    model = torch.nn.Sequential(expand, connection, reduce).eval()
-    captured = captured_exactly(model, torch.randn(2, 24, 6, 7), dynamic=dynamic)
-    (miss,) = captured.near_misses
-    assert "channels first" in miss.reason and "mix_h = einsum(" in miss.source
-
-
 def test_several_inputs_of_a_sublayer_are_a_near_miss():
     class Two(sp.Block):
         def collapse(self, logits, streams):

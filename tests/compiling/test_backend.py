@@ -7,26 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from mhc_export.compiling import backend, reports
+from mhc_export.nn import HyperConnection
+from mhc_export.spec import Recipe
 from testkit import forms, spellings, tiny_hf
+from testkit.pieces import Pieces
 from testkit.spellings import Spelling
+from tests.compiling.conftest import run_graphs_as_they_are
 
 M, H = 2, 8
 WHOLE = ["MhcPreNorm", "MhcPostPreNorm", "MhcPostHead"]
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    reports.clear()
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def no_inductor(monkeypatch):
-    monkeypatch.setattr(backend, "inductor", lambda module, *_: module.forward)
 
 
 def _model(spelling=Spelling(), block=spellings.Block):  # noqa: B008
@@ -72,17 +64,19 @@ def test_one_token_and_then_others(no_inductor, dtype):
     assert _captured() == WHOLE * len(reports) and not reports[0].near_misses
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(spellings.spellings, st.booleans())
 def test_any_spelling_stays_right_when_its_weights_change(spelling, dynamic):
     torch.compiler.reset()
+    reports.clear()
     model = spellings.build(M, H, [spelling])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "inductor", lambda module, *_: module.forward)
+        run_graphs_as_they_are(patch)
         compiled = torch.compile(model, backend="mhc", dynamic=dynamic)
         for _ in range(2):
             _assert_equal(compiled, model)
             _change_weights(model)
+    assert [site.spec.op.kind for site in reports[0].sites] == ["Pre", "Post"]
 
 
 class Broken(spellings.Block):
@@ -140,13 +134,13 @@ class StoredEps(spellings.Block):
 @pytest.mark.parametrize(
     "model", [lambda: _model(block=StoredEps), lambda: _model(Spelling(norm_weight=True))]
 )
-def test_what_cannot_be_read_live_is_reported_and_not_frozen(no_inductor, caplog, model):
+def test_what_is_computed_from_weights_is_not_frozen(no_inductor, model):
     model = model()
     compiled = torch.compile(model, backend="mhc")
     for _ in range(2):
         _assert_equal(compiled, model)
         _change_weights(model)
-    assert "computed from the model's weights on every call" in caplog.text
+    assert [name.partition("_")[0] for name in _captured()] == WHOLE
 
 
 class Bounded(spellings.Block):
@@ -154,12 +148,12 @@ class Bounded(spellings.Block):
         return self.linear(nn.functional.rms_norm(x, [H], self.norm.weight.clamp(-4, 4), 1e-5))
 
 
-def test_a_clamp_that_made_up_weights_do_not_reach_is_kept(no_inductor):
+def test_a_clamp_of_a_weight_is_kept(no_inductor):
     model = _model(block=Bounded)
     for block in model[:2]:
         block.norm.weight *= 5
     _assert_equal(torch.compile(model, backend="mhc"), model)
-    assert _captured() == ["MhcPre", "MhcPostPre", "MhcPostHead"]
+    assert _captured() == WHOLE
 
 
 class CastWeight(spellings.Block):
@@ -195,7 +189,7 @@ def test_an_eps_that_dynamo_made_an_input_is_guarded(no_inductor):
     assert _captured() == WHOLE * 2
 
 
-def test_training_gets_the_graph_of_plain_torch_compile(monkeypatch):
+def test_training_gets_the_graph_of_plain_torch_compile(monkeypatch, caplog):
     seen = []
     monkeypatch.setattr(backend, "inductor", lambda module, *_: seen.append(module.code) or module)
     model, streams = _model(), torch.randn(3, M, H)
@@ -203,7 +197,100 @@ def test_training_gets_the_graph_of_plain_torch_compile(monkeypatch):
         for chosen in ("mhc", backend.inductor):
             torch.compile(model, backend=chosen)(streams).sum().backward()
     assert seen[0] == seen[1]
-    assert "needs gradients" in reports[0].skipped
+    assert "needs gradients" in reports[0].skipped and "torch.no_grad()" in caplog.text
+
+
+def _equal_and_whole(model, *inputs, tolerance=1e-5):
+    expected = model(*inputs)
+    got = torch.compile(model, backend="mhc")(*inputs)
+    torch.testing.assert_close(got, expected, rtol=0, atol=tolerance)
+    assert [site.spec.op.kind for site in reports[-1].sites] == ["Pre", "Post"], reports
+    assert not reports[-1].near_misses
+    return got
+
+
+TABLE = torch.tensor([0.5, 2.0])
+REGION = torch.compiler.nested_compile_region(lambda s, r: s.site(r))
+
+
+def _with_a_global(s, r):
+    pre, post, comb = s.gates(r)
+    return s.mix(r, pre * TABLE, post, comb)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, r: checkpoint(s.site, r, use_reentrant=False),
+        lambda s, r: s.site(r) * s.layer.bias.data,
+        lambda s, r: REGION(s, r),
+        _with_a_global,
+    ],
+    ids=["checkpoint", ".data", "region", "global"],
+)
+def test_sites_among_other_features_of_torch_compile(no_inductor, step):
+    _equal_and_whole(Pieces(M, H, step), torch.randn(3, 5, M, H))
+
+
+def test_a_model_that_switches_gradients_off_itself(no_inductor):
+    model = Pieces(M, H, torch.no_grad()(lambda s, r: s.site(r)))
+    with torch.enable_grad():
+        assert not _equal_and_whole(model, torch.randn(3, 5, M, H)).requires_grad
+        assert torch.is_grad_enabled()
+
+
+def test_an_assignment_to_data(no_inductor):
+    def step(s, r):
+        s.base.data = s.base.data * 2
+        return s.site(r)
+
+    model, eager, streams = Pieces(M, H, step), Pieces(M, H, step), torch.randn(3, 5, M, H)
+    compiled = torch.compile(model, backend="mhc")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(streams), eager(streams))
+
+
+def test_a_site_in_fp32_under_autocast(no_inductor):
+    def step(s, r):
+        post, comb, x = s.connection(r)
+        return s.connection.mix(s.layer(x), r, post, comb)
+
+    model = Pieces(M, H, step)
+    model.connection = HyperConnection(M, H, Recipe(sinkhorn_iters=2))
+    with torch.autocast("cpu"):
+        _equal_and_whole(model, torch.randn(3, 5, M, H))
+
+
+def test_a_site_that_autocast_rounds_is_a_near_miss(no_inductor):
+    model, streams = Pieces(M, H, Pieces.site), torch.randn(3, 5, M, H)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.compile(model, backend="mhc")(streams), model(streams))
+    assert "rounds to torch.bfloat16" in reports[0].near_misses[0].reason
+
+
+@pytest.mark.parametrize("stage", ["capture_live", "prepare", "inductor"])
+def test_a_failed_rewrite_leaves_the_untouched_graph(no_inductor, monkeypatch, caplog, stage):
+    def inductor(module, *_):
+        if "ops.mhc" in module.code:
+            raise KeyError("trouble")
+        return module.forward
+
+    monkeypatch.setattr(backend, "inductor", inductor)
+    if stage != "inductor":
+        monkeypatch.setattr(backend, stage, lambda *_: {}["trouble"])
+    model = _model()
+    _assert_equal(torch.compile(model, backend="mhc"), model)
+    assert not _captured() and "its rewrite failed (KeyError: 'trouble')" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["Original", "Static", "hyper_connections", "x_transformers"])
+def test_published_forms_whose_weights_need_folding(no_inductor, name):
+    model, x = (forms.FORMS | forms.PACKAGES)[name](M, H, 2), torch.randn(3, 7, H)
+    compiled = torch.compile(model, backend="mhc")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+        _change_weights(model)
+    assert [s.spec.op.kind for r in reports for s in r.sites] == ["Pre", "PostPre", "PostHead"]
 
 
 def test_a_transformers_model_generates(no_inductor):

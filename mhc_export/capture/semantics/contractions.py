@@ -70,14 +70,23 @@ def _linear(call: Call) -> Grid:
     return product if bias is None else call.add(product, bias)
 
 
-@rule("conv1d")
+@rule("conv1d", "conv2d", "conv3d", "convolution")
 def _pointwise_convolution(call: Call) -> Grid:
-    weight, bias = call.args["weight"], call.args["bias"]
-    same_length = call.shape[-1] == call.grid().shape[-1] and not any(call.args["padding"])
-    if weight.shape[-1] != 1 or call.args["groups"] != 1 or not same_length:
+    args, weight, bias = call.args, call.args["weight"], call.args["bias"]
+    places = len(weight.shape) - 2
+    same_size = call.shape[-places:] == call.grid().shape[-places:]
+    padded = not isinstance(args["padding"], str) and any(args["padding"])
+    if set(weight.shape[2:]) != {1} or padded or not same_size:
         raise AxesError("it mixes values across tokens")
-    product = _matmul(call, weight.reshape(weight.shape[:2]), call.grid())
-    return product if bias is None else call.add(product, bias.reshape([*bias.shape, 1]))
+    if args["groups"] != 1 or args.get("transposed"):
+        raise NoMatchError("its convolution is grouped or transposed")
+    axes = "xyz"[:places]
+    product = _einsum(
+        call, f"oc,...c{axes}->...o{axes}", [weight.reshape(weight.shape[:2]), call.grid()]
+    )
+    return (
+        product if bias is None else call.add(product, bias.reshape([*bias.shape, *[1] * places]))
+    )
 
 
 @rule("linalg_vecdot")

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from mhc_export import ops
+from mhc_export.compiling import backend, reports
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    reports.clear()
+    with torch.no_grad():
+        yield
+
+
+def run_graphs_as_they_are(patch):
+    """For speed, leave out Inductor, and let the ops compute the reference maths."""
+    patch.setattr(backend, "inductor", lambda module, *_: module.forward)
+    patch.setattr(backend, "prepare", lambda *_: None)
+    patch.setattr(backend, "kernel_overload", ops.overload)
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    run_graphs_as_they_are(monkeypatch)
