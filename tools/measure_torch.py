@@ -1,7 +1,7 @@
 """The figures in docs/benchmarks.md that `bench` does not give.
 
-Run `python -m tools.measure_torch calls`, or `training`, or `model`; or `packages`, and then
-the words that a form's name must end with, if not all forms are wanted.
+Run `python -m tools.measure_torch calls`, or `training`, or `model`, or
+`package FORM PART T...`, as in `package mHC alone 1 16`.
 """
 
 import copy
@@ -20,12 +20,12 @@ from testkit import forms, tiny_hf
 
 BOUNDARY = OPS["MhcPostPreNorm"]
 THREADS = 2
-PACKAGES = [
-    "hyper_connections",
-    "hyper_connections mHC",
-    "hyper_connections mHCv2",
-    "x_transformers",
-]
+PACKAGES = {
+    "HC": "hyper_connections",
+    "mHC": "hyper_connections mHC",
+    "mHCv2": "hyper_connections mHCv2",
+    "x-transformers": "x_transformers",
+}
 
 
 def compare(label, functions, seconds=0.1):
@@ -125,27 +125,27 @@ def _package(name, h, whole):
 
 
 @torch.no_grad()
-def packages(*endings, h=1024):
-    """The PyPI packages of hyper-connections under each backend, in fp32 at M = 4."""
-    for name in PACKAGES:
-        for whole in (False, True) if name.endswith(endings or "") else ():
-            built = _package(name, h, whole)
-            for tokens in (1, 64) if whole else (1, 16, 256):
-                torch.compiler.reset()
-                reports.clear()
-                x = torch.randn(1, tokens, h)
-                functions = {
-                    backend: partial(torch.compile(built, backend=backend, dynamic=False), x)
-                    for backend in ("mhc", "inductor")
-                }
-                got, expected = (function() for function in functions.values())
-                torch.testing.assert_close(got, expected, rtol=0, atol=1e-3 * expected.abs().max())
-                count = sum(len(report.sites) for report in reports)
-                part = "whole" if whole else "mHC alone"
-                compare(f"{name}, {part}, T = {tokens}, {count} ops", functions, 0.2)
+def package(form, part, *lengths):
+    """A form in PACKAGES under each backend, in fp32. `part` is "alone" or "whole"."""
+    built = _package(PACKAGES[form], 1024, whole={"alone": False, "whole": True}[part])
+    for tokens in map(int, lengths):
+        x = torch.randn(1, tokens, 1024)
+        expected = built(x)
+        torch.compiler.reset()
+        reports.clear()
+        functions = {
+            backend: partial(torch.compile(built, backend=backend, dynamic=False), x)
+            for backend in ("mhc", "inductor")
+        }
+        for function in functions.values():
+            torch.testing.assert_close(
+                function(), expected, rtol=0, atol=1e-3 * expected.abs().max()
+            )
+        count = sum(len(report.sites) for report in reports)
+        compare(f"{form}, {part}, T = {tokens}, {count} ops", functions, 0.2)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(THREADS)
-    parts = {"calls": calls, "training": training, "model": model, "packages": packages}
+    parts = {"calls": calls, "training": training, "model": model, "package": package}
     parts[sys.argv[1]](*sys.argv[2:])

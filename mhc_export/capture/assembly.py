@@ -43,6 +43,7 @@ class _Site:
     weights: Input | None = None  # of a collapse that does not use the site's own pre gate
     gates: dict[Slot, list[Expr]] = field(default_factory=dict)  # by the op's output
     nodes: dict[Slot, Node] = field(default_factory=dict)  # tensors that hold those gates
+    mixed: Node | None = None  # Cᵀ · R, where the graph ends before the rest of POST
     transposed: bool = False  # whether the tensor for C holds its transpose
 
 
@@ -78,7 +79,7 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
     if site.hidden:
         compared[op.outputs[-1]] = site.hidden
         outputs[op.outputs[-1]], dtype = settle(facts, site.hidden, dtype)
-    last = post.cone.anchor if post else None
+    last = post.cone.anchor if post else site.mixed
     tokens = post.tokens if post else token_axes(region, facts.views[reading.root])
     moved = {Slot.RESIDUAL: reading.root} | ({op.outputs[-1]: site.hidden} if site.hidden else {})
     pre = Match(
@@ -96,12 +97,35 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
     if post:
         pairs = {Slot.POST: Slot.POST_OUT} | ({Slot.COMB: Slot.COMB_OUT} if post.comb else {})
         matches.append(post.match({slot: Result(pre, given) for slot, given in pairs.items()}))
+    elif site.mixed:
+        matches.append(_mix_alone(reading, site.mixed, pre))
     probe(whole, matches)
     if site.hidden in whole.given:  # with no sublayer between them, it is also the POST's x
         probe(region, [pre])
     if not pre.is_placeable(facts):
         raise NoMatchError("the gate of the collapse is computed after the other gates")
     return matches
+
+
+def _mix_alone(reading: Reading, node: Node, pre: Match) -> Match:
+    """A POST that adds nothing, and so gives Cᵀ · R."""
+    region, geometry = reading.region, reading.region.geometry
+    output, dtype = settle(region.facts, node, geometry.dtype)
+    inputs: dict[Slot, Input] = {
+        Slot.X: Constant(torch.zeros(geometry.h), ()),
+        Slot.RESIDUAL: reading.root,
+        Slot.POST: Constant(torch.zeros(geometry.m, 1), ()),
+        Slot.COMB: Result(pre, Slot.COMB_OUT),
+    }
+    return Match(
+        make_spec(Op(Kind.POST), Recipe(), geometry, dtype),
+        pre.tokens,
+        inputs,
+        {Slot.RESIDUAL_OUT: output},
+        {Slot.RESIDUAL_OUT: node},
+        module=module_of(node),
+        orders=axis_orders(region, {Slot.RESIDUAL: reading.root}, pre.tokens),
+    )
 
 
 def _named(reading: Reading, site: _Site, slots: Sequence[Slot]) -> Named | None:
@@ -134,6 +158,14 @@ def _parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Site:
                 site.nodes[Slot.COMB_OUT], site.transposed = node, bool(transposed)
 
     spare = _other_exits(reading, sums, site)
+    # One product may give the collapse and Cᵀ · R, and then no tensor holds C.
+    if (
+        site.hidden
+        and Slot.COMB_OUT not in site.gates
+        and not post
+        and (mix := reading.returned_mix())
+    ):
+        site.mixed, site.gates[Slot.COMB_OUT] = mix
     if not site.hidden:
         later = [node for node in spare if node in sums.by_gate]
         if node := next(iter(later or spare), None):

@@ -82,6 +82,7 @@ class GraphEditor:
             node = self._parameter(source, f"{match.module}.{slot.value}".lstrip("."))
             if slot.is_parameter:
                 return node
+            node = self._cast(node, dtype)
             return self._call(
                 _ATEN.expand.default, (node, self._sizes(shape)), self._fake(shape, dtype)
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from mhc_export.capture import aten
-from mhc_export.capture.algebra import Expr
+from mhc_export.capture.algebra import Expr, Source, coefficients
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.grid import Axis, Dim
 from mhc_export.capture.region import Geometry, Region
@@ -91,6 +91,21 @@ class Reading:
         """Whether the root is likely to be streams, and not a term of a sum of them."""
         is_product = aten.name(self.root) in aten.PRODUCTS
         return bool(self.gated) or (not is_product and any(one.source for one in self.exits))
+
+    def returned_mix(self) -> tuple[Node, list[Expr]] | None:
+        """Return a tensor Cᵀ · R that only leaves the graph, and its C in row-major order."""
+        region, m = self.region, self.region.geometry.m
+        streams = [(Source.STREAM, index) for index in range(m)]
+        for node, grid in region.grids():
+            users = aten.final_users(node) if region.geometry.fits(grid, Slot.RESIDUAL) else []
+            if users and all(user.op == "output" for user in users):
+                columns, rests = zip(
+                    *(coefficients(x, streams) for x in grid.cells.flat), strict=True
+                )
+                comb = [column[index] for index in range(m) for column in columns]
+                if not any(x.terms for x in rests) and all(map(region.recorder.is_projected, comb)):
+                    return node, comb
+        return None
 
     def holder(self, cells: list[Expr], slot: Slot) -> Node | None:
         """The first tensor that holds exactly this gate or matrix."""

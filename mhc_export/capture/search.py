@@ -23,6 +23,7 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
     readings, found = _read_candidates(facts)
     sums = find_sums(facts, readings)
     posts: dict[Post, Match] = dict(sums.alone)
+    mixes: list[Match] = []  # POSTs of which the graph has only Cᵀ · R
     # By projection, as several tensors can lead to one: the streams and their norm, say.
     sites: dict[Node, tuple[Reading, Match]] = {}
     failures: dict[Reading, NoMatchError] = {}
@@ -51,6 +52,8 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
                 claimed.update(reading.region.interior(reading.projected))
         if own and after:
             posts[own] = after[0]
+        else:
+            mixes.extend(after)
 
     for reading in sorted(readings, key=lambda r: (r not in sums.own, r.root not in mixed)):
         attempt(reading)
@@ -60,19 +63,21 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
         if collapsed.isdisjoint(reading.gated):
             attempt(reading)
 
-    matches = [site for _, site in sites.values()] + list(posts.values())
+    matches = [site for _, site in sites.values()] + list(posts.values()) + mixes
     taken = {reading.root for reading, _ in sites.values()}
     matches += _heads(sums, posts, readings, taken)
 
     near = misses.one_stream(facts, sums.inside | _inside(sites))
     explained = set(sites) | claimed | {miss.projection for miss in near}
     replaced = {node for _, site in sites.values() for node in site.outputs.values()}
+    blamed = {aten.origin(r.root) for r in failures if r in found and found[r].resembles_mhc}
     # Of several ways to take the same streams, the one that led furthest is the model's.
     for reading, reason in sorted(failures.items(), key=lambda item: -len(item[0].projected)):
         candidate, own = found.get(reading), sums.own.get(reading)
         static = own and not own.comb and not reading.projected
         notable = (candidate and candidate.resembles_mhc) or (reading.root in mixed and not static)
         known = reading.root in taken or key(reading) in explained
+        known |= not candidate and aten.origin(reading.root) in blamed  # such as their cast
         if notable and not known and not misses.is_given(reading, sums, replaced):
             explained.add(key(reading))
             near.append(_why(reading, reason, candidate, sums))

@@ -97,7 +97,7 @@ def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None
     graph, report = found
     if not report.sites:
         return None, report
-    if any(tensor.grad_fn is not None for tensor in tensors):
+    if any(_grad_modes(module)) and any(tensor.grad_fn is not None for tensor in tensors):
         reason = "it needs gradients, which the kernels lack. For inference, use torch.no_grad()"
         return None, replace(report, sites=(), skipped=reason)
     if tracer.changes_modes:
@@ -136,16 +136,21 @@ def _call_kernels(graph: Graph, report: GraphReport) -> None:
         call.target, call.kwargs = kernel_overload(spec.op), ops.keywords(spec.op, spec.recipe)
 
 
+def _grad_modes(module: GraphModule) -> list[bool]:
+    """Return whether gradients are on at the graph's start, and after each switch."""
+    switches = module.graph.find_nodes(op="call_function", target=dynamo.SET_GRAD_MODE)
+    return [torch.is_grad_enabled(), *(bool(node.args[0]) for node in switches)]
+
+
 def _keep_modes(graph: Graph, module: GraphModule, tracer: Retracer) -> None:
     """Run the graph as it was traced, with no gradients and with autocast's casts made already."""
     dynamo.switch_off_autocast(graph, sorted(tracer.autocasts))
-    switches = module.graph.find_nodes(op="call_function", target=dynamo.SET_GRAD_MODE)
-    after = switches[-1].args[0] if switches else torch.is_grad_enabled()
-    if after or torch.is_grad_enabled():
+    modes = _grad_modes(module)
+    if modes[0] or modes[-1]:
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
             graph.call_function(dynamo.SET_GRAD_MODE, (False,))
         with graph.inserting_before(graph.output_node()):
-            graph.call_function(dynamo.SET_GRAD_MODE, (after,))
+            graph.call_function(dynamo.SET_GRAD_MODE, (modes[-1],))
 
 
 def _replace_body(module: GraphModule, graph: Graph) -> None:

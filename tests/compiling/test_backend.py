@@ -264,8 +264,10 @@ def test_a_site_in_fp32_under_autocast(no_inductor):
 def test_a_site_that_autocast_rounds_is_a_near_miss(no_inductor):
     model, streams = Pieces(M, H, Pieces.site), torch.randn(3, 5, M, H)
     with torch.autocast("cpu"):
-        torch.testing.assert_close(torch.compile(model, backend="mhc")(streams), model(streams))
-    assert "rounds to torch.bfloat16" in reports[0].near_misses[0].reason
+        got, expected = torch.compile(model, backend="mhc")(streams), model(streams)
+    # Its POST is an op on bf16 streams, which rounds once where the model rounds twice.
+    torch.testing.assert_close(got, expected, rtol=0, atol=2**-7 * expected.abs().max())
+    assert [miss.reason for miss in reports[0].near_misses] == ["it rounds to torch.bfloat16"]
 
 
 @pytest.mark.parametrize("stage", ["capture_live", "prepare", "inductor"])
@@ -283,14 +285,24 @@ def test_a_failed_rewrite_leaves_the_untouched_graph(no_inductor, monkeypatch, c
     assert not _captured() and "its rewrite failed (KeyError: 'trouble')" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["Original", "Static", "hyper_connections", "x_transformers"])
+@pytest.mark.parametrize("name", ["Original", "Static", "hyper_connections"])
 def test_published_forms_whose_weights_need_folding(no_inductor, name):
     model, x = (forms.FORMS | forms.PACKAGES)[name](M, H, 2), torch.randn(3, 7, H)
     compiled = torch.compile(model, backend="mhc")
     for _ in range(2):
         torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
         _change_weights(model)
-    assert [s.spec.op.kind for r in reports for s in r.sites] == ["Pre", "PostPre", "PostHead"]
+    assert [s.spec.op.kind for s in reports[-1].sites] == ["Pre", "PostPre", "PostHead"]
+
+
+def test_a_site_of_x_transformers_that_a_graph_break_cuts_in_two(no_inductor):
+    """Its attention breaks the graph, so the first half of each site is compiled by itself."""
+    connection = forms.PACKAGES["x_transformers"](M, H, 2).layers[0][2]
+    streams = torch.randn(3 * M, 7, H)
+    compiled = torch.compile(connection.prepare, backend="mhc")
+    torch.testing.assert_close(compiled(streams), connection.prepare(streams))
+    assert [site.spec.op.kind for site in reports[-1].sites] == ["Pre", "Post"]
+    assert not reports[-1].near_misses
 
 
 def test_a_transformers_model_generates(no_inductor):
