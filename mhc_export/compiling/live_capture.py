@@ -18,6 +18,8 @@ from mhc_export.compiling import GraphReport
 from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
+_ATEN = torch.ops.aten
+
 
 def capture_live(module: GraphModule, weights: Collection[int]) -> tuple[Graph, GraphReport] | None:
     """Return a graph with the same inputs whose mHC is `torch.ops.mhc` nodes, and a report.
@@ -49,6 +51,14 @@ def _last_writes(graph: Graph) -> set[Node]:
         found.add(node)
         node = node.prev
     return found
+
+
+def _is_fresh(tensor: LiveTensor, node: Node) -> bool:
+    """Whether folding has made the tensor, in row-major order and in memory of its own."""
+    in_order = tensor.formula.outline.is_contiguous() and node.meta["val"].is_contiguous()
+    return (
+        in_order and not tensor.formula.node and aten.name(node) in ("index_select", "mul", "add")
+    )
 
 
 class _LiveEditor(GraphEditor):
@@ -84,12 +94,17 @@ class _LiveEditor(GraphEditor):
             return torch.float32 if item is torch.float64 else item
 
         args, kwargs = tree_map(argument, formula.arguments)
-        if formula.op is torch.ops.aten._to_copy.default:
+        if formula.op is _ATEN._to_copy.default:
             return self._cast(args[0], kwargs["dtype"])
+        op = formula.op
+        if op is _ATEN.reshape.default and _is_fresh(formula.arguments[0][0], args[0]):
+            # Inductor would compute it in the new shape, where its loop cannot be vectorised.
+            outline = formula.outline
+            op, args = _ATEN.as_strided.default, (args[0], [*outline.shape], [*outline.stride()])
         fakes, named = tree_map_only(Node, lambda node: node.meta["val"], (args, kwargs))
         assert self.fake_mode
         with self.fake_mode:
-            node = self._call(formula.op, args, formula.op(*fakes, **named))
+            node = self._call(op, args, op(*fakes, **named))
         node.kwargs = kwargs
         return node
 
