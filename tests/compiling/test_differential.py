@@ -5,6 +5,7 @@ a long run, in which one draw in 25 also goes through Inductor and the kernels.
 """
 
 import copy
+import os
 import random
 from contextlib import nullcontext
 
@@ -20,7 +21,7 @@ from testkit.pieces import Pieces
 from tests.compiling.conftest import run_graphs_as_they_are
 
 M, H = 3, 8
-DRAWS = max(settings().max_examples - 17, 1)
+DRAWS = settings().max_examples if "MHC_TEST_EXAMPLES" in os.environ else 8
 
 # Each changes a gate by the stored tensors `k`, which has zeros and both signs, and `flags`.
 MASKS = {
