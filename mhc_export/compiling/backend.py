@@ -84,7 +84,7 @@ def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None
     if any(node.target in (Tensor.set_, "set_", "resize_") for node in module.graph.nodes):
         return left("it gives a tensor other memory, as an assignment to `.data` does")
 
-    weights = [place for place, node in enumerate(given) if _is_weight(node, inputs[place])]
+    weights = _weights(given, inputs)
     tracer = Retracer(module)
     traced = tracer.to_aten(functional=False)
     found = None if tracer.autocasts else capture_live(traced, weights)
@@ -114,12 +114,15 @@ def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None
     return graph, report
 
 
-def _is_weight(node: Node, value: Any) -> bool:
-    """Whether an input is a stored tensor of fixed size. This decides only what is captured."""
-    if not isinstance(value, Tensor):
-        return False
-    fixed = all(isinstance(size, int) for size in dynamo.recorded_value(node).shape)
-    return fixed and (isinstance(value, nn.Parameter) or dynamo.is_stored(node))
+def _weights(nodes: Sequence[Node], inputs: Sequence[Any]) -> list[int]:
+    """Return the places of the stored inputs of fixed size. They decide only what is captured."""
+    tensors = [place for place, value in enumerate(inputs) if isinstance(value, Tensor)]
+    parameters = [place for place in tensors if isinstance(inputs[place], nn.Parameter)]
+    stored = [place for place in tensors if place in parameters or dynamo.is_stored(nodes[place])]
+    if len(stored) == len(tensors):  # then the data is among them, as in `lambda: model(DATA)`
+        stored = parameters
+    shapes = ((place, dynamo.recorded_value(nodes[place]).shape) for place in stored)
+    return [place for place, shape in shapes if all(isinstance(size, int) for size in shape)]
 
 
 def _writes_to_shared_input(graph: Graph) -> bool:

@@ -15,6 +15,7 @@ from mhc_export.capture.match import Constant
 from mhc_export.capture.rewrite import replace_sites
 from mhc_export.capture.tidy import tidied_graph
 from mhc_export.compiling import GraphReport
+from mhc_export.compiling.retracing import autocast_off
 from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
@@ -36,7 +37,7 @@ def capture_live(module: GraphModule, weights: Collection[int]) -> tuple[Graph, 
         if {aten.name(user) for user in node.users} == {"lift_fresh_copy"}:
             stored[node] = node.name, getattr(module, str(node.target))
     editor = _LiveEditor(graph, stored)
-    with torch.no_grad():
+    with torch.no_grad(), autocast_off(), torch.device("cpu"):
         found = replace_sites(editor, _last_writes(graph))
     if found is None:
         return None

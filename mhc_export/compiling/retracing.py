@@ -36,7 +36,7 @@ class Retracer:
                 return traced
             # A second trace, as some operators write in place only once they are taken apart.
             run = torch.func.functionalize(Interpreter(traced).run)
-            with _autocast_off():
+            with autocast_off():
                 return make_fx(lambda *given: run(*given))(*values)
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
@@ -81,7 +81,8 @@ def _autocast_state() -> dict[str, tuple[bool, torch.dtype]]:
 
 
 @contextmanager
-def _autocast_off() -> Iterator[None]:
+def autocast_off() -> Iterator[None]:
+    """Switch autocast off wherever it is on."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))

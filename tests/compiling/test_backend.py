@@ -232,6 +232,14 @@ def test_sites_among_other_features_of_torch_compile(no_inductor, step):
     _equal_and_whole(Pieces(M, H, step), torch.randn(3, 5, M, H))
 
 
+STREAMS = torch.randn(3, 5, M, H)
+
+
+def test_streams_that_are_a_global_are_not_taken_for_a_weight(no_inductor):
+    model = Pieces(M, H, Pieces.site)
+    _equal_and_whole(lambda: model(STREAMS))
+
+
 def test_a_model_that_switches_gradients_off_itself(no_inductor):
     model = Pieces(M, H, torch.no_grad()(lambda s, r: s.site(r)))
     with torch.enable_grad():
