@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,15 +12,16 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from mhc_export.errors import InputError
+from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import note_input, output_file, scratch_dir, scratch_file, staging_dir
-from mhc_export.progress import step
+from mhc_export.progress import log, step
 
 # Above this many bytes of weights they go to a data file, which is written and read with no copy.
 INLINE_LIMIT = 256 << 20
 # Shape inference cannot read external tensors, so those that may hold shapes stay in the file.
 _SMALL_TENSOR = 1024
 _PAGE = 4096
+_WORTH_TELLING = 10**9  # bytes
 
 
 def load(path: Path) -> ir.Model:
@@ -62,6 +64,7 @@ def staged(model: ir.Model, path: Path) -> Iterator[Path]:
     with staging_dir(path) as folder:
         draft = folder / path.name
         data = _unused_data_name(path) if weight_bytes(model) > INLINE_LIMIT else None
+        _need_room(path, weight_bytes(model), shutil.disk_usage(folder).free)
         _write(model, draft, data)
         yield draft
         earlier = [file for file in data_files(path) if _is_own_data(file, path)]
@@ -89,6 +92,16 @@ def variant(model: ir.Model, original: Path) -> Iterator[Path]:
     with scratch_file(folder or Path(tempfile.gettempdir()), ".onnx") as file:
         ir.save(model, file)
         yield file
+
+
+def _need_room(path: Path, size: int, free: int) -> None:
+    """Say what a large file will take, and fail now if it cannot fit."""
+    if size < _WORTH_TELLING:
+        return
+    need = f"{size / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free"
+    if 0 < free < size:  # some file systems report 0 for "unknown"
+        raise UnavailableError(f"{path}: needs {need}. Make room, or choose another place.")
+    log.info("%s will take %s.", path, need)
 
 
 def _write(model: ir.Model, path: Path, data: str | None = None) -> None:

@@ -3,6 +3,7 @@
 import resource
 import signal
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 from mhc_export import export
 from mhc_export.cli.app import run
-from mhc_export.errors import InputError
+from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import convert, storage, translate
 from tests.onnx.running import assert_close, first_output, session
 
@@ -127,3 +128,11 @@ def test_data_that_is_cut_short_or_outside_the_folder_is_refused(earlier, tmp_pa
         storage.load(out)
     export(linear(), X, out)
     assert (tmp_path / "outside").exists()
+
+
+def test_a_large_file_that_cannot_fit_is_not_begun(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_WORTH_TELLING", 0)
+    monkeypatch.setattr(storage.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(UnavailableError, match=r"model\.onnx: needs .* GB of disk"):
+        export(linear(), X, tmp_path / "model.onnx")
+    assert not contents(tmp_path)
