@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-BOUNDARY, CHAIN = "boundary", "chain"
+BOUNDARY, CHAIN, DEEP = "boundary", "chain", "deep"
 OURS = "ours"
+LIMIT = "limit"  # in summaries: the slower of the peers "copy" and "fma"
 
 
 class Peer(StrEnum):

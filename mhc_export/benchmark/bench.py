@@ -57,7 +57,7 @@ def bench(
         m: The numbers of streams; 4 by default.
         h: The widths of a stream; 4096 by default.
         dtype: The streams' dtypes; fp32 by default.
-        op: "boundary" (the default), "chain", the name of an op, or an `Op`.
+        op: "boundary" (the default), "chain", "deep", the name of an op, or an `Op`.
         tokens: The numbers of tokens; 1, 16 and 256 by default.
         peers: What to time beside ours; stock, eager and copy by default.
         torch_compile: Add the peer "compile".

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mhc_export.benchmark import OURS, Through
+from mhc_export.benchmark import LIMIT, OURS, Peer, Through
 from mhc_export.benchmark.timing import Timing
 from mhc_export.runtimes import Backend
 
@@ -54,6 +54,9 @@ class BenchReport:
         for cell in self.cells:
             for peer, ratio in cell.speedups.items():
                 groups.setdefault((cell.workload, peer), []).append(ratio)
+            if {Peer.COPY, Peer.FMA} <= cell.speedups.keys():
+                share = max(cell.speedups[Peer.COPY], cell.speedups[Peer.FMA])
+                groups.setdefault((cell.workload, LIMIT), []).append(share)
         summaries = (
             Summary(*key, statistics.geometric_mean(ratios), min(ratios), max(ratios))
             for key, ratios in groups.items()

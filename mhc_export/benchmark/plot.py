@@ -22,7 +22,7 @@ def plot_file(asked: str, model: Path | None) -> Path:
 def draw(report: BenchReport, path: Path) -> None:
     """A panel for each workload, a colour for each peer, and a line for each size."""
     workloads = list(dict.fromkeys(cell.workload for cell in report.cells))
-    peers = list(dict.fromkeys(summary.peer for summary in report.summaries))
+    peers = list(dict.fromkeys(peer for cell in report.cells for peer in cell.speedups))
     figure = Figure(figsize=(1.5 + 4 * len(workloads), 3.6), layout="constrained")
     panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     lines = {}

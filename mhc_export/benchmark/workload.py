@@ -9,7 +9,7 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from mhc_export import reference
-from mhc_export.benchmark import BOUNDARY, CHAIN
+from mhc_export.benchmark import BOUNDARY, CHAIN, DEEP
 from mhc_export.errors import InputError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
@@ -21,7 +21,12 @@ _Value = TypeVar("_Value")
 # Given an op and its parameters, the function from its other inputs to its outputs.
 Bind = Callable[[Spec, list[Tensor]], Callable[..., Any]]
 _BOUNDARY = Op(Kind.POST_PRE, norm=True)
-_NAMED = {BOUNDARY: (_BOUNDARY,), CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),)}
+_NAMED = {
+    BOUNDARY: (_BOUNDARY,),
+    CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),),
+    # As many as DeepSeek V4 Flash has. Their weights outgrow the caches, so each `fn` is cold.
+    DEEP: (_BOUNDARY,) * 86,
+}
 
 
 def ops_of(name: str | Op) -> tuple[Op, ...]:
@@ -31,7 +36,7 @@ def ops_of(name: str | Op) -> tuple[Op, ...]:
     if name in OPS:
         return (OPS[name],)
     if name not in _NAMED:
-        raise InputError(f"--op {name!r} is not {BOUNDARY}, {CHAIN} or an op such as MhcPostPre.")
+        raise InputError(f"--op {name!r} is not {', '.join(_NAMED)} or an op such as MhcPostPre.")
     return _NAMED[name]
 
 
