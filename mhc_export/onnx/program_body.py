@@ -15,6 +15,8 @@ from mhc_export.gates.program import Code, Program, Step
 from mhc_export.onnx.builder import Builder
 
 _FLOAT = ir.DataType.FLOAT
+# Each trip of a Loop has a cost of its own, which shows at one token. So rounds share a trip.
+_ROUNDS_A_TRIP = 4
 _REDUCTIONS = {Code.SUM: "ReduceSum", Code.LARGEST: "ReduceMax"}
 
 
@@ -149,12 +151,20 @@ class _Writer:
 
         def round_(b: Builder, *tensors: ir.Value) -> list[ir.Value]:
             self.b = b
-            results = [self.by_token(value).tensor for value in body(*carried(tensors))]
+            results = unrolled(_ROUNDS_A_TRIP, carried(tensors))
             self.b = self.outside
             return results
 
-        start = [self.by_token(value).tensor for value in first]
-        return carried(loop(self.b, self.b.constant("value_int", rounds), start, round_))
+        def unrolled(count: int, values: list[_Value]) -> list[ir.Value]:
+            for _ in range(count):
+                values = body(*values)
+            return [self.by_token(value).tensor for value in values]
+
+        trips, rest = divmod(rounds, _ROUNDS_A_TRIP)
+        start = unrolled(rest, first)
+        if not trips:
+            return carried(start)
+        return carried(loop(self.b, self.b.constant("value_int", trips), start, round_))
 
     def flat(self, value: _Value) -> _Value:
         """With one axis of cells."""

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from mhc_export import InputError, bench
-from mhc_export.benchmark import vllm_peer
+from mhc_export.benchmark import Through, vllm_peer
+from mhc_export.benchmark.bench_report import BenchReport, Cell
 from mhc_export.benchmark.contenders import _bind_torch_op
+from mhc_export.benchmark.timing import Timing
 from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
 from mhc_export.codegen.build import library
@@ -43,6 +45,20 @@ def test_the_floor_of_a_boundary():
     workload = Workload("boundary", Size(4, 4096, DType.BF16))
     gates = 2 * 4 * (4 + 16)
     assert workload.bytes_moved(2) - workload.bytes_moved(1) == 10 * 4096 * 2 + gates
+
+
+def test_the_limit_is_the_slower_of_a_copy_and_the_multiply_adds():
+    def cell(*times):
+        names = ("ours", "copy", "fma")
+        return Cell(
+            "boundary", "", 1, {n: Timing(t, t, t) for n, t in zip(names, times, strict=True)}
+        )
+
+    report = BenchReport(
+        Backend.CPU, Through.RUNTIME, "", 1, {}, (cell(8, 2, 1), cell(8, 1, 4)), {}
+    )
+    limit = report.summaries[-1]
+    assert (limit.peer, limit.least, limit.most) == ("limit", 0.25, 0.5)
 
 
 def test_ops_beside_their_peers(tmp_path, capsys):
