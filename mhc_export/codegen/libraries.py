@@ -37,10 +37,13 @@ def plan_for(
 
 def plan_in(model: "ir.Model", target: Target, **options: Any) -> Plan | None:
     """The library that a model needs, if any. `options` are further fields of the `Plan`."""
-    from mhc_export.onnx import nodes
+    from mhc_export.onnx import linear_ops, nodes
 
     specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(model)]
-    return plan_of(specs, target, **options) if specs else None
+    linear = next(linear_ops.linear_nodes(model), None) is not None
+    if specs:
+        return plan_of(specs, target, linear=linear, **options)
+    return Plan(target, (_ANY_SIZE,), linear=True, **options) if linear else None
 
 
 def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:

@@ -24,6 +24,7 @@ class Plan:
     archs: tuple[str, ...] = ()  # such as "sm_90"; none means this machine's GPUs
     c_abi: bool = False  # the plain C interface, in place of ONNX Runtime's
     tensorrt_include: Path | None = None
+    linear: bool = False  # also the products with stored matrices, for ONNX Runtime on the CPU
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.sizes) <= MAX_SIZES:
@@ -46,7 +47,8 @@ class Plan:
         if self.target is Target.TENSORRT:
             return ("common", "cuda", "tensorrt")
         devices = ("cpu", "cuda") if self.target is Target.CUDA else ("cpu",)
-        return ("common", *devices, "c" if self.c_abi else "onnxruntime")
+        adapter = "c" if self.c_abi else "onnxruntime"
+        return ("common", *devices, *["linear"] * self.linear, adapter)
 
     @property
     def library_name(self) -> str:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 # On ONNX Runtime 1.24 the CUDA provider has no Equal, Pad or ReduceMax at later opsets.
 OPSET = 18
 IR_VERSION = 10
+RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's own ops
 
 
 class Builder:
@@ -24,12 +25,19 @@ class Builder:
         return lambda *inputs, **attributes: self.node(op_type, inputs, 1, **attributes)[0]
 
     def node(
-        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        outputs: int,
+        domain: str = "",
+        **attributes: Any,
     ) -> Sequence[ir.Value]:
         """Record a node that has `outputs` results, and return them."""
         name = f"{self._prefix}{len(self.nodes)}"
         values = [ir.Value(name=f"{name}_{index}" if index else name) for index in range(outputs)]
-        self.nodes.append(ir.node(op_type, inputs, attributes, outputs=values, name=name))
+        self.nodes.append(
+            ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
+        )
         return values
 
     def constant(self, kind: str, value: Any) -> ir.Value:
@@ -41,3 +49,10 @@ class Builder:
     def ints(self, *values: int) -> ir.Value:
         """A constant vector of int64."""
         return self.constant("value_ints", values)
+
+    def replace(self, node: ir.Node, result: ir.Value) -> None:
+        """Put the recorded nodes in the place of `node`, and `result` in that of its output."""
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], self.nodes, node.outputs, [result]
+        )

@@ -7,17 +7,20 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
-from mhc_export.onnx import carriers, expert_nodes, near_norms, packed_nodes
+from mhc_export.onnx import carriers, cpu_form, cuda_form, expert_nodes, near_norms, packed_nodes
 from mhc_export.onnx.builder import OPSET
-from mhc_export.onnx.precision import folding_rounds, narrow_types
+from mhc_export.onnx.device_sizes import avoid_copies
+from mhc_export.onnx.precision import folding_rounds, narrow_types, widen
 from mhc_export.onnx.shortcuts import take_shortcuts
+from mhc_export.onnx.waiting import drop_waits
 from mhc_export.onnx.weight_layout import NAMELESS, expose_matrices
+from mhc_export.options import Target
 from mhc_export.spec import DOMAIN
 
 _FLOAT8_OPSET = 19  # the first that has those types
 
 
-def simplify(model: ir.Model) -> None:
+def simplify(model: ir.Model, target: Target | None = None) -> None:
     """Make the graph small, lay out its weights, and give each node types that runtimes have."""
     weights = {v for v in model.graph.initializers.values() if not v.meta.get(NAMELESS)}
     _fold(model)
@@ -28,10 +31,20 @@ def simplify(model: ir.Model) -> None:
         # Values from inside onnxscript's functions have no type yet.
         common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     near_norms.protect(model)
+    if target is Target.CPU:
+        cpu_form.fit(model)
+    elif target is Target.CUDA:
+        cuda_form.fit(model)
     expert_nodes.expand(model)
     packed_nodes.keep_packed(model)
+    if target is Target.TENSORRT:
+        drop_waits(model)
     expose_matrices(model)
+    if target is Target.CPU and narrow_types(model):
+        widen(model, keep_mhc=True)  # that provider has next to no 16-bit arithmetic
     carriers.carry(model)
+    if target is Target.CUDA:
+        avoid_copies(model)
     common.OutputFixPass()(model)
 
 

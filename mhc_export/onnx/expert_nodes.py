@@ -9,6 +9,7 @@ walk thousands of nodes. `expand` then writes each in one of two forms:
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -18,6 +19,7 @@ from mhc_export.checkpoint.packed import Packed
 from mhc_export.errors import InputError
 from mhc_export.onnx import packed_nodes
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.expert_blocks import equal_blocks
 
 # As hf/translations.py writes it. Inputs: rows, the stacked weight, how many rows each expert
 # has, and each row's expert.
@@ -27,11 +29,15 @@ MAX_ELEMENTS = (1 << 31) - 1  # of one tensor, in TensorRT and in ONNX Runtime's
 _INDEX = ir.TensorType(ir.DataType.INT64)
 
 
+def placeholders(graph: ir.Graph) -> list[Any]:
+    """The nodes that still stand for a product with a stack of experts."""
+    return [node for node in graph if (node.domain, node.op_type) == (_DOMAIN, _PLACEHOLDER)]
+
+
 def expand(model: ir.Model) -> None:
     """Replace each placeholder with standard nodes, and each stack with what those read."""
     graph = model.graph
-    for index, node in enumerate([n for n in graph if n.domain == _DOMAIN]):
-        assert node.op_type == _PLACEHOLDER
+    for index, node in enumerate(placeholders(graph)):
         rows, stack, counts, owners = (value for value in node.inputs if value is not None)
         transposed = bool(node.attributes.get_int("transpose"))
         b = Builder(f"experts{index}_")
@@ -39,9 +45,7 @@ def expand(model: ir.Model) -> None:
             result = _one_at_a_time(b, rows, stack, counts, owners, bands, transposed)
         else:
             result = _side_by_side(b, rows, stack, counts, transposed)
-        ir.convenience.replace_nodes_and_values(
-            graph, node, [node], b.nodes, node.outputs, [result]
-        )
+        b.replace(node, result)
         if stack.is_initializer() and not stack.uses():
             del graph.initializers[stack.name]  # type: ignore[arg-type]
     model.opset_imports.pop(_DOMAIN, None)
@@ -93,7 +97,7 @@ def _one_at_a_time(
     transposed: bool,
 ) -> ir.Value:
     """A Scan's steps must agree in shape, so the rows go into equal blocks of one expert each."""
-    block_owners, source, slots = _blocks(b, counts, owners, len(bands[0]))
+    block_owners, source, slots = equal_blocks(b, counts, owners, len(bands[0]))
     first = bands[0][0]
     interleaved = first.shape[1] > first.codes.shape[1]
     if interleaved and transposed:  # the even columns, then the odd: cheaper here than in weights
@@ -129,30 +133,6 @@ def _one_at_a_time(
         order = torch.tensor(_evens_first(first.shape[1])).argsort().tolist()
         result = _typed(b.Gather(result, b.ints(*order), axis=1), rows)
     return b.Gather(result, slots)
-
-
-def _blocks(
-    b: Builder, counts: ir.Value, owners: ir.Value, experts: int
-) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The expert of each block, the row in each slot [blocks, size], and the slot of each row.
-
-    With P rows and E experts a block holds ceil(P / E) rows, so there are under 2P slots in all,
-    and at most min(P, 2E) blocks. No shape depends on the routing. Spare slots hold any row.
-    """
-    zero, one, last = (b.constant("value_int", value) for value in (0, 1, experts - 1))
-    count, choices = b.Squeeze(b.Shape(owners), b.ints(0)), b.constant("value_int", experts)
-    size = b.Div(b.Add(count, last), choices)
-    spare = b.Sub(size, one)
-    blocks = b.Div(b.Add(count, b.Mul(choices, spare)), size)
-    room = b.Mul(b.Div(b.Add(counts, spare), size), size)  # each expert's slots
-    shifts = b.CumSum(b.Sub(room, counts), zero, exclusive=1)  # from its rows to its slots
-
-    starts = b.Unsqueeze(b.Mul(b.Range(zero, blocks, one), size), b.ints(1))
-    passed = b.Cast(b.GreaterOrEqual(starts, b.CumSum(room, zero)), to=ir.DataType.INT64)
-    chosen = b.Min(b.ReduceSum(passed, b.ints(1), keepdims=0), last)
-    firsts = b.Sub(starts, b.Unsqueeze(b.Gather(shifts, chosen), b.ints(1)))
-    source = b.Min(b.Add(firsts, b.Range(zero, size, one)), b.Sub(count, one))
-    return chosen, source, b.Add(b.Range(zero, count, one), b.Gather(shifts, owners))
 
 
 def _chosen(

@@ -13,16 +13,25 @@ from torch import Tensor
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed, table_of
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.waiting import after
 from mhc_export.onnx.weight_layout import Weight
 
 _ROUNDING = "_rounded"
+_WIDENED_AT_OPENING = 1 << 16  # the most elements of a matrix that a runtime may keep widened
 
 
 def keep_packed(model: ir.Model) -> None:
-    """Store each packed matrix as it came, and widen it in the graph just before its first use."""
+    """Store each packed matrix as it came, and widen it in the graph just before its first use.
+
+    A large one waits for the product before it. ONNX Runtime would otherwise
+    widen them all as it opens the file, through 30 times their size.
+    """
     graph = model.graph
     packed = {value for value in graph.initializers.values() if len(packed_parts(value)) == 1}
+    latest = graph.inputs[0] if graph.inputs else None
+    stored = set(graph.initializers.values())  # and what is made from those alone
     for node in list(graph) if packed else ():
+        from_weights = stored.issuperset(filter(None, node.inputs))
         for weight in [value for value in dict.fromkeys(node.inputs) if value in packed]:
             assert weight is not None and weight.shape is not None
             packed.remove(weight)
@@ -30,6 +39,8 @@ def keep_packed(model: ir.Model) -> None:
             b = Builder(f"{weight.name}.widen")
             codes = add_weight(weight, "codes", matrix.codes)
             scales = add_weight(weight, "scales", matrix.scales)
+            if latest and matrix.numel() > _WIDENED_AT_OPENING:
+                codes, scales = after(b, codes, latest), after(b, scales, latest)
             planes = decoded(b, codes, scales, matrix)
             if len(planes) > 1:
                 planes = [b.Concat(*(b.Unsqueeze(p, b.ints(-1)) for p in planes), axis=-1)]
@@ -38,6 +49,11 @@ def keep_packed(model: ir.Model) -> None:
             graph.insert_before(node, b.nodes)
             weight.replace_all_uses_with(result)
             del graph.initializers[weight.name]  # type: ignore[arg-type]
+            stored.add(result)
+        if from_weights:
+            stored.update(node.outputs)
+        elif latest and node.op_type in ("MatMul", "Gemm"):
+            latest = node.outputs[0]
 
 
 def packed_parts(weight: ir.Value) -> Sequence[Packed]:
@@ -55,9 +71,12 @@ def tensor_of(weight: ir.Value) -> Tensor | None:
 
 def add_weight(source: ir.Value, suffix: str, tensor: Tensor) -> ir.Value:
     """A new initializer that is named after `source`."""
-    name = f"{source.name}.{suffix}"
-    stored = Weight(tensor, name)
-    value = ir.val(name, stored.dtype, stored.shape, const_value=stored)
+    return add_stored(source, Weight(tensor, f"{source.name}.{suffix}"))
+
+
+def add_stored(source: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
+    """A new initializer, in the graph of `source`."""
+    value = ir.val(stored.name, stored.dtype, stored.shape, const_value=stored)
     assert source.graph is not None
     source.graph.register_initializer(value)
     return value

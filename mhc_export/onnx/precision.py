@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from mhc_export.onnx.linear_ops import LINEAR_DOMAIN
 from mhc_export.spec import DOMAIN
 
 NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
@@ -20,8 +21,17 @@ _EXACT = "mhc_export.exact"
 
 def narrow_types(model: ir.Model) -> set[ir.DataType]:
     """The 16-bit types that anything in `model` is rounded to."""
-    values = [*model.graph.inputs, *(v for node in model.graph.all_nodes() for v in node.outputs)]
+    nodes = (node for node in model.graph.all_nodes() if not _only_reads_weight(node))
+    values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
     return {value.dtype for value in values if value.dtype in NARROW}  # type: ignore[misc]
+
+
+def _only_reads_weight(node: Any) -> bool:
+    """Whether `node` looks up rows of a weight that are cast at once, which rounds nothing."""
+    if node.op_type != "Gather" or not node.inputs[0].is_initializer():
+        return False
+    readers = {reader.op_type for reader in node.outputs[0].consumers()}
+    return readers == {"Cast"} and not node.outputs[0].is_graph_output()
 
 
 @contextmanager
@@ -85,7 +95,8 @@ def widen(model: ir.Model, keep_mhc: bool) -> None:
                     cast_output(value, inner=value.dtype, outer=_FLOAT)
         else:
             for index in weights:
-                cast_input(node, index, _FLOAT)
+                if index == 0 or node.domain != LINEAR_DOMAIN:  # which reads a matrix as it is
+                    cast_input(node, index, _FLOAT)
             _retype(node.outputs)
             _widen_attributes(node)
     NameFixPass()(model)

@@ -12,7 +12,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.linear_ops import LINEAR_DOMAIN
 from mhc_export.onnx.precision import LOOKUPS
+from mhc_export.onnx.waiting import after
 from mhc_export.spec import DOMAIN
 
 BLOCK = 1 << 21  # elements; a block of this size stays in the cache between its cast and its use
@@ -42,22 +44,19 @@ def stream_weights(model: ir.Model) -> None:
         if linear and _would_be_copied(node, linear):
             result = _in_blocks(b, node, linear)
             result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
-            ir.convenience.replace_nodes_and_values(
-                graph, node, [node], b.nodes, node.outputs, [result]
-            )
+            b.replace(node, result)
             latest = result
             continue
-        if not (linear or node.domain == DOMAIN or node.op_type in LOOKUPS or _feeds_linear(node)):
+        ours = node.domain in (DOMAIN, LINEAR_DOMAIN)
+        if not (linear or ours or node.op_type in LOOKUPS or _feeds_linear(node)):
             folds = all(value is None or value in constant for value in node.inputs)
             for place, value in enumerate(node.inputs):
                 if value and _is_large(value) and (folds or value.dtype is not ir.DataType.FLOAT):
-                    late = b.Reshape(value, b.Add(b.Shape(value), _zero_after(b, latest)))
-                    late.type, late.shape = value.type, value.shape
-                    node.replace_input_with(place, late)
+                    node.replace_input_with(place, after(b, value, latest))
             graph.insert_before(node, b.nodes)
         if all(value is None or value in constant for value in node.inputs):
             constant.update(node.outputs)
-        if node.domain == DOMAIN or node.op_type in ("MatMul", "Gemm"):
+        if ours or node.op_type in ("MatMul", "Gemm"):
             latest = node.outputs[-1]
     RemoveUnusedNodesPass()(model)
 
@@ -113,8 +112,3 @@ def _in_blocks(b: Builder, node: ir.Node, linear: Linear) -> ir.Value:
     shape = b.Concat(b.Shape(x, end=-1), b.ints(linear.outputs), axis=0)
     result = b.Reshape(b.Concat(*parts, axis=1), shape, allowzero=1)
     return b.Add(result, *bias) if any(bias) else result
-
-
-def _zero_after(b: Builder, value: ir.Value) -> ir.Value:
-    """A zero that is known only once `value` has been computed."""
-    return b.Mul(b.Size(value), b.ints(0))

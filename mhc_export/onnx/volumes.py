@@ -7,11 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from mhc_export.onnx.builder import RUNTIME_DOMAIN
 from mhc_export.onnx.guards import add_guards
 from mhc_export.sizes.contract import Contract, Relation
 from mhc_export.sizes.terms import Term, evaluate, parse
+from mhc_export.spec import DOMAIN
 
 LIMIT = 1 << 31  # elements
+# Ops that reach a tensor's elements in 64 bits on the CUDA provider, or not at all.
+_ANY_SIZE = {"MatMul", "Gemm", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape"}
 
 
 class Volumes:
@@ -54,9 +58,29 @@ class Volumes:
             product = ("mul", *(_term(size, axes) for size in sizes))
             relations.append(Relation(f"{text} <= {most}", ("le", product, most)))
         if relations:
+            earlier = set(model.graph)
             add_guards(model, Contract(relations=tuple(relations)))
+            for node in set(model.graph) - earlier:  # the contract's guards have the same names
+                node.name, node.outputs[0].name = (
+                    f"{node.name} (for CUDA)",
+                    f"cuda_{node.outputs[0].name}",
+                )
             NameFixPass()(model)
         return bool(relations)
+
+
+def on_cuda(model: ir.Model, wide_gather: bool = True) -> Volumes:
+    """The tensors on which the CUDA provider's kernels would crash, or be wrong, past 2³¹.
+
+    With `wide_gather`, its `Gather` reads a table of any size. Its ops for experts always do.
+    """
+    values: list[ir.Value | None] = []
+    for node in model.graph.all_nodes():
+        if node.domain == RUNTIME_DOMAIN:
+            values += [*(v for v in node.inputs if v and not v.is_initializer()), *node.outputs]
+        elif node.domain != DOMAIN and node.op_type not in _ANY_SIZE:
+            values += [*node.inputs[wide_gather and node.op_type == "Gather" :], *node.outputs]
+    return Volumes(filter(None, values))
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:

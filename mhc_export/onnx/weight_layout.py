@@ -4,7 +4,8 @@ PyTorch keeps a linear layer's matrix as [outputs, inputs]. Quantisers, and runt
 weights, only see a matrix that `MatMul` reads directly, so it is stored the other way round.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, BinaryIO
 
 import onnx_ir as ir
@@ -39,30 +40,43 @@ class Weight(TorchTensor):
             TorchTensor(piece).tofile(file)
 
 
-class _Transposed(ir.LazyTensor):
-    """The transpose of a matrix. Writing it holds only a few of its rows in memory."""
+class Piecewise(ir.LazyTensor):
+    """A weight that is rearranged as it is written, so that only one piece is ever in memory."""
 
-    def __init__(self, matrix: Tensor, name: str) -> None:
-        shape = ir.Shape(matrix.shape[::-1])
-        super().__init__(self._whole, from_torch_dtype(matrix.dtype), shape, name=name)
-        self._matrix = matrix
+    def __init__(
+        self,
+        made: Callable[[], Iterator[Tensor]],
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        name: str,
+    ) -> None:
+        """`made` gives tensors whose elements, in order, are the weight's."""
+        super().__init__(self._whole, from_torch_dtype(dtype), ir.Shape(shape), name=name)
+        self._made = made
 
     def tofile(self, file: Any) -> None:
-        for block in self._blocks():
-            TorchTensor(block).tofile(file)
+        """Write the elements in row-major order."""
+        for piece in self._made():
+            TorchTensor(piece.detach()).tofile(file)
 
     def _whole(self) -> TorchTensor:
-        return TorchTensor(torch.cat(list(self._blocks())))
+        elements = torch.cat([piece.detach().flatten() for piece in self._made()])
+        return TorchTensor(elements.view(self.shape.numpy()))
 
-    def _blocks(self) -> Iterator[Tensor]:
-        matrix = self._matrix
-        bands: Any = matrix.parts if isinstance(matrix, Deferred) else [matrix.detach()]
-        if not all(isinstance(b, Tensor) and b.shape[1:] == matrix.shape[1:] for b in bands):
-            bands = [matrix.contiguous()]
-        step = max(_BLOCK // len(matrix), _LEAST_COLUMNS)
-        for columns in zip(*(band.split(step, 1) for band in bands), strict=True):
-            # torch transposes quickly only what is contiguous.
-            yield torch.cat([band.to(matrix.dtype) for band in columns]).T.contiguous()
+
+def transposed(matrix: Tensor, name: str) -> Piecewise:
+    """The transpose of a matrix. Writing it holds only a few of its rows in memory."""
+    return Piecewise(partial(_transposed_rows, matrix), matrix.dtype, matrix.shape[::-1], name)
+
+
+def _transposed_rows(matrix: Tensor) -> Iterator[Tensor]:
+    bands: Any = matrix.parts if isinstance(matrix, Deferred) else [matrix.detach()]
+    if not all(isinstance(b, Tensor) and b.shape[1:] == matrix.shape[1:] for b in bands):
+        bands = [matrix.contiguous()]
+    step = max(_BLOCK // len(matrix), _LEAST_COLUMNS)
+    for columns in zip(*(band.split(step, 1) for band in bands), strict=True):
+        # torch transposes quickly only what is contiguous.
+        yield torch.cat([band.to(matrix.dtype) for band in columns]).T.contiguous()
 
 
 def expose_matrices(model: ir.Model) -> None:
@@ -77,12 +91,12 @@ def expose_matrices(model: ir.Model) -> None:
         if not isinstance(stored, Weight) or len(stored.shape) != 2 or not stored.size:
             continue
         for number, node in enumerate(weight.consumers()):
-            if _is_linear(node, weight):
+            if is_linear(node, weight):
                 _as_matmul(Builder(f"linear{index}_{number}_"), node)
         lookups = [node for node in weight.consumers() if _looks_up_rows(node, weight)]
         readers = [node for node in weight.consumers() if node not in lookups]
         if readers and all(map(_transposes, readers)) and not weight.is_graph_output():
-            turned = _Transposed(stored.raw, f"{weight.name}{TRANSPOSED}")
+            turned = transposed(stored.raw, f"{weight.name}{TRANSPOSED}")
             value = ir.val(turned.name, turned.dtype, turned.shape, const_value=turned)
             graph.register_initializer(value)
             for node in readers:
@@ -93,7 +107,8 @@ def expose_matrices(model: ir.Model) -> None:
             del graph.initializers[weight.name]  # type: ignore[arg-type]
 
 
-def _is_linear(node: ir.Node, weight: ir.Value) -> bool:
+def is_linear(node: ir.Node, weight: ir.Value) -> bool:
+    """Whether `node` is a `Gemm` that only multiplies by `weight`, and may add a bias."""
     scaled = any(node.attributes.get_float(name, 1) != 1 for name in ("alpha", "beta"))
     plain = node.op_type == "Gemm" and not scaled and not node.attributes.get_int("transA")
     return plain and node.inputs[1] is weight
@@ -124,7 +139,7 @@ def _replace(old: Any, b: Builder, result: ir.Value, matrix: Any) -> None:
     for node in b.nodes:
         node.outputs[0].type = matrix.type
         node.meta.update(old.meta)
-    ir.convenience.replace_nodes_and_values(old.graph, old, [old], b.nodes, old.outputs, [result])
+    b.replace(old, result)
 
 
 def _transposes(node: ir.Node) -> bool:

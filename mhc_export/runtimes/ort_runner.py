@@ -11,10 +11,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mhc_export.codegen import build
-from mhc_export.codegen.libraries import plan_of
+from mhc_export.codegen.libraries import plan_in
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import storage
 from mhc_export.progress import log
 from mhc_export.runtimes import Backend, ort_session
 from mhc_export.runtimes.ort_session import reported
@@ -101,9 +101,9 @@ class OrtRunner:
             self._volumes = ort_session.indexed_in_32_bits(model)
             self._shapes = {value.name: value.shape or () for value in model.graph.inputs}
             self._check_sizes({})
-        specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(model)]
-        if library is None and specs and self._backend is not Backend.PORTABLE:
-            library = build.library(plan_of(specs, Target(self._backend.value)))
+        if library is None and self._backend is not Backend.PORTABLE:
+            plan = plan_in(model, Target(self._backend.value))
+            library = build.library(plan) if plan else None
         if library:
             ort_session.add_library(options, library, self._backend, model)
 

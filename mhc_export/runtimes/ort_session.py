@@ -13,7 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from mhc_export.codegen.libraries import ask_library, loader_name, require_ops
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import nodes
-from mhc_export.onnx.volumes import Volumes
+from mhc_export.onnx.volumes import Volumes, on_cuda
 from mhc_export.runtimes import Backend, MissingKernel
 from mhc_export.spec import DOMAIN
 from mhc_export.toolchain import gpu
@@ -34,8 +34,6 @@ _NO_KERNEL = re.compile(
     r"(?:Could not find an implementation|Provider type) for (\w+)\S* node with name '(.*?)'"
 )
 _NO_BODY = re.compile(rf"{DOMAIN}:(\w+)\(-?[0-9]+\) is not a registered function")
-# Ops that reach a tensor's elements in 64 bits on the CUDA provider, or not at all.
-_ANY_SIZE = {"MatMul", "Gemm", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape"}
 _WIDE_GATHER = (1, 26)  # from here on, Gather reads a table of any size
 
 
@@ -91,12 +89,7 @@ def require_cuda() -> None:
 
 def indexed_in_32_bits(model: ir.Model) -> Volumes:
     """The tensors on which the CUDA provider's kernels would crash, or be wrong, past 2³¹."""
-    wide_gather = tuple(map(int, ort.__version__.split(".")[:2])) >= _WIDE_GATHER
-    values: list[ir.Value | None] = []
-    for node in model.graph.all_nodes():
-        if node.domain != DOMAIN and node.op_type not in _ANY_SIZE:
-            values += [*node.inputs[wide_gather and node.op_type == "Gather" :], *node.outputs]
-    return Volumes(filter(None, values))
+    return on_cuda(model, tuple(map(int, ort.__version__.split(".")[:2])) >= _WIDE_GATHER)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from mhc_export.onnx.waiting import drop_waits
 from mhc_export.tensorrt.attention import rewrite_attention
 from mhc_export.tensorrt.experts import rewrite_experts
 from mhc_export.tensorrt.scatters import rewrite_scatters
@@ -15,6 +16,7 @@ def rewrite_for_tensorrt(model: ir.Model) -> None:
     No weight is read until the model is saved, and a second call changes nothing. Raises
     InputError for a scatter that cannot be rewritten.
     """
+    drop_waits(model)
     rewrite_scatters(model)
     rewrite_experts(model)
     store_words(model)

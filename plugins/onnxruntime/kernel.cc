@@ -1,45 +1,10 @@
 #include "onnxruntime/kernel.h"
 
-#include <sched.h>
-
-#include "kernels/cpu/launch.h"
-
 #ifdef MHC_WITH_CUDA
 #include "kernels/cuda/launch.h"
 #endif
 
 namespace mhc::ort {
-namespace {
-
-constexpr size_t kMaxRank = 64;
-
-struct Dims {
-  int64_t extents[kMaxRank];
-  size_t rank = 0;
-
-  Shape shape() const { return {extents, rank}; }
-};
-
-OrtStatus* ReadDims(const OrtApi& api, const OrtValue* value, Dims* dims) {
-  OrtTensorTypeAndShapeInfo* info;
-  MHC_RETURN_IF_FAILED(api.GetTensorTypeAndShape(value, &info));
-  OrtStatus* status = api.GetDimensionsCount(info, &dims->rank);
-  if (!status) {
-    status = dims->rank < kMaxRank
-                 ? api.GetDimensions(info, dims->extents, dims->rank)
-                 : api.CreateStatus(ORT_INVALID_ARGUMENT, "An mHC input has more than 63 axes.");
-  }
-  api.ReleaseTensorTypeAndShapeInfo(info);
-  return status;
-}
-
-// The session does not tell the size of its pool, which by default is this at most.
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
-
-}  // namespace
 
 OrtStatus* Kernel::Refuse(const Error& error) const {
   return error.empty() ? nullptr : api_.CreateStatus(ORT_INVALID_ARGUMENT, error.c_str());
@@ -102,14 +67,11 @@ OrtStatus* Kernel::Compute(OrtKernelContext* context) const {
 OrtStatus* Kernel::BindTensors(OrtKernelContext* context, Call* call) const {
   const Size size = kSizes[size_index_];
   Dims first, other;
-  void* data;
   for (size_t i = 0; i < op_.inputs.size; ++i) {
-    const OrtValue* value;
+    const void* data;
     Dims& dims = i == 0 ? first : other;
-    MHC_RETURN_IF_FAILED(api_.KernelContext_GetInput(context, i, &value));
-    MHC_RETURN_IF_FAILED(ReadDims(api_, value, &dims));
+    MHC_RETURN_IF_FAILED(ReadInput(api_, context, i, &dims, &data));
     MHC_RETURN_IF_FAILED(Refuse(CheckShape(op_, size, op_.inputs[i], dims.shape(), first.shape())));
-    MHC_RETURN_IF_FAILED(api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
     Bind(op_.inputs[i], data, call);
   }
   const Shape tokens = op_.token_axes(first.shape());
@@ -120,6 +82,7 @@ OrtStatus* Kernel::BindTensors(OrtKernelContext* context, Call* call) const {
       first.extents[tokens.size + axis] = tensor.extents[axis].at(size);
     }
     OrtValue* value;
+    void* data;
     MHC_RETURN_IF_FAILED(
         api_.KernelContext_GetOutput(context, i, first.extents, tokens.size + tensor.rank, &value));
     if (!value) return Refuse(Error("The output ").append(tensor.name).append(" needs a name."));
@@ -130,19 +93,9 @@ OrtStatus* Kernel::BindTensors(OrtKernelContext* context, Call* call) const {
 }
 
 OrtStatus* Kernel::LaunchOnCpu(OrtKernelContext* context, const Call& call) const {
-  struct Session {
-    const OrtApi& api;
-    OrtKernelContext* context;
-    OrtStatus* status;
-  } session{api_, context, nullptr};
-  const auto run = [](const cpu::Pool& pool, size_t count, void (*task)(void*, size_t),
-                      void* data) {
-    auto& own = *static_cast<Session*>(pool.context);
-    if (!own.status)
-      own.status = own.api.KernelContext_ParallelFor(own.context, task, count, 0, data);
-  };
-  const char* error = cpu::Launch(size_index_, call, isa_, {threads_, run, &session});
-  return error ? api_.CreateStatus(ORT_FAIL, error) : session.status;
+  return OnSessionThreads(api_, context, threads_, [&](const cpu::Pool& pool) {
+    return cpu::Launch(size_index_, call, isa_, pool);
+  });
 }
 
 OrtStatus* Kernel::LaunchOnCuda([[maybe_unused]] OrtKernelContext* context,

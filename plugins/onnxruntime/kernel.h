@@ -1,13 +1,9 @@
 // One node of a session. It holds no state that a run changes, so runs may overlap.
 #pragma once
 
-#include "common/op.h"
-#include "onnxruntime_c_api.h"
+#include "onnxruntime/session.h"
 
 namespace mhc::ort {
-
-// The oldest API that has all we use. Newer runtimes accept it; older ones reject anything newer.
-constexpr uint32_t kApiVersion = 18;
 
 enum class Provider { kCpu, kCuda };
 
@@ -39,8 +35,3 @@ class Kernel {
 };
 
 }  // namespace mhc::ort
-
-#define MHC_RETURN_IF_FAILED(call)                   \
-  do {                                               \
-    if (OrtStatus* failure = (call)) return failure; \
-  } while (false)

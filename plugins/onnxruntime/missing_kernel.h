@@ -1,7 +1,7 @@
 // The op that refuses a model for which this library lacks a kernel.
 #pragma once
 
-#include "onnxruntime/kernel.h"
+#include "onnxruntime/session.h"
 
 namespace mhc::ort {
 
@@ -10,16 +10,11 @@ namespace mhc::ort {
 struct MissingKernel : OrtCustomOp {
   MissingKernel() : OrtCustomOp{} {
     using Self = const OrtCustomOp*;
-    version = kApiVersion;
+    SetCommonFields(this);
     GetName = [](Self) { return "MhcMissingKernel"; };
-    GetExecutionProviderType = [](Self) -> const char* { return nullptr; };
-    GetStartVersion = GetEndVersion = [](Self) { return 1; };
     GetInputTypeCount = GetOutputTypeCount = [](Self) -> size_t { return 1; };
     GetInputType =
         GetOutputType = [](Self, size_t) { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; };
-    GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
-    GetInputCharacteristic =
-        GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
     CreateKernelV2 = Refuse;
     KernelComputeV2 = [](void*, OrtKernelContext*) -> OrtStatus* { return nullptr; };
     KernelDestroy = [](void*) {};

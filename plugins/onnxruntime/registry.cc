@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "onnxruntime/kernel.h"
+#include "onnxruntime/linear.h"
 #include "onnxruntime/missing_kernel.h"
 
 namespace mhc::ort {
@@ -41,20 +42,15 @@ struct CustomOp : OrtCustomOp {
   CustomOp(const Op& entry, DType streams, Provider where)
       : OrtCustomOp{}, op(&entry), dtype(streams), provider(where) {
     using Self = const OrtCustomOp*;
-    version = kApiVersion;
+    SetCommonFields(this);
     GetName = [](Self self) { return Of(self).op->name; };
     GetExecutionProviderType = [](Self self) {
       return Of(self).provider == Provider::kCuda ? "CUDAExecutionProvider" : nullptr;
     };
-    GetStartVersion = [](Self) { return 1; };
-    GetEndVersion = [](Self) { return 1; };
     GetInputTypeCount = [](Self self) { return Of(self).op->inputs.size; };
     GetOutputTypeCount = [](Self self) { return Of(self).op->outputs.size; };
     GetInputType = [](Self self, size_t i) { return Of(self).TypeOf(Of(self).op->inputs[i]); };
     GetOutputType = [](Self self, size_t i) { return Of(self).TypeOf(Of(self).op->outputs[i]); };
-    GetInputMemoryType = [](Self, size_t) { return OrtMemTypeDefault; };
-    GetInputCharacteristic =
-        GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
     CreateKernelV2 = Create;
     KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
       return static_cast<const Kernel*>(kernel)->Compute(context);
@@ -63,11 +59,14 @@ struct CustomOp : OrtCustomOp {
   }
 };
 
-// Sessions point into the domain and its ops, so there is one, which lives as long as the library.
+// Sessions point into the domain and its ops, so they live as long as the library.
 class Domain {
  public:
   explicit Domain(const OrtApi& api) : api_(api) {}
-  ~Domain() { api_.ReleaseCustomOpDomain(domain_); }
+  ~Domain() {
+    api_.ReleaseCustomOpDomain(domain_);
+    api_.ReleaseCustomOpDomain(linear_);
+  }
 
   OrtStatus* AddTo(OrtSessionOptions* options) {
     const std::lock_guard lock(mutex_);
@@ -83,6 +82,13 @@ class Domain {
         }
       }
     }
+#ifdef MHC_WITH_LINEAR
+    if (!linear_) {
+      MHC_RETURN_IF_FAILED(api_.CreateCustomOpDomain(MHC_DOMAIN ".linear", &linear_));
+      MHC_RETURN_IF_FAILED(AddLinearOps(api_, linear_));
+    }
+    MHC_RETURN_IF_FAILED(api_.AddCustomOpDomain(options, linear_));
+#endif
     return api_.AddCustomOpDomain(options, domain_);
   }
 
@@ -92,6 +98,7 @@ class Domain {
   std::forward_list<CustomOp> ops_;
   MissingKernel missing_;
   OrtCustomOpDomain* domain_ = nullptr;
+  OrtCustomOpDomain* linear_ = nullptr;
 };
 
 }  // namespace

@@ -105,6 +105,7 @@ int cuDriverGetVersion(int* version) {
 int cuDeviceGetCount(int* count) { return Answer(count, 1); }
 int cuDeviceGet(int* device, int ordinal) { return Answer(device, ordinal); }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return Attribute(value, attribute); }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return Answer(bytes, kMemory); }
 int cuCtxGetCurrent(void** context) { return Answer<void*>(context, &counts); }
 
 // The device.

@@ -1,7 +1,5 @@
 """Both ONNX forms of the experts, and packed matrices, against plain arithmetic."""
 
-import ml_dtypes
-import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -11,10 +9,11 @@ from hypothesis import strategies as st
 
 from mhc_export import engine
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code, Packed
+from mhc_export.checkpoint.packed import Code
 from mhc_export.onnx import expert_nodes, packed_nodes
-from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.onnx.weight_layout import Weight
+from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.waiting import drop_waits
+from testkit.matrices import assert_product, drawn, model_of, weight
 from tests import tensorrt_needs
 
 SEEDS = st.integers(0, 1000)
@@ -23,38 +22,10 @@ CODES = st.sampled_from([Code.E4M3, Code.E2M1])
 BLOCKS = st.tuples(st.integers(1, 4), st.sampled_from([2, 4, 8]))
 
 
-def drawn(code, rows, columns, block, powers):
-    """A packed matrix, and its numbers as ml_dtypes reads them."""
-    if code is Code.E2M1:
-        codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
-        halves = np.stack((codes.numpy() & 15, codes.numpy() >> 4), -1).reshape(rows, columns)
-        numbers = halves.view(ml_dtypes.float4_e2m1fn)
-    else:
-        codes = torch.randn(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
-        numbers = codes.numpy().view(ml_dtypes.float8_e4m3fn)
-    grid = (-(-rows // block[0]), -(-columns // block[1]))
-    scales = torch.randint(124, 130, grid, dtype=torch.uint8) if powers else torch.rand(grid)
-    factors = 2 ** (scales.float() - 127) if powers else scales
-    factors = factors.kron(torch.ones(block))[:rows, :columns]
-    return Packed(code, codes, scales, block), torch.from_numpy(numbers.astype("f")) * factors
-
-
-def weight(tensor):
-    return ir.val("w", ir.DataType.FLOAT, list(tensor.shape), const_value=Weight(tensor, "w"))
-
-
 def run(node, feeds):
     """The result of one node, after both passes, and the model that gave it."""
-    node.outputs[0].name, node.outputs[0].dtype = "out", ir.DataType.FLOAT
-    graph = ir.Graph(
-        [value for value in node.inputs if value.name in feeds],
-        node.outputs,
-        nodes=[node],
-        initializers=[value for value in node.inputs if value.name not in feeds],
-        opset_imports={"": OPSET},
-        name="main",
-    )
-    model = ir.Model(graph, ir_version=IR_VERSION)
+    node.outputs[0].dtype = ir.DataType.FLOAT
+    model = model_of([node])
     expert_nodes.expand(model)
     packed_nodes.keep_packed(model)
     session = onnxruntime.InferenceSession(
@@ -115,6 +86,28 @@ def test_a_packed_matrix_is_exact_in_torch_and_in_onnx(seed, code, rows, pairs, 
     result, model = run(ir.node("Neg", [weight(lazy)]), {})
     assert torch.equal(result, -numbers)
     assert list(model.graph.initializers) == ["w.codes", "w.scales"]
+
+
+def test_opening_a_file_widens_no_large_matrix(tmp_path):
+    matrix, numbers = drawn(Code.E4M3, 300, 256, (128, 128), True)
+    b, x = Builder("n"), torch.randn(2, 256)
+    stored = weight(Deferred([matrix], matrix.shape, torch.float32, False))
+    product = b.MatMul(ir.val("x", ir.DataType.FLOAT, [2, 256]), b.Transpose(stored, perm=[1, 0]))
+    product.dtype = ir.DataType.FLOAT
+    packed_nodes.keep_packed(model := model_of(b.nodes))
+
+    def bytes_held():
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.onnx"), 4
+        source = ir.to_proto(model).SerializeToString()
+        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        result = torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+        assert_product(result, x, numbers.expand(2, -1, -1))
+        return (tmp_path / "m.onnx").stat().st_size
+
+    assert bytes_held() < 1.2 * matrix.codes.nbytes
+    drop_waits(model)
+    assert bytes_held() > numbers.nbytes
 
 
 def test_tensorrt_builds_packed_experts(tmp_path):

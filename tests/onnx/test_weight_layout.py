@@ -47,7 +47,7 @@ def test_a_large_matrix_is_written_a_block_at_a_time(merged):
     bands = [torch.randn(700, 1500) for _ in range(2)]
     whole = torch.cat(bands).bfloat16()
     matrix = Deferred(bands, whole.shape, whole.dtype, False) if merged else whole
-    stored, file = weight_layout._Transposed(matrix, "w.T"), Pieces()
+    stored, file = weight_layout.transposed(matrix, "w.T"), Pieces()
     stored.tofile(file)
     assert file.getvalue() == stored.tobytes() == ir.tensor(whole.T.contiguous()).tobytes()
     assert file.largest < whole.nbytes / 6

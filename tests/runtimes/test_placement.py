@@ -1,9 +1,12 @@
 """Every family and dtype loads in the real CUDA provider, and only sizes leave the device."""
 
+import re
+
 import pytest
 import torch
 
 import mhc_export
+from mhc_export.onnx import storage
 from mhc_export.options import LoadOptions
 from testkit import tiny_hf
 from testkit.cuda_provider import placement, rig
@@ -47,6 +50,23 @@ def test_packed_weights_are_widened_on_the_device(library, tmp_path):
     for version in rig.VERSIONS:
         (found,) = placement.of([path], version, library)
         assert (found.error, found.large_copies) == (None, []), version
+
+
+def test_a_step_with_packed_experts_can_be_a_cuda_graph(library, tmp_path, monkeypatch):
+    monkeypatch.setattr("mhc_export.codegen.build.library", lambda plan: library)
+    sizes = {"moe_intermediate_size": 32, "layer_types": ["compressed_sparse_attention"]}
+    model = tiny_hf.deepseek_v4(1, hc_sinkhorn_iters=1, **sizes)
+    folder = write_packed(tmp_path / "m", type(model), model.config, block=(16, 16))
+    settings = {"check": False, "target": "cuda", "archs": ["sm_90"]}
+    options = LoadOptions(kv_cache=True)
+    report = mhc_export.export(folder, None, tmp_path / "m.onnx", options, **settings)
+    assert report.standard_form_only == ("MatMulBlockQuantizedFp8Weight", "QMoE")
+    names = [node.name for node in storage.load(report.path).graph]
+    assert any(re.search(r"needs batch\*seq <= \d+ \(for CUDA\)", name) for name in names)
+    (found,) = placement.of([report.path], library=library)
+    assert (found.error, found.graph_refusal, found.copies) == (None, None, [])
+    (oldest,) = placement.of([report.path], "oldest", library)
+    assert oldest.error  # its experts compute another activation
 
 
 @pytest.mark.parametrize("version", rig.VERSIONS)
