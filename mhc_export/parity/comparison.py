@@ -138,7 +138,7 @@ class Pair:
             rounds = narrow and any(dtype is not DType.FP32 for dtype in dtypes)
             if rounds and self.tolerance is None:
                 rounds, sites = False, ShownSites(captured)
-        show_sites = sites and partial(sites.add_to, path=self.path)
+        show_sites = partial(sites.add_to, path=self.path) if sites else None
         with open_model(
             model,
             self.path,

@@ -90,7 +90,7 @@ def check_whole(
     probes = probe_sizes(traced, search, graph, effort)
     every = [*probes.basic, *probes.further]
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
-    runs, agreement = [], Agreement()
+    runs, agreement = list[Run](), Agreement()
 
     title, planned = f"Checking against PyTorch ({pair.backend})", sum(map(probes.work, every))
     announce(f"{title} at {len(every)} sizes", _PASSES * planned / _rate())
