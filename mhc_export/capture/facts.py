@@ -13,7 +13,8 @@ from torch.fx.node import map_arg
 
 from mhc_export import aliasing
 from mhc_export.capture import aten
-from mhc_export.capture.live import LiveTensor, is_live
+from mhc_export.capture.live import LiveTensor, Picks, is_live, picks_of
+from mhc_export.gates.program import MAX_STEP_CELLS
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
 
@@ -169,8 +170,23 @@ class Facts:
         for source in node.all_input_nodes:
             self.value(source, memo)
         if node not in self._live_values and isinstance(node.meta["val"], torch.Tensor):
-            self._live_values[node] = LiveTensor.of_node(node)
+            self._live_values[node] = LiveTensor.of_node(node, self._picks(node))
         return self._live_values.get(node)
+
+    def _picks(self, node: Node) -> Picks | None:
+        """Where a live node has its elements from, if it only moves those of a small tensor."""
+        word, sources = aten.name(node), node.all_input_nodes
+        if word not in aten.MOVES - {"index", "index_select"} or len(sources) != 1:
+            return None
+        if max(self.numel(node), self.numel(sources[0])) > MAX_STEP_CELLS:
+            return None
+        value = self._live_values.get(sources[0])
+        picks = self._picks(sources[0]) if value is None else picks_of(value)
+        if not picks or aten.dtype(node) is not aten.dtype(sources[0]):
+            return None
+        if word in aten.RESHAPES:
+            return picks._replace(places=picks.places.reshape(self.shape(node)))
+        return picks._replace(places=node.target(picks.places, *node.args[1:], **node.kwargs))  # type: ignore[operator]
 
 
 def _is_pure(node: Node) -> bool:

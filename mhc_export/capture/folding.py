@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -43,9 +44,23 @@ def sums_of_products(
     for product in dict.fromkeys(product for layer in layers for product in layer):
         groups[tuple(id(row.table) for row in product.rows)].append(product)
     parts = [_products(group, width, centred) for group in groups.values()]
-    distinct = torch.cat(parts) if len(parts) > 1 else parts[0]
+    distinct = _joined(parts)
     places = {p: place for place, p in enumerate(p for group in groups.values() for p in group)}
     return reduce(torch.add, (_picked(distinct, [places[p] for p in layer]) for layer in layers))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    if parts[0].shape[1] > 1:
+        return torch.cat(list(parts))
+    # Inductor gives each part of a `cat` a loop and a tensor, which cost more than a few numbers.
+    ends = list(accumulate(map(len, parts)))
+    padded = (
+        torch.constant_pad_nd(part, [0, 0, end - len(part), ends[-1] - end])
+        for part, end in zip(parts, ends, strict=True)
+    )
+    return reduce(torch.add, padded)
 
 
 def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:

@@ -8,7 +8,7 @@ question about its values refuses the match.
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,6 +30,13 @@ _ANY_STRIDES = dict.fromkeys(
 )
 
 
+class Picks(NamedTuple):
+    """A tensor as the elements of `whole` that have these `places` in row-major order."""
+
+    whole: "LiveTensor"
+    places: Tensor
+
+
 @dataclass(eq=False)
 class Formula:
     """How a live tensor is made: it is the value of a graph's `node`, or `op` of `arguments`."""
@@ -41,6 +48,7 @@ class Formula:
     # The results of ops on it, so that equal formulas are one object.
     results: dict[Any, "Formula"] = field(default_factory=dict)
     sample: Tensor | None = None
+    picks: "Picks | None" = None  # if its node only moves the elements of another
 
 
 class LiveTensor(Tensor):
@@ -57,13 +65,12 @@ class LiveTensor(Tensor):
         return self
 
     @classmethod
-    def of_node(cls, node: Node) -> "LiveTensor":
+    def of_node(cls, node: Node, picks: Picks | None = None) -> "LiveTensor":
         """Return the tensor that `node` will give. Its sizes must be fixed."""
         value = node.meta["val"]
         shape, strides = ([int(n) for n in sizes] for sizes in (value.shape, value.stride()))
-        return cls(
-            Formula(torch.empty_strided(shape, strides, dtype=value.dtype, device="meta"), node)
-        )
+        outline = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+        return cls(Formula(outline, node, picks=picks))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -105,6 +112,16 @@ def identity(tensor: Tensor) -> int:
     return id(tensor.formula if isinstance(tensor, LiveTensor) else tensor)
 
 
+def picks_of(tensor: LiveTensor) -> Picks:
+    """Look through moves, so that the parts of one small tensor are read as that tensor again."""
+    formula = tensor.formula
+    if formula.op in (_ATEN.reshape.default, _ATEN.permute.default):
+        source, sizes = formula.arguments[0]
+        whole, places = picks_of(source)
+        return Picks(whole, formula.op(places, sizes))
+    return formula.picks or Picks(tensor, torch.arange(tensor.numel()).view(tensor.shape))
+
+
 def is_uniform(tensor: Tensor, dim: int) -> bool:
     """Whether a tensor is known to have equal values all along one dimension."""
     if isinstance(tensor, LiveTensor):
@@ -120,6 +137,8 @@ def sampled(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, LiveTensor):
         return tensor
     formula = tensor.formula
+    if formula.picks:
+        return sampled(formula.picks.whole).flatten()[formula.picks.places]
     if formula.sample is None and formula.node:
         formula.sample = _drawn(formula.node, formula.outline)
     elif formula.sample is None:

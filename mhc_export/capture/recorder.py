@@ -12,7 +12,7 @@ from torch import Tensor
 from mhc_export.capture import algebra
 from mhc_export.capture.algebra import Expr, NoMatchError, Source, Stream, Term
 from mhc_export.capture.folding import Product, Row, sums_of_products
-from mhc_export.capture.live import identity, is_live
+from mhc_export.capture.live import LiveTensor, identity, is_live, picks_of
 from mhc_export.gates.evaluate import evaluate
 from mhc_export.gates.program import Code, Program, ProgramError
 from mhc_export.gates.tape import Cells, Tape
@@ -71,10 +71,13 @@ class Recorder:
 
     def stored(self, values: Tensor) -> np.ndarray:
         """Expressions for a small stored tensor."""
-        if is_live(values):
-            table = values.reshape(-1, 1)
+        if isinstance(values, LiveTensor):
+            whole, places = picks_of(values)
+            table = whole.reshape(-1, 1)
             rows = [Row(table, index) for index in range(len(table))]
-            return self._live_values(identity(table), rows).reshape(values.shape)
+            return self._live_values(identity(table), rows)[places.reshape(-1).numpy()].reshape(
+                values.shape
+            )
         if not values.isfinite().all():
             raise NoMatchError("it uses a constant that is NaN or infinite")
         return self.expressions(self.tape.values(values.double().numpy()))
@@ -235,7 +238,12 @@ class Recorder:
 
     def _row_cell(self, row: tuple[Part, ...]) -> int:
         if row not in self._row_cells:
-            (cell,) = self.tape.products(1, any(part.weights for part in row)).tolist()
+            streams = {part.stream for part in row}
+            # A row that has lost the mean of all the streams is not 0 on the others.
+            own = [
+                i for source, i in streams if len(streams) == 1 and source is not Source.LESS_MEAN
+            ]
+            (cell,) = self.tape.products(1, any(part.weights for part in row), own).tolist()
             self._row_cells[row], self.rows[cell] = cell, row
         return self._row_cells[row]
 

@@ -51,6 +51,7 @@ def test_a_layer_norm_of_streams_whose_mean_is_far_above_their_deviation():
     streams = 300 + torch.randn(7, 4, 512)
     captured = captured_exactly(model, streams, dynamic=0, tolerance=1e-4)
     assert captured.sites[0].spec.op.program.centred
+    assert captured.sites[0].spec.op.program.diagonal
 
 
 def test_streams_in_the_batch_axis_keep_that_layout_for_other_users():

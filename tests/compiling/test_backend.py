@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from mhc_export.capture import aten
 from mhc_export.compiling import backend, reports
 from mhc_export.nn import HyperConnection
 from mhc_export.spec import Recipe
@@ -104,6 +105,20 @@ def test_a_post_that_writes_in_place(no_inductor, dynamic):
     model = _model(block=InPlace)
     _assert_equal(torch.compile(model, backend="mhc", dynamic=dynamic), model)
     assert _captured() == WHOLE
+
+
+def test_parameters_that_are_stored_whole_go_straight_to_the_op(monkeypatch, no_inductor):
+    seen = []
+    monkeypatch.setattr(backend, "inductor", lambda module, *_: seen.append(module.graph) or module)
+    connection = HyperConnection(M, H, Recipe(sinkhorn_iters=2))
+    torch.compile(connection, backend="mhc")(torch.randn(3, M, H))
+    names = {aten.name(node) for node in seen[0].nodes}
+    assert names - aten.RESHAPES - aten.PERMUTES - {
+        "",
+        "getitem",
+        "_enter_autocast",
+        "_exit_autocast",
+    } == {"mhc::pre"}
 
 
 def test_generated_gates(no_inductor):

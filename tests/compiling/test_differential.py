@@ -40,6 +40,7 @@ MASKS = {
     "literal": lambda s, g: g * torch.tensor([1.0, 0.0, 2.0]),
     "static": lambda s, g: s.k.softmax(0),
 }
+BY_VALUE = {"indexed", "as a base"}  # near misses: their formula would depend on stored values
 PROJECTIONS = {
     "as stored": lambda s, x: F.linear(x.flatten(-2), s.fn),
     "with a gain": lambda s, x: F.linear(x.flatten(-2) * (1 + s.gain), s.fn),
@@ -155,4 +156,4 @@ def test_the_backend_equals_eager_pytorch(seed, monkeypatch):
     assert "failed" not in report.skipped, d
     whole = {site.spec.op.kind for site in report.sites} == {"Pre", "Post"}
     if not (whole or d["written"]):  # a write may leave something that is no site
-        assert "indexed" in d["masks"] and report.near_misses, (d, report)
+        assert BY_VALUE.intersection(d["masks"]) and report.near_misses, (d, report)
