@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from mhc_export import aliasing, ops
 from mhc_export.capture.result import near_miss_lines
 from mhc_export.compiling import GraphReport, reports
-from mhc_export.compiling.live_capture import capture_live
+from mhc_export.compiling.live_capture import capture_live, folding_loses
 from mhc_export.compiling.retracing import DEVICES, Retracer
 from mhc_export.failures import first_line
 from mhc_export.graphs import copy_of
@@ -102,6 +102,8 @@ def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None
         return None, replace(report, sites=(), skipped=reason)
     if tracer.changes_modes:
         return left("it switches autocast on or off for the code that follows it")
+    if folding_loses(graph, report.sites, traced.graph):
+        return left("it has so few tokens that folding its weights would cost more than is saved")
 
     _call_kernels(graph, report)
     _keep_modes(graph, module, tracer)

@@ -121,6 +121,17 @@ def test_parameters_that_are_stored_whole_go_straight_to_the_op(monkeypatch, no_
     } == {"mhc::pre"}
 
 
+@pytest.mark.parametrize(("folded", "tokens"), [(True, 1), (True, 8), (False, 1)])
+def test_a_large_fn_is_not_folded_for_one_token(no_inductor, caplog, folded, tokens):
+    model = spellings.build(4, 1024, [Spelling(norm_weight=folded, rounds=1)])
+    streams = torch.randn(tokens, 4, 1024)
+    torch.testing.assert_close(
+        torch.compile(model, backend="mhc")(streams), model(streams), rtol=0, atol=1e-4
+    )
+    left = folded and tokens == 1
+    assert bool(_captured()) != left and ("so few tokens" in caplog.text) == left
+
+
 def test_generated_gates(no_inductor):
     model, x = forms.FORMS["EpsOutside"](M, H, 1).eval(), torch.randn(3, 5, H)
     compiled = torch.compile(model, backend="mhc")
