@@ -114,15 +114,16 @@ def every_fp8(nan):
     codes = torch.arange(256, dtype=torch.uint8)
     codes = torch.where(codes % 128 == 127, nan, codes).to(torch.uint8).view(8, 32)
     matrix = Packed(Code.E4M3, codes, torch.ones(1, 1), (8, 32))
-    return experts(Deferred([matrix], (1, 8, 32), torch.float32, True), "Fp8Experts"), codes
+    return experts(Deferred([matrix] * 32, (32, 8, 32), torch.float32, True), "Fp8Experts"), codes
 
 
 def test_every_fp8_code_is_exact_and_nan_is_refused(library):
     model, codes = every_fp8(nan=0)
     expected = torch.from_numpy(codes.numpy().view(ml_dtypes.float8_e4m3fn).astype(np.float32)).T
-    for rows in (torch.arange(4), torch.arange(32)):
-        for result in results(model, library, x=torch.eye(32)[rows], owners=rows * 0):
-            assert torch.equal(result, expected[rows])
+    rows = torch.arange(32)
+    for owners in (rows, rows // 4, rows * 0):  # each count of rows to a matrix has its own routine
+        for result in results(model, library, x=torch.eye(32), owners=owners):
+            assert torch.equal(result, expected)
     with pytest.raises(InputError, match="w holds NaN"):
         every_fp8(nan=255)
 
@@ -130,7 +131,7 @@ def test_every_fp8_code_is_exact_and_nan_is_refused(library):
 @pytest.mark.parametrize(
     ("depth", "owners", "message"),
     [
-        (32, [1], "does not have"),
+        (32, [32], "does not have"),
         (32, [-1], "does not have"),
         (31, [0], "last axis"),
         (32, [0, 0], "one owner"),

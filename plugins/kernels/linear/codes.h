@@ -86,6 +86,41 @@ struct Fp8 : InOrder {
   }
 };
 
+#if defined(MHC_ISA_avx2)
+// A faster way for AMD's CPUs, which convert fp16 slowly and multiply subnormals at full speed.
+// The bits, moved into an fp32, give 2^-120 of the number, so x is raised by 2^64 to meet them.
+// That takes any x whose square fp32 holds. Vector v has the numbers v, v + 4, v + 8 and so on.
+struct TinyFp8 {
+  static constexpr int kBits = 8;
+  static constexpr float kFactor = 0x1p56;
+
+  static bool Suits() {
+    constexpr unsigned kSubnormalsAsZero = 1 << 6;  // a session can be set to do that
+    return __builtin_cpu_is("amd") && !(_mm_getcsr() & kSubnormalsAsZero);
+  }
+  static MHC_INLINE void Decode(const uint8_t* from, Vec* out) {
+    const __m256i bytes = Read<__m256i>(from);
+    const Bits even = Bits(_mm256_maddubs_epi16(_mm256_set1_epi16(16), bytes)) & 0x87f087f0;
+    const Bits odd = Bits(_mm256_srai_epi16(bytes, 4)) & 0x87f087f0;
+    out[0] = Vec(even << 16), out[2] = Vec(even & 0xffff0000);
+    out[1] = Vec(odd << 16), out[3] = Vec(odd & 0xffff0000);
+  }
+  static MHC_INLINE void Arrange(const float* from, Vec* out) {
+    Vec fours[4];
+    MHC_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      fours[i] = _mm256_set_m128(Read<Four>(from + 16 + 4 * i), Read<Four>(from + 4 * i)) * 0x1p64f;
+    }
+    const Vec a = _mm256_unpacklo_ps(fours[0], fours[1]),
+              b = _mm256_unpacklo_ps(fours[2], fours[3]);
+    const Vec c = _mm256_unpackhi_ps(fours[0], fours[1]),
+              d = _mm256_unpackhi_ps(fours[2], fours[3]);
+    out[0] = _mm256_shuffle_ps(a, b, 0x44), out[1] = _mm256_shuffle_ps(a, b, 0xee);
+    out[2] = _mm256_shuffle_ps(c, d, 0x44), out[3] = _mm256_shuffle_ps(c, d, 0xee);
+  }
+};
+#endif
+
 constexpr float kFp4[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
 // The two bytes of each of those as a bf16.
 constexpr uint8_t kFp4High[] = {0x00, 0x3f, 0x3f, 0x3f, 0x40, 0x40, 0x40, 0x40,

@@ -220,6 +220,13 @@ void Run(const Product& product, const Task& task, Scratch* scratch) {
   const Matrices& m = product.matrices;
   const bool streams = kLanes > 1 && task.row_count <= kFewRows && m.block_columns % kUnit == 0 &&
                        task.row_count * m.depth <= kTaskRows * kChunk;
+#if defined(MHC_ISA_avx2)
+  if constexpr (Code::kBits == TinyFp8::kBits) {
+    if (streams && task.row_count == 1 && TinyFp8::Suits()) {
+      return Stream<TinyFp8, Scale, 1>(product, task, scratch);
+    }
+  }
+#endif
   (streams ? kStreams[task.row_count - 1] : ByBands<Code, Scale>)(product, task, scratch);
 }
 
