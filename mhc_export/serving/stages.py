@@ -40,7 +40,7 @@ def cut(whole: ir.Model, count: int) -> list[ir.Model]:
     places = [site for site in range(1, segments.count) if site not in closed]
     if count > len(places) + 1:
         raise InputError(
-            f"can be cut into at most {len(places) + 1} stages, not {count}. A stage starts at an "
+            f"takes a --stages of at most {len(places) + 1}, not {count}. A stage starts at an "
             "mHC op, and the file must give the shape of each tensor that passes there."
         )
     starts = _balanced(segments.weights(), places, count)

@@ -180,7 +180,7 @@ def test_batching(shape, limits, asked, size, dims, tmp_path):
         ("batch", {"instances": 0}, "--instances 0"),
         ("batch", {"queue_delay_us": -1}, "--queue-delay-us"),
         ("batch", {"stages": 0}, "--stages 0"),
-        ("batch", {"stages": 2}, "at most 1 stages"),
+        ("batch", {"stages": 2}, "at most 1, not 2"),
         ("batch", {"backend": "tensorrt", "engine": "e", "stages": 2}, "Leave out --engine"),
         ("batch", {"conversations": 2}, "Export it with --kv-cache"),
         ("batch", {"conversations": 2, "max_batch_size": 2}, "cannot join conversations"),

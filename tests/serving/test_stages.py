@@ -83,7 +83,7 @@ def test_each_weight_and_each_part_of_the_cache_is_in_one_stage():
         return large + [v.name for v in model.graph.inputs if v.name.startswith("past")]
 
     assert sorted(name for part in parts for name in owned(part)) == sorted(owned(whole))
-    with pytest.raises(InputError, match=f"at most {SITES} stages, not 8"):
+    with pytest.raises(InputError, match=f"at most {SITES}, not 8"):
         stages.cut(whole, SITES + 1)
 
 
@@ -99,7 +99,7 @@ def test_no_stage_starts_where_a_tensor_has_no_known_shape():
     whole = storage.load(exported())
     sites = list(nodes.mhc_nodes(whole))
     sites[1].outputs[0].shape = None
-    with pytest.raises(InputError, match=f"at most {len(sites) - 1} stages"):
+    with pytest.raises(InputError, match=f"at most {len(sites) - 1},"):
         stages.cut(whole, len(sites))
     parts = stages.cut(whole, len(sites) - 1)
     assert [node.name for node in nodes.mhc_nodes(parts[1])] == [sites[1].name, sites[2].name]
