@@ -310,7 +310,7 @@ def _server_path(out: Path, served_from: str | None, backend: Backend) -> PurePo
 
 def _note_on_memory(onnx: ir.Model, settings: Settings, stages: int) -> str | None:
     """What makes the server copy more than it must."""
-    if kept_cache.cache_of(onnx) and not settings.conversations:
+    if kept_cache.states_of(onnx) and not settings.conversations:
         return "Each request carries the whole cache. With --conversations the server keeps it."
     if on_gpu(settings.backend) and (stages > 1 or settings.conversations):
         return (

@@ -12,13 +12,13 @@ from onnx_ir.passes.common import NameFixPass
 
 from mhc_export.errors import InputError
 from mhc_export.onnx.axes import InputAxes
+from mhc_export.onnx.cache_inputs import PAST, cache_inputs, present_name
 from mhc_export.onnx.guards import _Sizes, add_guards
 from mhc_export.sizes.contract import Contract, Relation
 from mhc_export.tensorrt.profile import BATCH, Span
 
-# The server pairs states in the sorted order of their names, so each pair shares what follows.
-_PAST, _PRESENT = "past_key_values.", "present."
-_COUNTER, _COUNTED = "length", "earlier_tokens_and_1"  # that state, and its axis
+# That state, and its axis. The server pairs states in the sorted order of their names.
+_COUNTER, _COUNTED = f"{PAST}length", "earlier_tokens_and_1"
 _EARLIER = ("add", "total", ("mul", -1, "seq"))
 _CONTINUES = Relation(
     "attention_mask to cover exactly the conversation so far and the new tokens",
@@ -26,20 +26,15 @@ _CONTINUES = Relation(
 )
 
 
-def cache_of(model: ir.Model) -> list[ir.Value]:
-    """The inputs that hold the cache."""
-    return [value for value in model.graph.inputs if str(value.name).startswith(_PAST)]
-
-
 def states_of(model: ir.Model) -> dict[str, str]:
     """For each input of the cache, the name of the output that is its next value."""
-    return {str(v.name): _PRESENT + str(v.name).removeprefix(_PAST) for v in cache_of(model)}
+    return {str(v.name): present_name(str(v.name)) for v in cache_inputs(model)}
 
 
 def check(whole: ir.Model) -> None:
     """Raise InputError unless `whole` has a cache that the server can keep for one row."""
     axes = InputAxes(whole)
-    if not cache_of(whole) or not {BATCH, "seq", "total"} <= set(axes.names):
+    if not cache_inputs(whole) or not {BATCH, "seq", "total"} <= set(axes.names):
         raise InputError("has no cache for --conversations to keep. Export it with --kv-cache.")
     if needed := axes.contract.refusal({BATCH: 1}):
         raise InputError(f"needs {needed}, and a conversation is one row.")
@@ -47,7 +42,7 @@ def check(whole: ir.Model) -> None:
 
 def keep(model: ir.Model) -> None:
     """Make `model`, a whole one or a stage, take its cache as the server keeps it."""
-    graph, cache = model.graph, cache_of(model)
+    graph, cache = model.graph, cache_inputs(model)
     if not cache:
         return
     if missing := sorted(set(states_of(model).values()) - {v.name for v in graph.outputs}):
@@ -67,10 +62,10 @@ def keep(model: ir.Model) -> None:
     counter = b.ConstantOfShape(
         sizes.evaluate(("add", "total", 1)), value=ir.tensor([0], dtype=ir.DataType.INT32)
     )
-    counter.name, counter.shape = _PRESENT + _COUNTER, ir.Shape(["total + 1"])
+    counter.name, counter.shape = present_name(_COUNTER), ir.Shape(["total + 1"])
     counter.dtype = ir.DataType.INT32
     graph.insert_before(graph[0], b.nodes)
-    graph.inputs.append(ir.val(_PAST + _COUNTER, ir.DataType.INT32, [_COUNTED]))
+    graph.inputs.append(ir.val(_COUNTER, ir.DataType.INT32, [_COUNTED]))
     graph.outputs.append(counter)
     add_guards(model, Contract(relations=(_CONTINUES,)))
     NameFixPass()(model)

@@ -6,10 +6,9 @@ as masks, positions and the unpacking of weights, are *loose*: each stage that n
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from mhc_export.onnx.axes import InputAxes
 from mhc_export.onnx.guards import _Sizes
@@ -21,11 +20,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")  # a repeat would draw other nu
 
 
 class Segments:
-    """The segments of `model`, whose inputs `cache` belong to one layer each.
-
-    It changes `model`: where one segment reads only the shape of another's tensor, that shape is
-    computed from the model's inputs instead.
-    """
+    """The segments of `model`, whose inputs `cache` belong to one layer each."""
 
     def __init__(self, model: ir.Model, cache: Collection[ir.Value]) -> None:
         self._graph, self._axes = model.graph, set(InputAxes(model).names)
@@ -34,10 +29,8 @@ class Segments:
         self._places = {site: index for index, site in enumerate(sites)}  # of pinned nodes
         # The segments that read each value, as bits. A loose node reads on behalf of its readers.
         self._readers: dict[ir.Value, int] = defaultdict(int)
-        pinned = self._pin(cache)
-        if detached := self._find_readers(pinned):
-            self._compute_from_inputs(detached)
-            NameFixPass()(model)
+        self._measuring: dict[ir.Node, int] = {}  # nodes that read only a pinned tensor's sizes
+        self._find_readers(self._pin(cache))
 
     def of(self, value: ir.Value) -> int:
         """The segment that gives `value`, if it is pinned or an output of the model."""
@@ -69,8 +62,28 @@ class Segments:
         sizes = [term for size in value.shape if (term := term_of(size, self._axes)) is not None]
         return sizes if len(sizes) == len(value.shape) else None
 
+    def detach_sizes(self, stage_of: Callable[[int], int]) -> None:
+        """Where a stage reads only the sizes of another's tensor, compute them from the inputs.
+
+        This changes the graph, and leaves new nodes whose names may repeat.
+        """
+        sizes = _Sizes(self._graph)
+        b = sizes.b
+        for node, readers in self._measuring.items():
+            (tensor,) = _reads(node)
+            if set(map(stage_of, _bits(readers))) <= {stage_of(self.of(tensor))}:
+                continue
+            part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            terms = (self.sizes_of(tensor) or [])[part]
+            lengths = [b.Cast(sizes.evaluate(term), to=ir.DataType.INT64) for term in terms]
+            result = b.Concat(*lengths, axis=0) if lengths else b.ints()
+            if node.op_type == "Size":
+                result = b.ReduceProd(result, keepdims=0)
+            node.outputs[0].replace_all_uses_with(result)
+        self._graph.insert_before(self._graph[0], b.nodes)
+
     def _pin(self, cache: Collection[ir.Value]) -> set[ir.Node]:
-        """Return the pinned nodes. One that depends on sites goes to the last one's segment."""
+        """Return the pinned nodes. One that depends on sites' values goes to the last of those."""
         stored = self._graph.initializers.values()
         heavy = {v for v in stored if stored_bytes(v) > _SMALL_TABLE}
         heavy.update(cache)
@@ -81,7 +94,8 @@ class Segments:
             if self._only_measures(node):
                 continue
             producers = [value.producer() for value in reads]
-            if before := [self._places[other] for other in producers if other in self._places]:
+            placed = [other for other in producers if other in self._places]
+            if before := [self._places[other] for other in placed if not _measures(other)]:
                 self._places.setdefault(node, max(before))
             for kind in (heavy, requested):
                 if not kind.isdisjoint(reads):
@@ -95,12 +109,8 @@ class Segments:
                 pinned.add(node)
         return pinned
 
-    def _find_readers(self, pinned: set[ir.Node]) -> list[ir.Node]:
-        """Note who reads what. A pinned node that depends on no site goes to its first reader.
-
-        Returns the Shape nodes that would be all that a segment needs of a pinned tensor.
-        """
-        measures: dict[ir.Node, int] = {}
+    def _find_readers(self, pinned: set[ir.Node]) -> None:
+        """Note who reads what. A pinned node that has no segment yet goes to its first reader."""
         for value in self._graph.outputs:
             if value.producer() not in pinned:
                 self._readers[value] |= 1
@@ -110,28 +120,16 @@ class Segments:
                 readers |= self._readers[value]
             if node in pinned:
                 readers = 1 << self._places.setdefault(node, next(_bits(readers), 0))
-            if self._only_measures(node) and node.inputs[0].producer() in pinned:  # type: ignore[union-attr]
-                measures[node] = readers
+            if self._only_measures(node) and next(_reads(node)).producer() in pinned:
+                self._measuring[node] = readers
                 continue
             for value in _reads(node):
                 self._readers[value] |= readers
-        return [n for n, readers in measures.items() if readers != 1 << self.of(n.inputs[0])]  # type: ignore[arg-type]
 
     def _only_measures(self, node: ir.Node) -> bool:
-        is_shape = (
-            node.op_identifier() == ("", "Shape", "") and not node.outputs[0].is_graph_output()
-        )
-        return is_shape and self.sizes_of(node.inputs[0]) is not None  # type: ignore[arg-type]
-
-    def _compute_from_inputs(self, shapes: list[ir.Node]) -> None:
-        sizes = _Sizes(self._graph)
-        for node in shapes:
-            part = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
-            terms = (self.sizes_of(node.inputs[0]) or [])[part]  # type: ignore[arg-type]
-            whole = [sizes.b.Cast(sizes.evaluate(t), to=ir.DataType.INT64) for t in terms]
-            shape = sizes.b.Concat(*whole, axis=0) if whole else sizes.b.ints()
-            node.outputs[0].replace_all_uses_with(shape)
-        self._graph.insert_before(self._graph[0], sizes.b.nodes)
+        if not _measures(node) or node.outputs[0].is_graph_output():
+            return False
+        return self.sizes_of(next(_reads(node))) is not None
 
 
 def term_of(size: int | ir.SymbolicDim, axes: Collection[str]) -> Term | None:
@@ -149,6 +147,10 @@ def stored_bytes(value: ir.Value) -> int:
 
 def _is_site(node: ir.Node) -> bool:
     return node.domain == DOMAIN and node.op_type.partition("_")[0] in OPS
+
+
+def _measures(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in ("Shape", "Size")
 
 
 def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:

@@ -10,8 +10,8 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from mhc_export.errors import InputError
 from mhc_export.onnx.axes import InputAxes
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.cache_inputs import cache_inputs
 from mhc_export.onnx.guards import MARK, add_guards
-from mhc_export.serving.kept_cache import cache_of
 from mhc_export.serving.pbtxt import has_type, interface
 from mhc_export.serving.segments import Segments, stored_bytes, term_of
 from mhc_export.sizes.contract import Contract, read_contract
@@ -26,7 +26,7 @@ def cut(whole: ir.Model, count: int) -> list[ir.Model]:
     model has too few places to cut at.
     """
     model = whole.clone()
-    cache = set(cache_of(model))
+    cache = set(cache_inputs(model))
     _separate_outputs(model)
     unguarded = _drop_guards_on(model, cache)
     segments = Segments(model, cache)
@@ -48,6 +48,8 @@ def cut(whole: ir.Model, count: int) -> list[ir.Model]:
     def stage_of(segment: int) -> int:
         return bisect.bisect(starts, segment) - 1
 
+    segments.detach_sizes(stage_of)
+    NameFixPass()(model)
     taken: list[list[ir.Value]] = [[] for _ in starts]
     given: list[list[ir.Value]] = [[] for _ in starts]
     for value in model.graph.outputs:
@@ -180,7 +182,7 @@ def _drop_unused_inputs(stages: Sequence[ir.Model], request: Collection[str | No
     read = {value.name for stage in stages for value in stage.graph.inputs if value.uses()}
     for stage in stages:
         inputs = stage.graph.inputs
-        kept = request if any(value.uses() for value in cache_of(stage)) else ()
+        kept = request if any(value.uses() for value in cache_inputs(stage)) else ()
         for value in list(inputs):
             unread = stage is stages[0] and value.name not in read
             if not (value.uses() or value.is_graph_output() or value.name in kept or unread):

@@ -16,6 +16,7 @@ import mhc_export
 from mhc_export.errors import InputError
 from mhc_export.onnx import nodes, storage
 from mhc_export.onnx.axes import InputAxes
+from mhc_export.onnx.builder import Builder
 from mhc_export.serving import stages
 from mhc_export.tensorrt import bindings, engine_file
 from mhc_export.toolchain import gpu
@@ -83,6 +84,10 @@ def test_each_weight_and_each_part_of_the_cache_is_in_one_stage():
         return large + [v.name for v in model.graph.inputs if v.name.startswith("past")]
 
     assert sorted(name for part in parts for name in owned(part)) == sorted(owned(whole))
+    passed = {str(value.shape) for part in parts[1:] for value in part.graph.inputs}
+    passed -= {str(value.shape) for value in whole.graph.inputs}
+    streams, chosen_keys = "[batch,seq,4,32]", "[batch,1,seq,total]"
+    assert passed == {"[batch,seq,32]", streams, "[batch,seq,4,1]", chosen_keys}
     with pytest.raises(InputError, match=f"at most {SITES}, not 8"):
         stages.cut(whole, SITES + 1)
 
@@ -112,6 +117,27 @@ def test_an_output_that_a_later_stage_reads_is_still_given():
     got = in_a_row(map(session, stages.cut(whole, 3)), feeds)
     for name, expected in in_a_row([session(whole)], feeds).items():
         np.testing.assert_array_equal(got[name], expected)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_weight_that_waits_for_an_earlier_tensor_stays_with_its_reader(known):
+    """A packed weight is widened only once the product before it has been computed."""
+    whole, b = storage.load(exported()), Builder("wait_")
+    sites = list(nodes.mhc_nodes(whole))
+    earlier, weight = b.Neg(sites[0].outputs[0]), next(v for v in sites[2].inputs if v.const_value)
+    earlier.type, earlier.shape = sites[0].outputs[0].type, sites[0].outputs[0].shape
+    earlier.shape = earlier.shape if known else None
+    late = b.Reshape(weight, b.Add(b.Shape(weight), b.Mul(b.Size(earlier), b.ints(0))))
+    late.type, late.shape = weight.type, weight.shape
+    sites[2].replace_input_with(sites[2].inputs.index(weight), late)
+    whole.graph.insert_before(sites[2], b.nodes)
+
+    parts = stages.cut(whole, len(sites) - (0 if known else 2))
+    (holder,) = [part for part in parts if weight.name in part.graph.initializers]
+    assert sites[2].name in [node.name for node in holder.graph]
+    feeds = {"input_ids": np.arange(6).reshape(2, 3)}
+    got, expected = (in_a_row(map(session, models), feeds) for models in (parts, [whole]))
+    np.testing.assert_array_equal(got["output"], expected["output"])
 
 
 def test_cutting_reads_no_weights(tmp_path):
