@@ -12,13 +12,13 @@ from pathlib import Path, PurePosixPath
 import onnx_ir as ir
 
 from mhc_export.codegen import build
-from mhc_export.codegen.libraries import plan_for
+from mhc_export.codegen.libraries import plan_in
 from mhc_export.codegen.parts.tensorrt import static_library
 from mhc_export.codegen.plan import Plan, Target
 from mhc_export.commands.engine import engine as build_engine
 from mhc_export.errors import InputError
 from mhc_export.files import keeping_inputs, note_input, staging_dir, user_path
-from mhc_export.onnx import nodes, provenance, storage
+from mhc_export.onnx import provenance, storage
 from mhc_export.runtimes import Backend
 from mhc_export.serving import batching, fitness, kept_cache
 from mhc_export.serving.pbtxt import Conversations, Settings, config_text, ensemble_text, on_gpu
@@ -143,9 +143,9 @@ def package(
 
     onnx, given, plan = storage.load(model), profile.parse(shapes), None
     provenance.require_runtime(onnx, model, backend)
-    if backend is not Backend.PORTABLE and list(nodes.mhc_nodes(onnx)):
+    if backend is not Backend.PORTABLE:
         include = None if tensorrt_include is None else user_path(tensorrt_include)
-        plan = plan_for(model, Target(backend.value), archs, include)
+        plan = plan_in(onnx, Target(backend.value), archs=tuple(archs), tensorrt_include=include)
     if engine:
         fitness.check_versions(engine, plan)
     served = str(root / folder.name / plan.library_file) if plan else None

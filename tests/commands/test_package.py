@@ -302,7 +302,7 @@ def test_a_file_for_the_cuda_provider_refuses_sizes_that_it_cannot_index(tmp_pat
 
 
 def test_each_stage_gets_gpus_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("mhc_export.commands.package.plan_for", lambda *_: None)  # no nvcc
+    monkeypatch.setattr("mhc_export.commands.package.plan_in", lambda *_, **__: None)  # no nvcc
     for name, gpus, expected in [("a", (), [[0], [1]]), ("b", (4, 5, 6, 7), [[4, 6], [5, 7]])]:
         report = mhc_export.package(
             exported(), tmp_path, backend="cuda", name=name, stages=2, gpus=gpus
@@ -316,7 +316,7 @@ def test_each_stage_gets_gpus_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_model_too_large_for_the_gpu_is_refused_with_the_stages_that_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("mhc_export.commands.package.plan_for", lambda *_: None)  # no nvcc
+    monkeypatch.setattr("mhc_export.commands.package.plan_in", lambda *_, **__: None)  # no nvcc
     memory = int(0.7 * storage.weight_bytes(storage.load(exported())))
     monkeypatch.setattr(gpu, "largest_memory", lambda _: memory)
     for backend in ("cuda", "tensorrt"):

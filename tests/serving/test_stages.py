@@ -168,7 +168,7 @@ def test_each_stage_of_a_kept_cache_builds_into_an_engine(tmp_path, monkeypatch,
     monkeypatch.setattr(bindings, "on_gpu", lambda: rtx)
     monkeypatch.setattr(gpu, "gpu_archs", lambda: ())
     monkeypatch.setattr(engine_file, "standard_version", lambda _: "10.16")
-    monkeypatch.setattr("mhc_export.commands.package.plan_for", lambda *_: None)
+    monkeypatch.setattr("mhc_export.commands.package.plan_in", lambda *_, **__: None)
     monkeypatch.setattr(
         "mhc_export.commands.package.build_engine",
         lambda *paths, **options: mhc_export.engine(*paths, portable=True, **options),
