@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mhc_export.commands.inspect import inspect
     from mhc_export.commands.kernels import kernels
     from mhc_export.commands.package import package
+    from mhc_export.commands.quantize import quantize
     from mhc_export.commands.verify import verify
     from mhc_export.diagnosis.diagnose import diagnose
     from mhc_export.generation.decoder import OnnxDecoder as OnnxDecoder
@@ -41,6 +42,7 @@ _HOMES = {
     "diagnose": "diagnosis.diagnose",
     "doctor": "commands.doctor",
     "package": "commands.package",
+    "quantize": "commands.quantize",
     "LoadOptions": "options",
     "OnnxDecoder": "generation.decoder",
     "use_kernels": "runtimes.torch_kernels",
@@ -62,6 +64,7 @@ __all__ = [
     "inspect",
     "kernels",
     "package",
+    "quantize",
     "use_kernels",
     "verify",
 ]

@@ -21,6 +21,7 @@ from mhc_export.progress import log
 COMMANDS = (
     "export",
     "generate",
+    "quantize",
     "inspect",
     "kernels",
     "engine",

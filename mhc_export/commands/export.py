@@ -78,6 +78,7 @@ def export(
             is missing.
     """
     deployment = Deployment.of(target, archs, inline)
+    options = deployment.loading(model, options)
     given, path = user_path(path), output_file(path, model, ".onnx")
     source = str(model) if isinstance(model, Path | str) else type(model).__name__
     traced = trace(model, inputs, options)

@@ -1,9 +1,10 @@
 """The part of `export --target` that builds a file's library, and chooses where to check it."""
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,10 +12,10 @@ import onnx_ir as ir
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import library_beside, plan_in
 from mhc_export.errors import InputError
-from mhc_export.files import output_file, staging_dir
-from mhc_export.options import Target
+from mhc_export.files import output_file, staging_dir, user_path
+from mhc_export.options import LoadOptions, Target
 from mhc_export.runtimes import Backend
-from mhc_export.spec import DOMAIN
+from mhc_export.spec import DOMAIN, DType
 from mhc_export.toolchain import gpu
 
 
@@ -46,6 +47,19 @@ class Deployment:
             self.target and gpu.is_here(gpu.parse_archs(self.archs))
         )
         return Backend(str(self.target)) if here else Backend.PORTABLE
+
+    def loading(self, model: object, options: LoadOptions) -> LoadOptions:
+        """For the CPU, which computes in fp32, a transformers checkpoint is loaded in fp32.
+
+        Its weights still stay in the file as they are stored.
+        """
+        chosen = options.dtype or options.factory or options.only_mhc
+        if self.target is not Target.CPU or chosen or not isinstance(model, str | os.PathLike):
+            return options
+        path = user_path(model)
+        config = (path if path.is_dir() else path.parent) / "config.json"
+        is_checkpoint = config.exists() or not path.exists()  # the latter is a hub id
+        return replace(options, dtype=DType.FP32) if is_checkpoint else options
 
     def unrunnable(self, model: ir.Model) -> tuple[str, ...]:
         """The target's own ops in `model`, if the check cannot run them on this machine."""

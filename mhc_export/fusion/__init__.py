@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from mhc_export.fusion import attention, norms
+from mhc_export.fusion import attention, norms, projections
 from mhc_export.onnx.cache_inputs import ATTENTION, cache_inputs, is_updated_in_place
 from mhc_export.options import Target
 
@@ -35,13 +35,14 @@ class Fused:
 
 
 def fuse(model: ir.Model, target: Target | None) -> Fused | None:
-    """Rewrite `model`, which has no guards yet. None if it has no cache, or no target in ORT."""
+    """Rewrite `model`, which has no guards yet. None if it has no cache, or is not for the CPU."""
     cache = cache_inputs(model)
     if not cache or target is not Target.CPU:
         return None
     nodes, unfused = attention.fuse(model)
     joined = norms.fuse(model.graph)
     if nodes or joined:
+        projections.join_gated(model.graph)
         model.opset_imports[ATTENTION[0]] = 1
         model.graph.sort()
         RemoveUnusedNodesPass()(model)

@@ -181,9 +181,8 @@ def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.No
     _, heads, _, width = sizes(layer.query)
     settings = {"num_heads": heads, "kv_num_heads": sizes(layer.keys.past)[1], "scale": layer.scale}
     settings["do_rotary"] = int(tables[0] is not None)
-    attended, *presents = b.node(ATTENTION[1], inputs, 3, **settings)
+    attended, *presents = b.node(ATTENTION[1], inputs, 3, ATTENTION[0], **settings)
     node = b.nodes[-1]
-    node.domain = ATTENTION[0]
 
     flat = b.Mul(attended, seeing)
     for value in (attended, flat):

@@ -41,8 +41,7 @@ def _fuse(division: Any, b: Builder) -> bool:
     require(not (x.is_graph_output() or normed.is_graph_output()))
 
     kind, settings = "SkipSimplifiedLayerNormalization", {"epsilon": float(scalar(eps))}
-    result, *statistics, total = b.node(kind, [*terms, weight], 4, **settings)
-    b.nodes[-1].domain = ATTENTION[0]
+    result, *statistics, total = b.node(kind, [*terms, weight], 4, ATTENTION[0], **settings)
     for value in statistics:
         value.name = ""
     division.prepend(b.nodes)

@@ -1,4 +1,4 @@
-"""Joins the linear layers that give queries, keys and values, so that threads meet only once."""
+"""Joins linear layers that read one tensor, so that the runtime's threads meet only once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,42 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mhc_export.fusion.walking import bare, maker, operands, readers, require
+from mhc_export.fusion.walking import (
+    attempt,
+    bare,
+    maker,
+    operands,
+    readers,
+    require,
+    sizes,
+    unwidened,
+)
 from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.linear_ops import LINEAR, LINEAR_DOMAIN, Storage
 
 # The axis of outputs in the weight of each product that has no other inputs.
-_OUTPUTS = {("", "MatMul"): 1, ("mhc.linear", "Bf16Linear"): 0, ("mhc.linear", "Fp16Linear"): 0}
+_OUTPUTS = {("", "MatMul"): 1} | {
+    (LINEAR_DOMAIN, f"{storage}{LINEAR}"): 0 for storage in Storage if not storage.is_packed
+}
+
+
+def join_gated(graph: ir.Graph) -> None:
+    """Join the two layers of each silu(gate(x)) · up(x). The old nodes are left to be removed."""
+    for index, node in enumerate([node for node in graph if node.op_type == "Mul"]):
+        attempt(_join_gated, node, Builder(f"gated{index}_"))
+
+
+def _join_gated(product: Any, b: Builder) -> None:
+    activated, up = operands(product.outputs[0], "Mul")
+    gate, sigmoid = operands(activated, "Mul")
+    require(operands(sigmoid, "Sigmoid")[0] is gate and gate is not up and not maker(gate, "Split"))
+    require(len(sizes(gate)) == 3 and sizes(gate) == sizes(up))
+    require(not (gate.is_graph_output() or up.is_graph_output()))
+    halves = b.node("Split", [joined(b, (gate, up))], 2, axis=-1, num_outputs=2)
+    product.prepend(b.nodes)
+    for old, new in zip((gate, up), halves, strict=True):
+        new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new)
 
 
 def joined(b: Builder, parts: Sequence[ir.Value]) -> ir.Value:
@@ -20,18 +51,16 @@ def joined(b: Builder, parts: Sequence[ir.Value]) -> ir.Value:
         return operands(parts[0], "Split", axis=(-1, 2))[0]
     if all(maker(part, "Add") for part in parts):
         products, biases = zip(*(operands(part, "Add") for part in parts), strict=True)
-        require(all(map(_is_private, biases)))
-        require(all(v.shape == (p.shape or ())[2:] for v, p in zip(biases, parts, strict=True)))
-        return b.Add(joined(b, products), _side_by_side(biases, 0))
+        require(all(unwidened(bias).is_initializer() for bias in biases))
+        require(all(sizes(v) == sizes(p)[2:] for v, p in zip(biases, parts, strict=True)))
+        return b.Add(joined(b, products), b.Concat(*biases, axis=0))
     nodes: list[Any] = [bare(part).producer() for part in parts]
     require(all(nodes) and len({(n.domain, n.op_type) for n in nodes}) == 1)
     kind, weights = (nodes[0].domain, nodes[0].op_type), [node.inputs[-1] for node in nodes]
     require(kind in _OUTPUTS and len({bare(node.inputs[0]) for node in nodes}) == 1)
     require(all(_is_private(weight) and len(weight.shape) == 2 for weight in weights))
     inputs = [nodes[0].inputs[0], _side_by_side(weights, _OUTPUTS[kind])]
-    (product,) = b.node(kind[1], inputs, 1)
-    b.nodes[-1].domain = kind[0]
-    return product
+    return b.node(kind[1], inputs, 1, kind[0])[0]
 
 
 def _is_private(value: ir.Value) -> bool:
@@ -41,7 +70,7 @@ def _is_private(value: ir.Value) -> bool:
 
 def _side_by_side(parts: Sequence[Any], axis: int) -> ir.Value:
     """A new weight, named after the first of `parts`. It is put together only as it is written."""
-    tensors, name = [part.const_value for part in parts], f"{parts[0].name}.qkv"
+    tensors, name = [part.const_value for part in parts], f"{parts[0].name}.joined"
     shape = list(tensors[0].shape.numpy())
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
 

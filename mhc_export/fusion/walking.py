@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from mhc_export.onnx.precision import NARROW
+
 T = TypeVar("T")
 _KEEP_SHAPE = ("Cast", "Identity")
 UNKNOWN = "it is not written as a plain scaled dot product"
@@ -57,6 +59,13 @@ def operands(value: ir.Value, op_type: str, count: int | None = None, **attribut
     return [each and bare(each) for each in node.inputs]
 
 
+def unwidened(value: ir.Value) -> Any:
+    """`value` before a cast from 16 bits to fp32, which keeps its numbers."""
+    cast = maker(value, "Cast")
+    widens = cast and cast.inputs[0].dtype in NARROW and value.dtype is ir.DataType.FLOAT
+    return bare(cast.inputs[0] if widens else value)
+
+
 def readers(value: ir.Value) -> list[Any]:
     """The nodes that read `value`, directly or through nodes that change nothing."""
     return [
@@ -68,7 +77,7 @@ def readers(value: ir.Value) -> list[Any]:
 
 def numbers(value: ir.Value | None) -> list[Any] | None:
     """The elements of a small constant. None for any other value."""
-    tensor = value and ir.convenience.get_const_tensor(bare(value))
+    tensor = value and ir.convenience.get_const_tensor(unwidened(value))
     return None if tensor is None or tensor.size > 1024 else tensor.numpy().ravel().tolist()
 
 

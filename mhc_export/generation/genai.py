@@ -53,6 +53,7 @@ def _config(model: ir.Model, name: str, library: str | None, contents: Contents)
         raise _Unsuited("the model's settings name no last token, or no longest text")
 
     session: dict[str, Any] = {"provider_options": [{"cuda": {}}] * (target is Target.CUDA)}
+    session["enable_mem_pattern"] = False  # the mask grows, so no step could reuse a plan
     if library:
         session["custom_ops_library"] = library
     parts = ("key", "value")

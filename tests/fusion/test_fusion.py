@@ -1,5 +1,6 @@
 """Decoders exported for the CPU: the fused file against PyTorch, and what must not be fused."""
 
+import copy
 from functools import cache, partial
 
 import numpy as np
@@ -19,13 +20,11 @@ from testkit import tiny_hf
 
 CACHED = LoadOptions(kv_cache=True)
 tiny = partial(tiny_hf.decoder, depth=1, h=64)
+WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
 # Each with its counts of fused attention, rotary and norms.
 MODELS = {
-    # Biases, shared key heads and a window.
-    "qwen2": (
-        partial(tiny, "qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=0),
-        (1, 1, 2),
-    ),
+    # Biases, shared key heads and a window, in bf16 as most checkpoints are.
+    "qwen2": (partial(tiny, "qwen2", dtype=torch.bfloat16, **WINDOW), (1, 1, 2)),
     # One projection that is split, and a table of positions.
     "gpt2": (partial(tiny, "gpt2", n_positions=700), (1, 0, 0)),
 }
@@ -49,13 +48,13 @@ def test_any_mask_in_any_steps_gives_the_models_logits(fused, seed):
     ids, _ = tiny_hf.tokens(3, sum(turns), seed=seed)
     mask = torch.from_numpy(random.random(ids.shape) < 0.7).long()
     mask[0, : turns[0] + turns[1] - seed % 2], mask[:, -1] = 0, 1
-    cache, got = Cache(), []
+    cache, got, wide = Cache(), [], copy.deepcopy(model).float()
     for part in ids.split(turns, 1):
         got.append(
             stepper.step(part.numpy(), mask[:, : cache.length + part.shape[1]].numpy(), cache)
         )
     for logits, row, real in zip(np.concatenate(got, 1), ids, mask > 0, strict=True):
-        expected = model(row[real][None]).logits[0].detach()
+        expected = wide(row[real][None]).logits[0].detach()
         np.testing.assert_allclose(logits[real.numpy()], expected, atol=1e-4)
         assert np.isfinite(logits).all()
 
@@ -84,6 +83,7 @@ def test_verify_compares_the_joined_weights(fused):
     model, stepper = fused
     report = verify(model, stepper.path)
     assert report.passed and not report.weights.absent and report.weights.equal >= 10
+    assert sum(name.endswith(".joined") for name in ir.load(stepper.path).graph.initializers) == 2
 
 
 @cache

@@ -1,0 +1,166 @@
+"""Times SmolLM2-135M in onnxruntime-genai: its own builder's files beside ours, plain and grown.
+
+    python -m tools.measure_genai FOLDER [--only int4] [--quality]
+
+It needs `pip install --no-deps onnxruntime-genai`. Whatever is missing in FOLDER (3 GB) is made
+first. All files run in one process, in turns. `--quality` prints how far each is from the model.
+"""
+
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import onnxruntime_genai as genai
+import torch
+import transformers
+import typer
+from huggingface_hub import snapshot_download
+
+from mhc_export import LoadOptions, OnnxDecoder, export, quantize
+from mhc_export.nn import grow_mhc
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = (
+    *(f"{maker}_{kind}" for kind in ("fp32", "int4") for maker in ("builder", "plain", "grown")),
+    *("plain_bf16", "grown_bf16"),
+)
+LENGTHS, STEPS = (15, 1000), 12
+WINDOWS, WINDOW = 8, 256  # of text, for --quality
+
+
+def made(folder: Path, name: str) -> Path:
+    """The folder of one of `FILES`, of the download "plain", or of a checkpoint made from that."""
+    path, (maker, _, kind) = folder / name, name.partition("_")
+    if path.exists():
+        return path
+    if name == "plain":
+        snapshot_download(
+            MODEL, local_dir=path, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    elif maker == "checkpoint":  # a file keeps its weights in the checkpoint's dtype
+        dtype = torch.float32 if "fp32" in name else torch.bfloat16
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            made(folder, "plain"), dtype=dtype
+        )
+        if "grown" in name:
+            grow_mhc(model.model.layers, 4, model.config.hidden_size)
+        model.save_pretrained(shutil.copytree(folder / "plain", path))
+    elif maker == "builder":
+        options = ["-i", made(folder, "plain"), "-o", path, "-p", kind, "-e", "cpu", "-c", folder]
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        subprocess.run([*builder, *options], check=True, capture_output=True)
+    elif kind == "int4":
+        quantize(made(folder, f"{maker}_fp32"), f"{path}/")
+    else:
+        checkpoint, options = made(folder, f"checkpoint_{name}"), LoadOptions(kv_cache=True)
+        export(checkpoint, None, f"{path}/", options, check=False, target="cpu")
+        shutil.rmtree(checkpoint)
+    return path
+
+
+def opened(path: Path, threads: int) -> genai.Model:
+    """The folder as it is, but for the number of threads."""
+    config = genai.Config(str(path))
+    session = {"session_options": {"intra_op_num_threads": threads}}
+    config.overlay(json.dumps({"model": {"decoder": session}}))
+    return genai.Model(config)
+
+
+def started(model: genai.Model, tokens: np.ndarray) -> genai.Generator:
+    """A generator that has read `tokens`, and never ends early."""
+    settings = genai.GeneratorParams(model)
+    settings.set_search_options(max_length=2048, min_length=2048, do_sample=False)
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(tokens)
+    return generator
+
+
+def step_times(generator: genai.Generator, length: int) -> list[float]:
+    """The seconds of each step after the first `length` tokens."""
+    time.sleep(0.05)  # until the threads of the file before have stopped spinning
+    marks = []
+    for _ in range(STEPS + 2):  # the first has its logits already
+        generator.generate_next_token()
+        marks.append(time.perf_counter())
+    generator.rewind_to(length)
+    return list(np.diff(marks[1:]))
+
+
+def own_rate(decoder: OnnxDecoder, tokens: np.ndarray) -> float:
+    """Tokens a second under transformers' `generate`, as `mhc-export generate` runs."""
+    marks = []
+
+    def mark(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        marks.append(time.perf_counter())
+        return scores
+
+    lengths = {"max_new_tokens": 64, "eos_token_id": None}
+    decoder.generate(torch.from_numpy(tokens)[None].long(), logits_processor=[mark], **lengths)
+    return 1 / statistics.median(np.diff(marks))
+
+
+def print_speeds(paths: list[Path], text: np.ndarray, threads: int, rounds: int) -> None:
+    """The median step of all rounds, in which the files take turns."""
+    models, columns = [opened(path, threads) for path in paths], []
+    for length in LENGTHS:
+        generators, prompts = [], []
+        for model in models:
+            before = time.perf_counter()
+            generators.append(started(model, text[:length]))
+            prompts.append(f"{time.perf_counter() - before:.2f} s")
+        runs = [[step_times(g, length) for g in generators] for _ in range(rounds)]
+        columns.append([f"{1 / np.median(times):.1f}" for times in zip(*runs, strict=True)])
+    print(
+        "| File | MiB | Tokens/s after 15 | After 1,000 | Prompt of 1,000 | `generate`, after 15 |"
+    )
+    for path, *cells in zip(paths, *columns, prompts, strict=True):
+        size = sum(file.stat().st_size for file in path.glob("*.onnx*")) / 2**20
+        ours = not path.name.startswith("builder")
+        own = f"{own_rate(OnnxDecoder(path, threads=threads), text[:15]):.1f}" if ours else ""
+        print(f"| {path.name} | {size:.0f} | {' | '.join(cells)} | {own} |", flush=True)
+
+
+@torch.no_grad()
+def print_quality(paths: list[Path], text: np.ndarray, threads: int, checkpoint: Path) -> None:
+    """Against the checkpoint in fp32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    windows = text[: len(text) // WINDOWS * WINDOWS].reshape(WINDOWS, -1)[:, :WINDOW].copy()
+    ids = torch.from_numpy(windows).long()
+    exact = model(ids).logits.log_softmax(-1)
+    print("| File | Perplexity | KL divergence | Same first choice |")
+    for path in (checkpoint, *paths):
+        got = exact
+        if path is not checkpoint:
+            file = opened(path, threads)
+            rows = [started(file, window).get_output("logits") for window in windows]
+            got = torch.from_numpy(np.concatenate(rows)).log_softmax(-1)
+        perplexity = got[:, :-1].gather(-1, ids[:, 1:, None]).mean().neg().exp()
+        divergence = (exact.exp() * (exact - got)).sum(-1).mean()
+        same = (got.argmax(-1) == exact.argmax(-1)).float().mean()
+        print(f"| {path.name} | {perplexity:.2f} | {divergence:.3f} | {same:.1%} |", flush=True)
+
+
+def main(
+    folder: Path, only: str = "", quality: bool = False, threads: int = 2, rounds: int = 12
+) -> None:
+    """Measure the files whose names match `only`. With 0 rounds they are only made."""
+    paths = [made(folder, name) for name in FILES if re.search(only, name)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint := made(folder, "plain"))
+    words = " ".join(" ".join(topics.values()).split())  # Python's language reference
+    text = np.array(tokenizer(words, verbose=False).input_ids, np.int32)
+    torch.set_num_threads(threads if quality else 1)
+    if quality:
+        print_quality([p for p in paths if "grown" not in p.name], text, threads, checkpoint)
+    elif rounds:
+        print_speeds(paths, text, threads, rounds)
+
+
+if __name__ == "__main__":
+    typer.run(main)
