@@ -1,4 +1,4 @@
-"""Programs whose `fn` is block-diagonal, and whose zeros are skipped."""
+"""Programs whose `fn` is block-diagonal or, for static gates, all 0. The zeros are skipped."""
 
 import pytest
 import torch
@@ -23,6 +23,14 @@ def specs_of(name):
     return [Spec(op, SIZE) for op in ops_of(sample(name, SIZE.m, SIZE.h, diagonal=True))]
 
 
+def static_specs():
+    """Static gates with no C, and those of a head."""
+    tape = Tape(SIZE.m)
+    pre, post = tape.values([1, 2, 3]), tape.values([4, 5, 6])
+    programs = (tape.finish(results).program for results in ([pre, post], [pre]))
+    return [Spec(op, SIZE) for program in programs for op in ops_of(program)]
+
+
 def assert_skips_the_zeros(spec, run):
     for tokens in (1, 7):
         inputs = make_inputs(spec, (tokens,), OFFSET if spec.op.program.centred else TYPICAL)
@@ -34,7 +42,7 @@ def assert_skips_the_zeros(spec, run):
 
 @pytest.fixture(scope="module")
 def native():
-    specs = [spec for name in DIAGONAL for spec in specs_of(name)]
+    specs = [spec for name in DIAGONAL for spec in specs_of(name)] + static_specs()
     return NativeLibrary(library(plan_of(specs, Target.CPU, c_abi=True)))
 
 
@@ -53,6 +61,14 @@ def test_the_portable_body(name, tmp_path):
     run = portable(spec, tmp_path)
     assert_skips_the_zeros(spec, run)
     assert not run(make_inputs(spec, (0,)))[Slot.COMB_OUT].numel()
+
+
+def test_static_gates_with_no_c_and_of_a_head(native):
+    for spec in static_specs():
+        inputs = make_inputs(spec, (37,))
+        for isa in native.schedules(spec, "cpu").values():
+            outputs = torch_kernels.run(native, spec, inputs, isa)
+            assert not failures(spec, inputs, outputs)
 
 
 def test_a_file_says_that_it_is_diagonal():
