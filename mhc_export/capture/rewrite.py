@@ -74,10 +74,13 @@ def replace_sites(
         outputs = [node for match in matches for node in match.outputs.values()]
         inputs = [n for match in matches for n in match.inputs.values() if isinstance(n, Node)]
         used, aliases = facts.touched.union(inputs, outputs), aliasing.Aliases(graph)
+        written = set[Node]().union(*map(aliases.of, targets))
+        # A weight that is written is no constant here, so a matcher stops just short of it.
+        weights = (n for weight in written.intersection(facts.stored) for n in aliases.of(weight))
+        if written & used or any(not facts.touched.isdisjoint(node.users) for node in weights):
+            return True
         # Strides decide whether a later `reshape` is a view, and so what a write to it changes.
-        return not all(map(facts.is_row_major, outputs)) or any(
-            aliases.of(target) & used for target in targets
-        )
+        return not all(map(facts.is_row_major, outputs))
 
     facts = editor.facts()
     matches, misses = search(facts)

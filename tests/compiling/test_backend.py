@@ -273,15 +273,20 @@ def test_a_model_that_switches_gradients_off_itself(no_inductor):
         assert torch.is_grad_enabled()
 
 
-def test_an_assignment_to_data(no_inductor):
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_parameter_that_forward_writes(no_inductor, in_place):
     def step(s, r):
-        s.base.data = s.base.data * 2
+        if in_place:
+            s.base.mul_(2)
+        else:
+            s.base.data = s.base.data * 2
         return s.site(r)
 
     model, eager, streams = Pieces(M, H, step), Pieces(M, H, step), torch.randn(3, 5, M, H)
     compiled = torch.compile(model, backend="mhc")
     for _ in range(2):
         torch.testing.assert_close(compiled(streams), eager(streams))
+    assert len(reports[0].sites) == 2 if in_place else "`.data`" in reports[0].skipped
 
 
 def test_a_site_in_fp32_under_autocast(no_inductor):
