@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -17,6 +17,7 @@ from mhc_export.capture.live import LiveTensor, Picks, is_live, picks_of
 from mhc_export.gates.program import MAX_STEP_CELLS
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
+from mhc_export.torch_internals.symbolic import FloorDiv
 
 _MAX_ANCESTORS = 8192  # between some streams and their gates
 
@@ -37,6 +38,8 @@ class Facts:
         self._numbers: dict[sympy.Expr, int | None] = {}
         primes = (int(sympy.nextprime(1 << 31, n)) for n in itertools.count(1))
         self._stand_ins: dict[sympy.Symbol, int] = defaultdict(lambda: next(primes))
+        for symbol, divisor in _divisors(graph):
+            self._stand_ins[symbol] = math.lcm(self._stand_ins[symbol], divisor)
 
         self.constants: set[Node] = set(self.stored)
         self._live = {node for node, (_, value) in stored.items() if is_live(value)}
@@ -187,6 +190,22 @@ class Facts:
         if word in aten.RESHAPES:
             return picks._replace(places=picks.places.reshape(self.shape(node)))
         return picks._replace(places=node.target(picks.places, *node.args[1:], **node.kwargs))  # type: ignore[operator]
+
+
+def _divisors(graph: Graph) -> Iterator[tuple[sympy.Symbol, int]]:
+    """Yield each dynamic size that a reshape splits, as B·M into B and M, with the fixed factor."""
+
+    def sizes(node: Node) -> set[sympy.Expr]:
+        shape = getattr(node.meta.get("val"), "shape", ())
+        return {size.node.expr for size in shape if isinstance(size, torch.SymInt)}
+
+    for node in graph.nodes:
+        if aten.name(node) in aten.RESHAPES and (after := sizes(node)):
+            before = sizes(node.all_input_nodes[0])
+            for size in (size for size in after - before if isinstance(size, FloorDiv)):
+                whole, divisor = size.args
+                if whole in before and whole.is_Symbol and divisor.is_Integer:
+                    yield whole, int(divisor)
 
 
 def _is_pure(node: Node) -> bool:

@@ -133,7 +133,7 @@ def outcome(run, model, layout, seed):
     return *run(stored, stored[..., 1:]), stored, model.fn, model.k
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", sorted({*range(DRAWS), 70}))  # 70 splits a dynamic batch axis
 def test_the_backend_equals_eager_pytorch(seed, monkeypatch):
     d = drawn(random.Random(seed))
     if seed % 25 != 24:
