@@ -58,8 +58,8 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
     for reading in sorted(readings, key=lambda r: (r not in sums.own, r.root not in mixed)):
         attempt(reading)
     collapsed = {node for match in sums.collapses.values() for node in match.compared.values()}
-    for reading, candidate in _in_other_layouts(facts, readings, sums.inside | _inside(sites)):
-        found[reading] = candidate
+    for reading, weighed in _in_other_layouts(facts, readings, sums.inside | _inside(sites)):
+        found[reading] = weighed
         if collapsed.isdisjoint(reading.gated):
             attempt(reading)
 
