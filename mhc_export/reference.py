@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mhc_export.gates.evaluate import evaluate, with_its_zeros
+from mhc_export.gates.evaluate import evaluate
 from mhc_export.gates.program import Program
 from mhc_export.spec import Gate, Op, Recipe, Sinkhorn, Slot
 
@@ -60,7 +60,6 @@ def sums(program: Program, residual: Tensor, fn: Tensor) -> tuple[Tensor, Tensor
     groups = residual.flatten(-2).unflatten(-1, (program.groups, -1))
     if program.centred:
         groups = groups - groups.mean(-1, keepdim=True)
-    fn = with_its_zeros(program, fn)
     return torch.nn.functional.linear(groups.flatten(-2), fn), groups.square().sum(-1)
 
 

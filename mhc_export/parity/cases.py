@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mhc_export import reference
+from mhc_export.gates.evaluate import with_its_zeros
 from mhc_export.parity.bounds import gate_tolerance
 from mhc_export.spec import DType, Recipe, Slot, Spec
 from mhc_export.tensors import TORCH_DTYPES
@@ -82,6 +83,7 @@ def make_inputs(
             case Slot.FN:
                 value *= case.logit_deviation / math.sqrt(shape[-1])
                 value = _centred(value, program.groups) if program and program.centred else value
+                value = with_its_zeros(program, value) if program else value
             case Slot.BASE if program:  # a stored number may be a divisor, or under a root
                 value = 0.25 + uniform(shape)
             case Slot.SCALE | Slot.NORM_WEIGHT:

@@ -13,7 +13,8 @@ from testkit.problems import Problem, failures, same_bits
 
 
 def ops_of(size, name):
-    return programs.ops_of(programs.sample(name, size.m, size.h))
+    diagonal = name == "layer_norm"  # as capture records it
+    return programs.ops_of(programs.sample(name, size.m, size.h, diagonal))
 
 
 def check(size, name, tokens, built):
