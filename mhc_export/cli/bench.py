@@ -31,7 +31,7 @@ def command(
     ] = None,
     op: Annotated[
         list[str] | None,
-        typer.Option(help="boundary, chain, or an op such as MhcPost.  [default: boundary]"),
+        typer.Option(help="boundary, chain, deep, or an op such as MhcPost.  [default: boundary]"),
     ] = None,
     tokens: Annotated[
         list[int] | None,

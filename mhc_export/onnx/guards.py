@@ -36,7 +36,7 @@ def add_guards(model: ir.Model, contract: Contract) -> None:
     dynamic = [value for value in _guarded(graph) if _axes(value)]
     if not dynamic:
         return
-    sizes = _Sizes(graph)
+    sizes = SizeNodes(graph)
     checks = dict(_range_checks(sizes, contract.ranges, graph)) | dict(sizes.agreements())
     checks |= {text: sizes.holds(term) for text, term in contract.relations}
     if checks:
@@ -53,7 +53,7 @@ def _axes(value: ir.Value) -> dict[int, str]:
 
 
 def _range_checks(
-    sizes: "_Sizes", ranges: Mapping[str, Range], graph: ir.Graph
+    sizes: "SizeNodes", ranges: Mapping[str, Range], graph: ir.Graph
 ) -> Iterator[tuple[str, ir.Value]]:
     for axis, (lower, upper) in ranges.items():
         # An empty axis that every output has leaves nothing to be wrong.
@@ -80,7 +80,7 @@ def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str,
         node.replace_input_with(index, guarded)
 
 
-class _Sizes:
+class SizeNodes:
     """Evaluates terms on the sizes of the inputs, as tensors of one element."""
 
     def __init__(self, graph: ir.Graph) -> None:

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import NameFixPass
 from mhc_export.errors import InputError
 from mhc_export.onnx.axes import InputAxes
 from mhc_export.onnx.cache_inputs import PAST, cache_inputs, present_name
-from mhc_export.onnx.guards import _Sizes, add_guards
+from mhc_export.onnx.guards import SizeNodes, add_guards
 from mhc_export.sizes.contract import Contract, Relation
 from mhc_export.tensorrt.profile import BATCH, Span
 
@@ -50,7 +50,7 @@ def keep(model: ir.Model) -> None:
             f"does not give {missing[0]} where it reads that part of the cache, so the server "
             "cannot keep it. Try another --stages, or leave out --conversations."
         )
-    sizes = _Sizes(graph)
+    sizes = SizeNodes(graph)
     b = sizes.b
     for value in cache:
         growing = [i for i, size in enumerate(value.shape or ()) if i and not isinstance(size, int)]

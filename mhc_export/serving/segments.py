@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 import onnx_ir as ir
 
 from mhc_export.onnx.axes import InputAxes
-from mhc_export.onnx.guards import _Sizes
+from mhc_export.onnx.guards import SizeNodes
 from mhc_export.sizes.terms import Term, axes_in, parse
 from mhc_export.spec import DOMAIN, OPS
 
@@ -67,7 +67,7 @@ class Segments:
 
         This changes the graph, and leaves new nodes whose names may repeat.
         """
-        sizes = _Sizes(self._graph)
+        sizes = SizeNodes(self._graph)
         b = sizes.b
         for node, readers in self._measuring.items():
             (tensor,) = _reads(node)

@@ -83,7 +83,7 @@ def with_derived(spans: Mapping[str, Span], stages: Sequence[ir.Model]) -> dict[
 
 def shape_options(stage: ir.Model, spans: Mapping[str, Span]) -> list[str]:
     """The `--shape` options of a stage's engine, given the `spans` of `with_derived`."""
-    return [f"{axis}={spans[axis]}" for axis in Axes(stage)._free]
+    return [f"{axis}={spans[axis]}" for axis in Axes(stage).free]
 
 
 def _separate_outputs(model: ir.Model) -> None:

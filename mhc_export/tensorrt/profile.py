@@ -57,18 +57,18 @@ class Axes(InputAxes):
         has_cache = {_SEQ, _TOTAL} <= set(self.names) and bool(groups or _PAST in self.names)
         self._tied = [_TOTAL, *groups] if has_cache else []
         free = [axis for axis in self.names if axis not in self._tied]
-        self._free = list(dict.fromkeys([*free, *[_PAST] * has_cache]))
+        self.free = list(dict.fromkeys([*free, *[_PAST] * has_cache]))
 
     def choose(self, given: Mapping[str, Span]) -> dict[str, Span]:
         """`given`, and for the other axes defaults that lie within the file's ranges."""
         for axis in given:
-            if axis not in self._free:
+            if axis not in self.free:
                 raise InputError(
                     f"--shape {axis}: "
                     + (f"follows from {_SEQ} and {_PAST}" if axis in self._tied else "no such axis")
-                    + f". The axes to choose: {', '.join(self._free) or 'none'}."
+                    + f". The axes to choose: {', '.join(self.free) or 'none'}."
                 )
-        spans = self._with_tied({a: given.get(a) or self._default(a) for a in self._free})
+        spans = self._with_tied({a: given.get(a) or self._default(a) for a in self.free})
         for axis, span in spans.items():
             if not all(map((allowed := self.contract.range_of(axis)).holds, span)):
                 raise InputError(f"Takes {axis} = {allowed}, not {span}. Change --shape.")
@@ -83,14 +83,14 @@ class Axes(InputAxes):
         sizes = self.sizes(shapes)
         if self._tied:
             sizes[_PAST] = sizes[_TOTAL] - sizes[_SEQ]
-        spans = {axis: (self._default(axis), sizes[axis]) for axis in self._free}
+        spans = {axis: (self._default(axis), sizes[axis]) for axis in self.free}
         return self._with_tied(
             {a: Span(min(span.min, n), n, max(span.max, n)) for a, (span, n) in spans.items()}
         )
 
     def near(self, length: int, given: Mapping[str, int]) -> dict[str, int]:
         """One allowed size for each axis: as near as it can be to `given`, or else to `length`."""
-        sizes = {axis: self._within(axis, given.get(axis, length)) for axis in self._free}
+        sizes = {axis: self._within(axis, given.get(axis, length)) for axis in self.free}
         spans = self._with_tied({axis: Span(n, n, n) for axis, n in sizes.items()})
         return {axis: span.opt for axis, span in spans.items()}
 

@@ -47,7 +47,7 @@ def first_mixing(program: ExportedProgram, axes: Sequence[Axes]) -> Node | None:
     """
     first = {own[0] if own else 0 for own in axes}
     inputs = shapes.input_values(program)
-    sizes = [shapes.expression(value.shape[0]) for value in inputs]
+    sizes = [shapes.expression(size) for value in inputs for size in value.shape[:1]]
     follower = _Follower({size: _BATCH for size in sizes if size.is_Symbol})
     given: list[State] = []
     for node in program.graph.find_nodes(op="placeholder"):

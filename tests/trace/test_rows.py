@@ -101,3 +101,12 @@ def test_torchs_own_layers(layer, batch_first):
     model = Function(lambda self, x: self.layer(x)[0], layer=made) if layer is nn.GRU else made
     traced = trace(model, torch.randn(3, 5, 8))
     assert (first_mixing(traced.program, traced.axes) is None) == batch_first
+
+
+def test_an_input_with_no_axes_has_no_rows():
+    class Scaled(nn.Module):
+        def forward(self, x, gain):
+            return x * gain
+
+    traced = trace(Scaled(), (torch.randn(3, 5, 8), torch.tensor(2.0)))
+    assert first_mixing(traced.program, traced.axes) is not None
