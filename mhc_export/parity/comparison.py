@@ -1,9 +1,9 @@
 """Runs a file and its model on the same inputs, and judges one against the other."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from mhc_export.capture.result import Captured
 from mhc_export.errors import InputError
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import storage
+from mhc_export.parity.beside import KernelsBeside, narrow_sites
 from mhc_export.parity.oracle import (
     NoReference,
     Oracle,
@@ -22,12 +22,10 @@ from mhc_export.parity.oracle import (
     narrow_dtypes,
     outcome_of,
 )
-from mhc_export.parity.rounding_sites import ShownSites
 from mhc_export.parity.running import Opened, open_model
 from mhc_export.parity.ties import Choice, Shown, choices_in, show_choices
 from mhc_export.parity.vocabulary import cut_file
 from mhc_export.runtimes import Backend
-from mhc_export.spec import DType
 from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.trace.tracing import Traced
 
@@ -68,8 +66,7 @@ class Comparison:
     file: Opened
     oracle: Oracle
     shown: Sequence[Shown]
-    sites: ShownSites | None = None  # if the file is compared from one mHC node to the next
-    code_checked: Collection[Mapping[str, int]] = ()  # see `Pair`
+    beside: KernelsBeside | None = None  # if the file's 16-bit kernels run off its main path
 
     def at(self, sizes: Mapping[str, int]) -> tuple[Run, list[Tensor]]:
         """The comparison on the inputs for `sizes`, and the file's outputs."""
@@ -81,14 +78,11 @@ class Comparison:
             except InputError as error:
                 self.oracle.expected(inputs, None)  # a size that the model refuses too is no fault
                 return Run(sizes, Outcome.FAILED, (), str(error).partition(": ")[2], cut), []
-            if self.sites is None:
-                checks = self.oracle.judge(inputs, got, choices)
-            else:
-                checks = self.sites.judge(self.oracle, inputs, arrays, choices)
-                if sizes not in self.code_checked:
-                    checks += self.sites.judge_graph(self.oracle, inputs, choices)
+            checks = self.oracle.judge(inputs, got, choices)
         except NoReference as error:
             return Run(sizes, Outcome.UNDECIDED, (), f"PyTorch fails: {error}", cut), []
+        if self.beside:
+            checks += islice(self.beside.faults(arrays), 1)
         return Run(sizes, outcome_of(checks), tuple(checks), None, cut), got
 
     def results(self, inputs: Sequence[Tensor]) -> Results:
@@ -108,14 +102,10 @@ class Pair:
     backend: Backend = Backend.PORTABLE
     library: Path | None = None
     tolerance: float | None = None  # the user's, in place of one from PyTorch
-    # Sizes at which this file has passed on its portable bodies. The model's code need not run
-    # there again for a comparison from node to node.
-    code_checked: Collection[Mapping[str, int]] = ()
 
     @contextmanager
     def opened(
         self,
-        captured: Captured,
         model: ir.Model | None = None,
         words: int | None = None,
         edit: Callable[[ir.Model], None] | None = None,
@@ -132,13 +122,11 @@ class Pair:
         shown = show_choices(model)
         # Where the model has no 16-bit values, any in the file are a difference to be measured.
         narrow, edited = bool(narrow_dtypes(self.traced)), bool(words or edit or shown)
-        rounds, sites = narrow and self.backend is not Backend.PORTABLE, None
-        if self.backend is Backend.CPU:  # there only the mHC nodes can round
-            dtypes = (nodes.spec_of(node).size.dtype for node in nodes.mhc_nodes(model))
-            rounds = narrow and any(dtype is not DType.FP32 for dtype in dtypes)
+        rounds, beside = narrow and self.backend is not Backend.PORTABLE, None
+        if rounds and self.backend is Backend.CPU:  # there only the mHC nodes can round
+            rounds = bool(narrow_sites(model))
             if rounds and self.tolerance is None:
-                rounds, sites = False, ShownSites(captured)
-        show_sites = partial(sites.add_to, path=self.path) if sites else None
+                rounds, beside = False, KernelsBeside()
         with open_model(
             model,
             self.path,
@@ -146,10 +134,10 @@ class Pair:
             self.library,
             widen=narrow,
             edited=edited,
-            last_edit=show_sites,
+            last_edit=beside.move_aside if beside else None,
         ) as file:
             oracle = Oracle(self.traced, rounds, self.tolerance, words)
-            yield Comparison(file, oracle, shown, sites, self.code_checked)
+            yield Comparison(file, oracle, shown, beside)
 
 
 def inputs_at(traced: Traced, sizes: Mapping[str, int]) -> Sequence[Tensor]:

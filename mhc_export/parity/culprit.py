@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.capture.match import module_of
+from mhc_export.capture.observe import run_observed
 from mhc_export.capture.result import Captured, source_of
 from mhc_export.onnx.builder import Builder
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.parity.comparison import Pair, Run, graph_agrees, inputs_at
 from mhc_export.parity.distance import worst_error
-from mhc_export.parity.rounding_sites import ShownSites, title_of
 from mhc_export.parity.ties import Following
 from mhc_export.progress import log
 from mhc_export.tensors import to_torch
@@ -86,22 +86,17 @@ def _find(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culpri
     def add_samples(model: ir.Model) -> None:
         samples.update(_show_samples(model, list(graph.nodes)))
 
-    with pair.opened(captured, words=words, edit=add_samples) as comparison:
+    with pair.opened(words=words, edit=add_samples) as comparison:
         file = comparison.results(inputs)
     following = Following(file.choices, run.worst.tolerance)
     with comparison.oracle.graph.computing(torch.float32, following) as widen:
         taps = {node: partial(compare, node) for node in samples}
         given = [widen(tensor).clone() for tensor in inputs]
-        shown = comparison.sites or ShownSites(captured)
-        outputs = shown.run(file.arrays, *given, taps=taps)
+        outputs = run_observed(captured.program, given, lambda *_: None, taps)
 
     results = graph.output_node().args[0][-len(outputs) :]  # type: ignore[index]
     pairs = zip(results, map(worst_error, file.outputs, outputs), strict=True)
     wrong = {node: error for node, error in pairs if error > run.worst.tolerance}
-    for site, slot in shown.computed:  # a difference may end there, as the file's values go on
-        if title_of((site, slot)) == run.worst.name:
-            source: Any = sites[site].args[OP_OF_TARGET[sites[site].target].inputs.index(slot)]
-            wrong[source] = run.worst.error
     if not wrong:
         return Culprit(None, fused=graph_agrees(pair.traced, run.sizes))
     # Halfway, in digits, between what rounding explains and what was seen.

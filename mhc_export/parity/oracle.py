@@ -92,7 +92,7 @@ class Oracle:
         """A check for each output. Raises NoReference if PyTorch has no result to compare."""
 
         def against(oracle: Oracle, reference: Precision, other: Precision) -> list[OutputCheck]:
-            return oracle.compare(inputs, got, choices, reference, other)
+            return oracle._compare(inputs, got, choices, reference, other)
 
         other = _OWN if self.rounds else torch.float64
         if not self._narrow:
@@ -146,13 +146,13 @@ class Oracle:
                 stack.enter_context(torch.autocast("cpu", next(iter(self._rounded.values()))))
             yield lambda tensor: tensor
 
-    def compare(
+    def _compare(
         self,
         inputs: Sequence[Tensor],
         got: Sequence[Tensor],
         choices: Sequence[Choice],
-        reference: Precision = torch.float32,
-        other: Precision = torch.float64,
+        reference: Precision,
+        other: Precision,
     ) -> list[OutputCheck]:
         """Compare with a run in `reference`. A run in `other` measures the noise, after a miss."""
         least = FP32_TOLERANCE

@@ -101,25 +101,26 @@ def check_whole(
             nonlocal agreement
             for sizes in wanted:
                 run, got = comparison.at(sizes)
-                if effort is not EXPORT and not run.cut and agreement.tokens < _AGREEMENT_TOKENS:
+                deployed = not (run.cut or comparison.beside)  # the logits that a user gets
+                if effort is not EXPORT and deployed and agreement.tokens < _AGREEMENT_TOKENS:
                     agreement = _with_logits(agreement, traced, got, comparison.oracle.latest)
                 del got
                 advance(probes.work(sizes))
                 yield run
 
-        with pair.opened(captured, model) as whole:
+        with pair.opened(model) as whole:
             widened, stand_in = whole.file.widened, whole.file.stand_in
             runs += compared(whole, (sizes for sizes in every if sizes not in wide))
         del whole
         if wide:
-            with suppress(InputError), pair.opened(captured, words=words) as cut:
+            with suppress(InputError), pair.opened(words=words) as cut:
                 # A short trial shows whether the file and the model can be cut to the first words.
                 if cut.at(min(every, key=graph.cost))[0].outcome is Outcome.PASSED:
                     runs, wide = [*runs, *compared(cut, wide)], []
         if wide:  # go as far as whole logits allow
             probes = probe_sizes(traced, search, GraphSizes(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
-            with pair.opened(captured) as whole:
+            with pair.opened() as whole:
                 runs += compared(whole, rest)
 
     passed = [run.sizes for run in runs if run.outcome is Outcome.PASSED]

@@ -18,6 +18,7 @@ from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.oracle import FP32_TOLERANCE
+from mhc_export.parity.running import Opened
 from mhc_export.parity.whole import check_whole
 from mhc_export.sizes.contract import read_contract
 from tests.parity import spoiling as spoil
@@ -165,6 +166,14 @@ def test_16_bit_kernels_leave_the_rest_as_closely_checked_as_in_fp32(mode, verif
         assert not whole.passed and line in whole.culprit.source, mutant
 
 
-def test_a_16_bit_node_that_is_wrong_fails_the_whole_model(verify):
-    whole = verify("bf16", spoil.attribute("MhcPre", "post_mult", 2.002), "cpu").backends[0].whole
+def test_a_16_bit_kernel_that_is_wrong_in_one_late_token_fails(verify, monkeypatch):
+    def run(self, feeds, stock=Opened.run):
+        arrays = stock(self, feeds)
+        if (hidden := arrays["beside_0_layer_input"]).shape[1] == POSITIONS:
+            hidden[-1, -1] *= hidden.dtype.type(1.03)
+        return arrays
+
+    monkeypatch.setattr(Opened, "run", run)
+    whole = verify("bf16", lambda model: None, "cpu").backends[0].whole
     assert not whole.passed and whole.culprit.node == "mhc_0"
+    assert f"seq={POSITIONS}: failed, mhc_0 is off in layer_input" in whole.lines()[1]
