@@ -34,7 +34,7 @@ def write_packed(folder, architecture, config, *, block=(128, 128), fp4=True, re
     settings.get("text_config", settings)["quantization_config"] = scheme
     (folder / "config.json").write_text(json.dumps(settings))
 
-    places, shard = {}, {}
+    places, shard, held = {}, {}, 0
     with torch.random.fork_rng():
         torch.manual_seed(0)
         for count, (name, like) in enumerate(tensors.items(), 1):
@@ -45,11 +45,12 @@ def write_packed(folder, architecture, config, *, block=(128, 128), fp4=True, re
                 shard[name.removesuffix("weight") + ending] = scales
             else:
                 shard[name] = _plain(name, like, config.get_text_config())
-            if count == len(tensors) or sum(t.nbytes for t in shard.values()) > _SHARD_BYTES:
+            held += shard[name].nbytes
+            if count == len(tensors) or held > _SHARD_BYTES:
                 file = f"part{len(places)}.safetensors"
                 save_file(shard, folder / file)
                 places |= dict.fromkeys(shard, file)
-                shard.clear()
+                shard, held = {}, 0
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder

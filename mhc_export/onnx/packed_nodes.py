@@ -76,7 +76,7 @@ def add_weight(source: ir.Value, suffix: str, tensor: Tensor) -> ir.Value:
 
 def add_stored(source: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
     """A new initializer, in the graph of `source`."""
-    value = ir.val(stored.name, stored.dtype, stored.shape, const_value=stored)
+    value = ir.val(stored.name, stored.dtype, stored.shape.numpy(), const_value=stored)
     assert source.graph is not None
     source.graph.register_initializer(value)
     return value

@@ -22,7 +22,8 @@ def after(b: Builder, weight: ir.Value, earlier: ir.Value) -> ir.Value:
 
 def drop_waits(model: ir.Model) -> None:
     """Undo each `after`, for a runtime that plans its own memory."""
-    for node in model.graph:
+    nodes: list[Any] = list(model.graph)
+    for node in nodes:
         if node.op_type == "Reshape" and _adds_nothing(node.inputs[1], to_shape_of=node.inputs[0]):
             node.outputs[0].replace_all_uses_with(node.inputs[0], replace_graph_outputs=True)
             model.graph.remove(node, safe=True)
