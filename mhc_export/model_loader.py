@@ -71,15 +71,19 @@ def trace(
     watch = StateWatch()
     loaded = load(model, inputs, options, watch)
     with _reporting(model):
-        try:
-            traced = loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
-        except InputError:
-            watch.judge_changes()
-            raise
-        if for_export:
-            watch.judge(traced)
-        write_to_copies(traced.program)
-        return traced
+        return _traced(loaded, watch, for_export)
+
+
+def _traced(loaded: Loaded, watch: StateWatch, for_export: bool = True) -> Traced:
+    try:
+        traced = loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
+    except InputError:
+        watch.judge_changes()
+        raise
+    if for_export:
+        watch.judge(traced)
+    write_to_copies(traced.program)
+    return traced
 
 
 @contextmanager
@@ -123,8 +127,14 @@ def _load(
 
     def call(model: nn.Module | ExportedProgram) -> Loaded:
         if isinstance(model, ExportedProgram):
-            return from_program(model, inputs, specs)
-        return watch.watched(_from_module(model, inputs, specs, saved, code))
+            loaded: Loaded = from_program(model, inputs, specs)
+        else:
+            loaded = watch.watched(_from_module(model, inputs, specs, saved, code))
+        if not options.kv_cache:
+            return loaded
+        from mhc_export.stepping.entry import with_cache
+
+        return with_cache(_traced(loaded, watch))
 
     if options.dtype is None:
         return call(model)

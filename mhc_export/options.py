@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mhc_export.errors import InputError
 from mhc_export.spec import DType
 
-# The switches that only a transformers model takes. An exported file records them.
+# The switches of a transformers model; others take only the first. An exported file records them.
 TRANSFORMERS_SWITCHES = ("kv_cache", "only_mhc", "dequantize", "last_logits")
 
 
@@ -54,6 +54,6 @@ class LoadOptions:
             raise InputError(f"dtype {self.dtype!r} is not one of {', '.join(DType)}.")
 
     def transformers_flags(self) -> list[str]:
-        """Those of `TRANSFORMERS_SWITCHES` that are on, as the command line spells them."""
-        on = [name for name in TRANSFORMERS_SWITCHES if getattr(self, name)]
+        """The switches that are on and need a transformers model, as the command line has them."""
+        on = [name for name in TRANSFORMERS_SWITCHES[1:] if getattr(self, name)]
         return [f"--{name.replace('_', '-')}" for name in on]

@@ -69,15 +69,16 @@ def _recurrent(call: Call) -> bool:
     return call.rank == 3 and call.axis_of("input") == wanted and set(states) <= {1}
 
 
+def letter(text: str, axis: int, rank: int) -> str | int:
+    """What an einsum's `text` for one tensor calls an axis. Those of an ellipsis get numbers."""
+    before, _, after = text.partition("...")
+    hidden = range(len(before) + len(after) - rank, 0)
+    return [*before, *hidden, *after][axis]  # type: ignore[return-value]
+
+
 def _einsum(call: Call) -> bool:
     """Each operand must have its rows under the letter that the result has them under."""
     operands, arrow, result = call.given["equation"].replace(" ", "").partition("->")
-
-    def letter(text: str, axis: int, rank: int) -> str | int:
-        before, _, after = text.partition("...")
-        hidden = range(len(before) + len(after) - rank, 0)
-        return [*before, *hidden, *after][axis]  # type: ignore[return-value]
-
     pairs = zip(operands.split(","), call.given["tensors"], strict=True)
     found = {letter(t, call.batched[n], _rank(n)) for t, n in pairs if n in call.batched}
     return bool(arrow) and found == {letter(result, call.axis, call.rank)}

@@ -147,7 +147,7 @@ def _generator_states() -> dict[str, Any]:
 
 def _is_repeatable(loaded: Loaded) -> bool:
     first = _fresh_results(loaded)
-    return all(_same(_fresh_results(loaded), first) for _ in range(_DRAWS))
+    return all(same_results(_fresh_results(loaded), first) for _ in range(_DRAWS))
 
 
 def _is_unaffected_by_earlier_calls(loaded: Loaded) -> bool:
@@ -158,11 +158,11 @@ def _is_unaffected_by_earlier_calls(loaded: Loaded) -> bool:
         with suppress(Exception):  # the model may not take made-up inputs
             call(*other)
         try:
-            if not _same(call(*example), fresh):
+            if not same_results(call(*example), fresh):
                 return False
             places = Snapshot(loaded.module).numbers()
             counters = [(table, key, table[key] * 1) for table, key in places]
-            if not _same(call(*example), fresh):
+            if not same_results(call(*example), fresh):
                 return False
         except Exception:
             return False
@@ -170,7 +170,7 @@ def _is_unaffected_by_earlier_calls(loaded: Loaded) -> bool:
             moving = [(table, key, old) for table, key, old in counters if table[key] != old]
             for table, key, old in moving:
                 table[key] = old + (table[key] - old) * _FAR_AHEAD
-            return not moving or _same(call(*example), fresh)
+            return not moving or same_results(call(*example), fresh)
     return True
 
 
@@ -183,7 +183,9 @@ def _fresh_results(loaded: Loaded) -> tuple[Tensor, ...]:
         raise InputError(f"fails on its example inputs: {describe(error)}") from error
 
 
-def _same(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def same_results(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Whether two calls gave the same, but for rounding."""
+
     def close(got: Tensor, wanted: Tensor) -> bool:
         if got.shape != wanted.shape or not (wanted.is_floating_point() and wanted.numel()):
             return torch.equal(got, wanted)

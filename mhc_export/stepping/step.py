@@ -1,0 +1,150 @@
+"""One step of generation: the model's own graph on the new tokens, with attention over a cache.
+
+Padding takes no position and is seen by no token. Its own logits, keys and values are zeros.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, traceback
+
+from mhc_export.aliasing import named_arguments
+from mhc_export.hf.shape_check import exact_shape
+from mhc_export.stepping.attention import FUSED, operands
+from mhc_export.stepping.plan import Layout, Plan
+from mhc_export.stepping.replay import Replay, Values, inputs_of
+from mhc_export.torch_internals.symbolic import assume
+from mhc_export.trace.rows import op_name
+
+
+def step(plan: Plan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
+    """The logits of the new tokens, and the cache with those tokens added."""
+    batch, length = input_ids.shape
+    assume(mask.shape[0] == batch)
+    assume(mask.shape[1] >= length)
+    graph, replay = plan.graph, _Step(plan, batch, length, mask, cache)
+    with traceback.preserve_node_meta():
+        (logits,) = replay.run(
+            [graph.logits], {graph.ids: input_ids.to(graph.ids.meta["val"].dtype)}
+        )
+    logits = logits if logits.ndim == 3 else logits.unsqueeze(1)
+    padding = (mask[:, -1:] == 0) if plan.last_only else replay.padding
+    present = {entry.name: replay.present[entry.name] for entry in plan.entries}
+    return {"logits": logits.masked_fill(padding.unsqueeze(-1), 0), "present": present}
+
+
+class _Recorded(Replay):
+    """Gives each new node the module and the line of the node that it repeats."""
+
+    def call(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call a node's operator."""
+        with traceback.set_current_meta(node):
+            return super().call(node, args, kwargs)
+
+
+class _Step(_Recorded):
+    def __init__(
+        self, plan: Plan, batch: Any, length: Any, mask: Tensor, cache: Sequence[Tensor]
+    ) -> None:
+        super().__init__(plan.graph, batch, length)
+        self.plan, self.total, self.real = plan, mask.shape[1], mask != 0
+        self.whole = _Recorded(plan.graph, batch, self.total)  # for every token so far
+        self.past = dict(zip((entry.name for entry in plan.entries), cache, strict=True))
+        self.present: dict[str, Tensor] = {}
+        self.masks = {mask: own for a in plan.attentions for mask, own in a.masks.items()}
+        self.fused = {a.value.user for a in plan.attentions if not a.steps}
+        self.steps = {node for a in plan.attentions for node in a.steps}
+        self.looked_up: dict[tuple[Node, Layout, Any], Tensor] = {}
+        # A slice of the last tokens would make the trace compare the two lengths.
+        self.places = torch.arange(length) + (self.total - length)
+        self.padding = mask.index_select(1, self.places) == 0
+
+    def sources(self, node: Node) -> list[Node]:
+        """Tables and masks are made anew, and keys and values from what is kept of them."""
+        entries = [entry for entry in self.plan.entries if entry.operand.user is node]
+        sources = inputs_of(node)
+        if entries:
+            replaced = {entry.operand.place for entry in entries}
+            sources = [n for place, n in enumerate(operands(node)) if place not in replaced]
+        return [n for n in sources if n not in self.plan.tables] + [e.node for e in entries]
+
+    def compute(self, node: Node, values: Values) -> Any:
+        """The value of one node, for the new tokens."""
+        tables = [source for source in inputs_of(node) if source in self.plan.tables]
+        if tables and node not in self.fused:
+            values = {**values, **{table: self._table(table, node) for table in tables}}
+        entries = [entry for entry in self.plan.entries if entry.operand.user is node]
+        if not entries:
+            return super().compute(node, values)
+
+        tensors = [values.get(operand) for operand in operands(node)]
+        for entry in entries:
+            new = entry.packed(values[entry.node]).masked_fill(self.padding[:, None, :, None], 0)
+            shape = entry.shape(self.batch, self.total - self.length)
+            held = torch.cat((exact_shape(self.past[entry.name], shape), new), 2)
+            self.present[entry.name] = held
+            known = {entry.node: entry.unpacked(held)}
+            (tensors[entry.operand.place],) = self.whole.run([entry.operand.node], known)
+        if op_name(node) == FUSED:
+            given = named_arguments(node.target, node.args, node.kwargs)
+            settings = {name: given[name] for name in ("scale", "enable_gqa")}
+            return self.call(node, (*tensors, self._visible(node)), settings)
+        args = (node.args[0], tensors) if op_name(node) == "einsum" else tensors
+        return self.call(node, args, node.kwargs)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """How many real tokens come before each new one: [batch, seq]."""
+        return (self.real.long().cumsum(1).index_select(1, self.places) - 1).clamp_min(0)
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """[batch, seq, total]. Padding sees itself, so that no softmax is over nothing."""
+        keys, queries = torch.arange(self.total), self.places.unsqueeze(1)
+        return (keys == queries) | ((keys < queries) & self.real.unsqueeze(1))
+
+    def _visible(self, scores: Node) -> Tensor:
+        """`visible`, to be broadcast over a node whose last axis but one holds the queries."""
+        layout = self.plan.layout(scores)
+        rows = self._by_row(self.visible, scores, layout)
+        return rows[(slice(None), *[None] * (-3 - layout.rows))]
+
+    def _table(self, table: Node, user: Node) -> Tensor:
+        """What `user` reads in place of a tensor that depends on positions alone."""
+        if user in self.steps and (mask := self.masks.get(table)):
+            dtype = table.meta["val"].dtype
+            if dtype is torch.bool and mask.seen != mask.hidden:
+                return self._visible(user) if mask.seen else ~self._visible(user)
+            seen, hidden = (torch.full((), value, dtype=dtype) for value in mask)
+            return torch.where(self._visible(user), seen, hidden)
+        layout = self.plan.table_layout(table, user)
+        own = table.meta["val"]
+        has_rows = own.ndim >= -layout.rows and isinstance(own.shape[layout.rows], torch.SymInt)
+        positions = self._by_row(self.positions, table if has_rows else user, layout)
+        key = table, layout, str(positions.shape)
+        if key not in self.looked_up:
+            self.looked_up[key] = _at(self.whole.run([table], {})[0], positions, layout)
+        return self.looked_up[key]
+
+    def _by_row(self, tensor: Tensor, like: Node, layout: Layout) -> Tensor:
+        """`tensor` [batch, ...] for a node that may have heads or streams in its batch axis."""
+        size = like.meta["val"].shape[layout.rows]
+        if size.node.expr == self.graph.batch:
+            return tensor
+        return tensor.index_select(0, torch.arange(self.size(size)) // layout.run % self.batch)
+
+
+def _at(table: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    """Each row's entries of a table, at its `positions` [rows, seq]."""
+    if table.is_complex():
+        pairs = Layout(layout.rows - 1, layout.run, layout.tokens - 1)
+        return torch.view_as_complex(_at(torch.view_as_real(table), positions, pairs))
+    table = table[(None,) * max(-layout.rows - table.ndim, 0)]
+    table = table.movedim((layout.rows, layout.tokens), (0, 1))
+    rest = table.shape[2:]
+    index = positions[(..., *[None] * len(rest))].expand(-1, -1, *rest)
+    found = table.expand(positions.shape[0], *table.shape[1:]).gather(1, index)
+    return found.movedim((0, 1), (layout.rows, layout.tokens))
