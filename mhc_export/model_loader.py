@@ -140,7 +140,12 @@ def _load(
         return call(model)
     from mhc_export.capture.dtypes import in_dtype
 
-    return in_dtype(call(model), TORCH_DTYPES[DType(options.dtype)], call)
+    loaded, dtype = call(model), TORCH_DTYPES[DType(options.dtype)]
+    if not options.kv_cache:
+        return in_dtype(loaded, dtype, call)
+    # Converting works out shapes again, and must no more assume a filled cache than tracing did.
+    with loaded.tracing():
+        return in_dtype(trace_loaded(loaded), dtype, call)
 
 
 def _located(model: Any) -> Path | str:

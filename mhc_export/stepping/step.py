@@ -59,7 +59,7 @@ class _Step(_Recorded):
         self.steps = {node for a in plan.attentions for node in a.steps}
         self.looked_up: dict[tuple[Node, Layout, Any], Tensor] = {}
         # A slice of the last tokens would make the trace compare the two lengths.
-        self.places = torch.arange(length) + (self.total - length)
+        self.places = torch.arange(self.total - length, self.total)
         self.padding = mask.index_select(1, self.places) == 0
 
     def sources(self, node: Node) -> list[Node]:
@@ -102,15 +102,17 @@ class _Step(_Recorded):
 
     @cached_property
     def visible(self) -> Tensor:
-        """[batch, seq, total]. Padding sees itself, so that no softmax is over nothing."""
+        """[batch, 1, seq, total]. Padding sees itself, so that no softmax is over nothing."""
         keys, queries = torch.arange(self.total), self.places.unsqueeze(1)
-        return (keys == queries) | ((keys < queries) & self.real.unsqueeze(1))
+        return (keys <= queries) & (self.real[:, None, None] | (keys == queries))
 
     def _visible(self, scores: Node) -> Tensor:
         """`visible`, to be broadcast over a node whose last axis but one holds the queries."""
         layout = self.plan.layout(scores)
         rows = self._by_row(self.visible, scores, layout)
-        return rows[(slice(None), *[None] * (-3 - layout.rows))]
+        if layout.rows == -3:
+            return rows.squeeze(1)
+        return rows[(slice(None), *[None] * (-4 - layout.rows))]
 
     def _table(self, table: Node, user: Node) -> Tensor:
         """What `user` reads in place of a tensor that depends on positions alone."""

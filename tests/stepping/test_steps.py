@@ -208,4 +208,5 @@ def test_x_transformers_with_rotary_positions_and_grouped_heads(tmp_path: Path) 
 
 def test_a_rounded_cache_is_compared(tmp_path: Path) -> None:
     report = export(Tiny(grouped), IDS, tmp_path / "m.onnx", replace(CACHED, dtype="bf16"))
+    assert report.conditions == ("total >= seq",)
     assert report.whole.passed
