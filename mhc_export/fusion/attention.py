@@ -53,7 +53,7 @@ class _Layer(NamedTuple):
 
 def fuse(model: ir.Model) -> tuple[list[ir.Node], str | None]:
     """The new nodes, and why some of the cache has none. Old nodes are left to be removed."""
-    graph, nodes, reason = model.graph, [], None
+    graph, nodes, reason = model.graph, list[ir.Node](), None
     if not _runtime_takes_batches():
         return [], "this ONNX Runtime's fused op cannot continue a batch. Upgrade it to 1.32"
     shared = _Shared(graph)
@@ -167,7 +167,8 @@ class _Shared:
 
 
 def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.Node:
-    query, key, tables = layer.query, layer.keys.new, [None] * 3
+    query, key = layer.query, layer.keys.new
+    tables: list[Any] = [None] * 3
     turned = attempt(rotary.read, query), attempt(rotary.read, key)
     if turned[0] and turned[1] and turned[0][1] == turned[1][1]:
         query, key, tables = turned[0][0], turned[1][0], shared.tables(turned[0][1])
@@ -205,7 +206,7 @@ def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.No
 def _flat(b: Builder, value: ir.Value) -> ir.Value:
     """[batch, seq, heads · width] from [batch, heads, seq, width]; at best, its own source."""
     _, heads, _, width = sizes(value)
-    before = attempt(lambda: operands(value, "Transpose", perm=_HEADS_FIRST)[0])
+    before: Any = attempt(lambda: operands(value, "Transpose", perm=_HEADS_FIRST)[0])
     source = before and attempt(lambda: operands(before, "Reshape")[0])
     if source and sizes(source) == ("batch", "seq", heads * width):
         return source

@@ -77,7 +77,7 @@ def readers(value: ir.Value) -> list[Any]:
 
 def numbers(value: ir.Value | None) -> list[Any] | None:
     """The elements of a small constant. None for any other value."""
-    tensor = value and ir.convenience.get_const_tensor(unwidened(value))
+    tensor = ir.convenience.get_const_tensor(unwidened(value)) if value else None
     return None if tensor is None or tensor.size > 1024 else tensor.numpy().ravel().tolist()
 
 

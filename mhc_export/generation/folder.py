@@ -49,7 +49,7 @@ def contents_of(model: Any) -> dict[str, bytes]:
     """Those of the files that a model has: a path, a hub id or a transformers model in memory."""
     if not isinstance(model, str | os.PathLike):
         parts = {CONFIG: "config", SETTINGS: "generation_config"}
-        found = {name: getattr(model, attribute, None) for name, attribute in parts.items()}
+        found: Any = {name: getattr(model, attribute, None) for name, attribute in parts.items()}
         texts = {n: c.to_json_string() for n, c in found.items() if hasattr(c, "to_json_string")}
         return {name: text.encode() for name, text in texts.items()}
     if (path := user_path(model)).exists():

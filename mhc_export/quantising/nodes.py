@@ -65,9 +65,9 @@ def _way_to_write(node: Any) -> Any:
 
 def _dimensions(weight: ir.Value, rank: int) -> tuple[int, ...]:
     """The shape of stored floats of this rank. For any other value, sizes that suit nothing."""
-    tensor = weight.const_value if weight.is_initializer() else None
+    tensor: Any = weight.const_value if weight.is_initializer() else None
     fits = tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) == rank
-    return tensor.shape.numpy() if fits and tensor.size else (1,) * rank  # type: ignore[union-attr]
+    return tensor.shape.numpy() if fits and tensor.size else (1,) * rank
 
 
 def _is_tokens(value: Any) -> bool:
