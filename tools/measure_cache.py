@@ -13,9 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mhc_export.codegen.libraries import own_library
-from mhc_export.onnx import storage
-from mhc_export.runtimes import Backend, open_runner
+from mhc_export.generation.steps import Cache, Stepper
 
 LENGTHS = (15, 500)
 ROUNDS, STEPS = 8, 20
@@ -36,21 +34,15 @@ def write(path: Path, words: int, layers: int) -> None:
 
 def step_times(path: Path, threads: int) -> dict[int, float]:
     """The median seconds of a step after each length. The lengths take turns."""
-    file = storage.load(path)
-    runner = open_runner(path, Backend.CPU, own_library(file, path), threads)
-    shapes = {str(value.name): list(value.shape or ()) for value in file.graph.inputs[2:]}
-    empty = {name: np.zeros((1, s[1], 0, s[3]), np.float32) for name, s in shapes.items()}
-    feeds = {}
-    for length in LENGTHS:
-        ones = np.ones((1, length + 1), np.int64)
-        prompt = runner.run({"input_ids": ones[:, 1:], "attention_mask": ones[:, 1:], **empty})
-        cache = {name: prompt[name.replace("past_key_values", "present")] for name in empty}
-        feeds[length] = {"input_ids": ones[:, :1], "attention_mask": ones, **cache}
+    stepper, token = Stepper(path, threads=threads), np.ones((1, 1), np.int64)
+    caches = {length: Cache() for length in LENGTHS}
+    for length, cache in caches.items():
+        stepper.step(token.repeat(length, 1), None, cache)
     times: dict[int, list[float]] = {length: [] for length in LENGTHS}
     for length in LENGTHS * ROUNDS:
         for _ in range(STEPS):
             start = time.perf_counter()
-            runner.run(feeds[length])
+            stepper.step(token, None, Cache(caches[length].tensors, length))
             times[length].append(time.perf_counter() - start)
     return {length: statistics.median(own) for length, own in times.items()}
 

@@ -95,7 +95,7 @@ def _hides(mask: Triangle) -> bool:
 def _by_hand(graph: WholeGraph, softmax: Node, live: set[Node]) -> Attention:
     if token_axes(graph, softmax) != [-2, -1] or (softmax.args[1] + 1) % _rank(softmax):  # type: ignore[operator]
         raise refusal(softmax, _NOT_CAUSAL)
-    steps, masks = [softmax], {}
+    steps, masks = [softmax], dict[Node, Triangle]()
     while op_name(scores := steps[0]) not in _PRODUCTS:
         grown = [source for source in inputs_of(scores) if token_axes(graph, source)]
         earlier = [source for source in grown if source in graph.of_ids]
