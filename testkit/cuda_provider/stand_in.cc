@@ -58,7 +58,8 @@ int Answer(T* place, T value) {
 
 // The runtime and the driver number their attributes alike.
 int Attribute(int* value, int attribute) {
-  constexpr int kCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
+  constexpr int kCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76, kMostShared = 97;
+  if (attribute == kMostShared) return Answer(value, 227 << 10);
   if (attribute == kCapabilityMajor) return Answer(value, kMajor);
   if (attribute == kCapabilityMinor) return Answer(value, 0);
   return Answer(value, attribute == kCount ? kProcessors : 1024);
@@ -148,6 +149,15 @@ int cudaLaunchHostFunc(void*, void (*function)(void*), void* data) {
   return kSuccess;
 }
 int __cudaPushCallConfiguration() { return Launch(); }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return Answer(blocks, 1); }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
+  return Answer(blocks, 1);
+}
+int cudaFuncGetAttributes(size_t* static_shared_bytes) {
+  return Answer<size_t>(static_shared_bytes, 0);
+}
+int cudaEventElapsedTime(float* milliseconds) { return Answer(milliseconds, 1.0f); }
+int cudaEventSynchronize(void*) { return Wait(); }
 int cudaLaunchKernelExC() { return Launch(); }
 int cudaStreamBeginCapture(void*, int) { return Answer(&capturing, true); }
 int cudaStreamIsCapturing(void*, int* status) { return Answer<int>(status, capturing); }

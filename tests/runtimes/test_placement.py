@@ -1,6 +1,8 @@
 """Every family and dtype loads in the real CUDA provider, and only sizes leave the device."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,8 +65,10 @@ def test_a_step_with_packed_experts_can_be_a_cuda_graph(library, tmp_path, monke
     assert report.standard_form_only == ("MatMulBlockQuantizedFp8Weight", "QMoE")
     names = [node.name for node in storage.load(report.path).graph]
     assert any(re.search(r"needs batch\*seq <= \d+ \(for CUDA\)", name) for name in names)
-    (found,) = placement.of([report.path], library=library)
-    assert (found.error, found.graph_refusal, found.copies) == (None, None, [])
+    steps = rig.run([Path(__file__).with_name("step_client.py"), report.path, library])
+    assert steps.returncode == 0, steps.stderr
+    counts = json.loads(steps.stdout)
+    assert (counts["captures"], counts["replays"], counts["bytes_to_host"]) == (1, 5, 0)
     (oldest,) = placement.of([report.path], "oldest", library)
     assert oldest.error  # its experts compute another activation
 
