@@ -70,7 +70,7 @@ class _Weights:
         if stored is None and packed_parts(weight):
             self.leave(weight, "they are not packed alike along their inputs")
         elif stored and stored.storage in _ANY_SCALE and weight.dtype in NARROW:
-            self.leave(weight, "the model rounds each weight to 16 bits. Add --dtype fp32")
+            self.leave(weight, "the model rounds each weight to 16 bits. Use --dtype fp32")
             return None
         return stored
 
