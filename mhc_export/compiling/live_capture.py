@@ -24,7 +24,7 @@ from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
 _ATEN = torch.ops.aten
 # From so many tokens on, the kernels save more than folding costs.
-_FEW_TOKENS = 8
+_FEW_TOKENS = 16
 # Below that they save Inductor's many small steps. These are in the time to fold one element.
 _SAVED_BY_A_SITE, _SAVED_BY_A_ROUND = 20_000, 6_000
 

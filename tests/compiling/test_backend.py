@@ -121,7 +121,7 @@ def test_parameters_that_are_stored_whole_go_straight_to_the_op(monkeypatch, no_
     } == {"mhc::pre"}
 
 
-@pytest.mark.parametrize(("folded", "tokens"), [(True, 1), (True, 8), (False, 1)])
+@pytest.mark.parametrize(("folded", "tokens"), [(True, 1), (True, 16), (False, 1)])
 def test_a_large_fn_is_not_folded_for_one_token(no_inductor, caplog, folded, tokens):
     model = spellings.build(4, 1024, [Spelling(norm_weight=folded, rounds=1)])
     streams = torch.randn(tokens, 4, 1024)
