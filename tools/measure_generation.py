@@ -17,8 +17,8 @@ import torch
 import transformers
 import typer
 
-from examples.generate import empty_cache
 from mhc_export import LoadOptions, export, kernels
+from testkit.raw_generation import empty_cache
 from testkit.tiny_hf import deepseek_v4
 
 # DeepSeek V4 Flash at a quarter of its widths, with its own window, rates and top-k.

@@ -71,7 +71,7 @@ def timed(file: Path, lengths: list[int]) -> tuple[float, int, list[float]]:
     import numpy as np
     import onnxruntime
 
-    from examples.generate import generate
+    from testkit.raw_generation import generate
 
     options, library = onnxruntime.SessionOptions(), file.with_name(f"{file.name}.so")
     options.intra_op_num_threads, start = THREADS, time.perf_counter()

@@ -1,4 +1,4 @@
-"""`--kv-cache`: examples/generate.py with our kernels, against transformers' own generation."""
+"""`--kv-cache`: files with our kernels, against transformers' own generation."""
 
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -15,7 +15,7 @@ from mhc_export import OnnxDecoder, export, kernels
 from mhc_export.errors import InputError
 from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
-from testkit import tiny_hf
+from testkit import raw_generation, tiny_hf
 from tests.hf.folders import saved
 
 STEPS = 3 * tiny_hf.WINDOW
@@ -87,7 +87,7 @@ def test_other_ways_to_generate_give_transformers_tokens(exported, settings):
 @pytest.mark.parametrize("seed", range(3))
 def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
     model, *paths = exported
-    session, turns = generate.open_session(*paths), (5, 1, 12, 1, 1, 9, 3)
+    session, turns = raw_generation.open_session(*paths), (5, 1, 12, 1, 1, 9, 3)
     input_ids, _ = tiny_hf.tokens(3, sum(turns), seed=seed)
     mask = (torch.rand(input_ids.shape, generator=torch.Generator().manual_seed(seed)) < 0.7).long()
     mask[0, 5:17], mask[:, -1] = 0, 1  # a hole that is longer than the window
@@ -95,7 +95,7 @@ def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
         alone = [
             model(ids[real > 0][None]).logits[0] for ids, real in zip(input_ids, mask, strict=True)
         ]
-    cache, end = generate.empty_cache(session, 3), 0
+    cache, end = raw_generation.empty_cache(session, 3), 0
     for ids in input_ids.split(turns, 1):
         end += ids.shape[1]
         feeds = {"input_ids": ids.numpy(), "attention_mask": mask[:, :end].numpy()}
@@ -109,10 +109,10 @@ def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
 
 
 def test_a_cache_that_does_not_fit_the_mask_is_refused(exported):
-    session = generate.open_session(*exported[1:])
+    session = raw_generation.open_session(*exported[1:])
     feeds = {"input_ids": np.zeros((1, 1), np.int64), "attention_mask": np.ones((1, 9), np.int64)}
     with pytest.raises((failures.Fail, failures.RuntimeException), match="Reshape"):
-        session.run(None, feeds | generate.empty_cache(session, 1))
+        session.run(None, feeds | raw_generation.empty_cache(session, 1))
 
 
 def test_the_example_prints_text(exported, tmp_path, monkeypatch, capsys):
@@ -137,20 +137,20 @@ def test_the_example_prints_text(exported, tmp_path, monkeypatch, capsys):
 
 def test_inputs_have_the_usual_names_and_logits_the_asked_length(exported):
     model, *paths = exported
-    session = generate.open_session(*paths)
+    session = raw_generation.open_session(*paths)
     input_ids, mask = tiny_hf.tokens(2, 5)
     feeds = {"input_ids": input_ids.numpy(), "attention_mask": mask.numpy()}
-    (logits,) = session.run(["logits"], feeds | generate.empty_cache(session, 2))
+    (logits,) = session.run(["logits"], feeds | raw_generation.empty_cache(session, 2))
     kept = 1 if model.config.model_type in ("deepseek_v4", "gpt2") else 5
     expected = model(input_ids, attention_mask=mask).logits[:, -kept:]
     torch.testing.assert_close(torch.from_numpy(logits), expected, atol=2e-4, rtol=0)
     assert "past_key_values.1.key" in [entry.name for entry in session.get_inputs()]
 
 
-def test_the_example_explains_a_file_with_no_cache(tmp_path):
+def test_a_file_with_no_cache_is_explained(tmp_path):
     path = export(tiny_hf.decoder(depth=1), None, tmp_path / "model.onnx").path
-    with pytest.raises(SystemExit, match=r"model\.onnx.*--kv-cache"):
-        generate.open_session(str(path), None)
+    with pytest.raises(InputError, match=r"model\.onnx.*--kv-cache"):
+        OnnxDecoder(path)
 
 
 @pytest.mark.parametrize(

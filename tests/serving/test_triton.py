@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import mhc_export
-from examples import generate, triton_client
+from examples import triton_client
 from mhc_export.runtimes import Backend, open_runner
+from testkit import raw_generation
 from testkit.triton import server
 from tests import tensorrt_needs as needs
 from tests.serving.models import COUNTING, with_cache
@@ -96,7 +97,10 @@ def test_stages_in_a_row_equal_the_whole_file_and_each_joins_requests(client):
 
 
 def test_stages_take_a_cache_in_the_request_as_the_whole_file_does(client):
-    cache, total = generate.empty_cache(generate.open_session(str(with_cache()), None), 2), 0
+    cache, total = (
+        raw_generation.empty_cache(raw_generation.open_session(str(with_cache()), None), 2),
+        0,
+    )
     for length in (11, 1):
         total += length
         ids = np.random.default_rng(total).integers(97, size=(2, length))
@@ -110,9 +114,9 @@ def test_stages_take_a_cache_in_the_request_as_the_whole_file_does(client):
 def test_conversations_at_once_each_get_the_tokens_of_the_file(client, model):
     """There are more of them than places, and two have the same length at every step."""
     prompts, steps = [[3, 1, 4], [15, 92, 6], [5], list(range(20, 33))], 12
-    session, expected = generate.open_session(str(with_cache()), None), []
+    session, expected = raw_generation.open_session(str(with_cache()), None), []
     for prompt in map(np.atleast_2d, prompts):
-        tokens = generate.generate(session, prompt, np.ones_like(prompt))
+        tokens = raw_generation.generate(session, prompt, np.ones_like(prompt))
         expected.append([int(token) for (token,) in islice(tokens, steps)])
     streams = [triton_client.generate(client.url, model, prompt, steps) for prompt in prompts]
     in_turns = list(zip(*zip(*streams[:2], strict=True), strict=True))
