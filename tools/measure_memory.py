@@ -87,7 +87,7 @@ def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], dict[s
         return call
 
     phases = {
-        "tracing and translating": (exporting, "trace", "capture", "convert"),
+        "tracing and translating": (exporting, "trace", "capture", "fitted"),
         "writing": (storage, "_write"),
         "checking": (exporting, "real_inputs", "check_sites", "check_whole"),
     }

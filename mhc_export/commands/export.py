@@ -11,11 +11,10 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured, near_miss_lines, source_of
 from mhc_export.capture.rewrite import capture
 from mhc_export.commands.export_report import ExportReport
-from mhc_export.commands.export_target import Deployment, published_beside
+from mhc_export.commands.export_target import Deployment, fitted, published_beside
 from mhc_export.errors import InputError, MismatchError, UnavailableError
 from mhc_export.failures import first_line
 from mhc_export.files import keeping_inputs, output_file, user_path
-from mhc_export.fusion import fuse
 from mhc_export.generation import folder, genai
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import batch_record, inlining, provenance, storage
@@ -90,8 +89,7 @@ def export(
         if strict and captured.near_misses:
             lines = "\n".join(near_miss_lines(captured.near_misses))
             raise InputError(f"--strict: {lines}\nChange that code, or export without --strict.")
-        onnx_model = convert(traced, captured, deployment.target)
-        fused = fuse(onnx_model, deployment.target)
+        onnx_model, fused = fitted(traced, captured, deployment.target)
         # Where this machine cannot run some of the target's ops, their standard form is compared.
         unrun = deployment.unrunnable(onnx_model)
         standard = convert(traced, captured) if unrun and check else None

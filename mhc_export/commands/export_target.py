@@ -1,4 +1,4 @@
-"""The part of `export --target` that builds a file's library, and chooses where to check it."""
+"""The part of `export --target` that fits a model to its runtime, and builds its library."""
 
 import os
 import shutil
@@ -9,14 +9,19 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from mhc_export.capture.result import Captured
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import library_beside, plan_in
 from mhc_export.errors import InputError
 from mhc_export.files import output_file, staging_dir, user_path
+from mhc_export.fusion import Fused, fuse
+from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions, Target
 from mhc_export.runtimes import Backend
 from mhc_export.spec import DOMAIN, DType
+from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
 from mhc_export.toolchain import gpu
+from mhc_export.trace.tracing import Traced
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,16 @@ class Deployment:
         """The library that `model` needs, in the cache. None if it needs none."""
         plan = self.target and plan_in(model, self.target, archs=self.archs)
         return build.library(plan) if plan else None
+
+
+def fitted(
+    traced: Traced, captured: Captured, target: Target | None
+) -> tuple[ir.Model, Fused | None]:
+    """The model in the form that `target` gets, still without guards, and what was fused in it."""
+    model = convert(traced, captured, target)
+    if target is Target.TENSORRT:
+        rewrite_for_tensorrt(model)
+    return model, fuse(model, target)
 
 
 @contextmanager

@@ -12,12 +12,11 @@ from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
 from mhc_export.codegen.libraries import library_in, own_library
 from mhc_export.codegen.plan import Target
+from mhc_export.commands.export_target import fitted
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
-from mhc_export.fusion import fuse
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import nodes, provenance, storage
-from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity import record
 from mhc_export.parity.claims import claimed_sizes
@@ -125,9 +124,7 @@ def verify(
     dropped = any(node.op_identifier() not in file.functions for node in nodes.mhc_nodes(file))
     if dropped and Backend.PORTABLE in asked:
         raise InputError(f"{path}: {_DROPPED} Leave out --backend portable.")
-    fuse(fresh := convert(traced, captured, target), target)
-    weights = check_weights(file, fresh, captured, tolerance)
-    del fresh
+    weights = check_weights(file, fitted(traced, captured, target)[0], captured, tolerance)
     traced = with_outputs_of(traced, [value.name for value in file.graph.outputs])
     real, valid = real_inputs(captured, traced.example), claimed_sizes(traced, file, path)
 

@@ -108,7 +108,9 @@ def _step(
             # The stock layers made room for the padding above.
             tensor = tensor[:, : entry.shape(batch, total)[1]]
         present[entry.name] = tensor
-    return {"logits": result.logits, "present": present}
+    # Padding predicts nothing. With no key to see, what a model computes there is mostly rounding.
+    real = last(mask, result.logits.shape[1], 1).unsqueeze(-1)
+    return {"logits": result.logits * real.to(result.logits.dtype), "present": present}
 
 
 def _sample(

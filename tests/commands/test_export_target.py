@@ -7,6 +7,8 @@ import pytest
 import mhc_export
 from mhc_export import InputError
 from mhc_export.commands import export_target
+from mhc_export.onnx import storage
+from testkit import tiny_hf
 from tests.onnx.running import IDS, assert_close, first_output, session, small
 
 MODEL = small()
@@ -41,6 +43,14 @@ def test_every_command_refuses_a_file_for_another_target(report, tmp_path):
     ):
         with pytest.raises(InputError, match="was exported with --target cpu"):
             command()
+
+
+def test_a_file_for_tensorrt_has_its_experts_rewritten_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(export_target.gpu, "gpu_archs", lambda: ())
+    model = tiny_hf.decoder("mixtral", depth=1)
+    made = mhc_export.export(model, None, tmp_path / "m.onnx", target="tensorrt", archs=["sm_90"])
+    assert made.whole.passed and made.independent_rows
+    assert any(".stack" in name for name in storage.load(made.path).graph.initializers)
 
 
 def test_without_the_gpu_the_report_says_what_was_not_run(report, tmp_path, monkeypatch):

@@ -104,7 +104,11 @@ def verify(exported, monkeypatch, tmp_path):
 
     def verify(mode, edit, backend="portable"):
         path, traced, captured, converted = exported(mode)
-        for name, result in (("trace", traced), ("capture", captured), ("convert", converted)):
+        for name, result in (
+            ("trace", traced),
+            ("capture", captured),
+            ("fitted", (converted, None)),
+        ):
             monkeypatch.setattr(verifying, name, lambda *_, result=result: result)
         return verifying.verify(None, spoil.spoiled(path, edit, tmp_path), backends=[backend])
 
