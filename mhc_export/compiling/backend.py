@@ -19,7 +19,8 @@ from mhc_export.progress import log
 from mhc_export.runtimes.torch_kernels import kernel_overload, prepare
 from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_leaves
-from mhc_export.torch_internals.symbolic import FakeTensor, inductor
+from mhc_export.torch_internals.dynamo import inductor
+from mhc_export.torch_internals.symbolic import FakeTensor
 
 
 def compile_graph(

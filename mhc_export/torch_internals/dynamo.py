@@ -8,7 +8,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.source import is_from_closure_source, is_from_global_source
 from torch._subclasses import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 # A backend must let these pass: they tell Dynamo what to do next, and are no failures.
 SIGNALS = (RestartAnalysis, SkipFrame)
@@ -61,3 +61,8 @@ def switch_off_autocast(graph: Graph, devices: Sequence[str]) -> None:
             context = graph.call_function(_enter_autocast, (device, None, False, None))
         with graph.inserting_before(graph.output_node()):
             graph.call_function(_exit_autocast, (context,))
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
+    """Compile a graph from Dynamo as the default backend of `torch.compile` does."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)

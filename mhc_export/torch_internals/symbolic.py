@@ -1,7 +1,7 @@
 """Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from traceback import StackSummary
 from types import FrameType
@@ -15,7 +15,6 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config, sym_node, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
@@ -243,16 +242,6 @@ def recorded_frames(choose: Callable[[StackSummary], StackSummary]) -> AbstractC
         return choose(user_stack_summary)
 
     return replaced(TracerBase, "_filter_traceback_frames", filter_frames)
-
-
-def traced_value(node: Node) -> Any:
-    """The fake tensor or symbolic number that Dynamo recorded for an input of its graph."""
-    return node.meta["example_value"]
-
-
-def inductor(module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
-    """Compile a graph from Dynamo as the default backend of `torch.compile` does."""
-    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
 
 
 def saved_guards_of(program: ExportedProgram) -> list[str]:
