@@ -192,7 +192,7 @@ def _fp8_bands(weight: Any, by_output: bool, groups: int) -> list[tuple[ir.Value
 
 def _fit_linear(b: Builder, linear: linears.Linear, bands: list[Any]) -> None:
     parts = b.node("Split", [linear.x], len(bands), num_outputs=len(bands)) if bands[1:] else None
-    products = []
+    products: list[ir.Value] = []
     for x, (codes, scales) in zip(parts or [linear.x], bands, strict=True):
         block = codes.shape[1] // scales.shape[1]
         op, inputs = "MatMulBlockQuantizedFp8Weight", [x, codes, scales]

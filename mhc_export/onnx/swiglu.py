@@ -1,6 +1,7 @@
 """Recognises DeepSeek's gated activation between two products, however it is spelled."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -29,11 +30,12 @@ def limit_between(projected: ir.Value, gated: ir.Value, width: int) -> float | N
     model = ir.Model(between, ir_version=IR_VERSION)
     widen(model, keep_mhc=False)
     drawn = np.random.default_rng(0).standard_normal((len(_SIZES), 2, width))
-    rows = [*drawn * np.reshape(_SIZES, (-1, 1, 1)), np.full((2, width), _HUGE)]
-    rows = np.stack([*rows, rows[-1] * [[1], [_TINY / _HUGE]]]).astype(np.float32)
+    usual = [*drawn * np.reshape(_SIZES, (-1, 1, 1)), np.full((2, width), _HUGE)]
+    rows = np.stack([*usual, usual[-1] * [[1], [_TINY / _HUGE]]]).astype(np.float32)
     with np.errstate(all="ignore"):
         feeds = {projected.name: rows.reshape(len(rows), -1)}
-        (found,) = ReferenceEvaluator(ir.to_proto(model)).run(None, feeds)  # type: ignore[arg-type]
+        evaluator: Any = ReferenceEvaluator(ir.to_proto(model))
+        (found,) = evaluator.run(None, feeds)
         limit = float(np.float32(_TINY * found[-2, 0] / found[-1, 0]))
         gate, up = np.minimum(rows[:, 0], limit), np.clip(rows[:, 1], -limit, limit)
         expected = gate / (1 + np.exp(-gate)) * up

@@ -46,7 +46,7 @@ def _steps_on_scores(result: Any) -> list[ir.Node]:
     fits = (
         all(list(value.shape or ())[:-1] == leading[:-1] for value in unfolded)
         and all(list(value.shape or ())[:-2] == [batch] for value in folded)
-        and all(value.shape is not None and _queries_in(value) in (1, seq) for value in addends)
+        and all(v and v.shape is not None and _queries_in(v) in (1, seq) for v in addends)
     )
     return steps if fits else []
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 SIGNALS = (RestartAnalysis, SkipFrame)
 
 # The targets of the nodes for `tensor.data`, and for `torch.no_grad()` and its like.
-READ_DATA: Any = torch._C._autograd._get_data_attr
+READ_DATA: Any = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 
 

@@ -179,7 +179,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.amin.default: partial(_extreme, "ReduceMin"),
 }
 WRAPPERS: dict[Any, Callable[..., Any]] = {
-    target: _of_floats(mend)
+    target: _of_floats(mend)  # type: ignore[arg-type]
     for mend, targets in {
         _of_all: (aten.max.default, aten.min.default),
         _place: (aten.argmax.default, aten.argmin.default),
