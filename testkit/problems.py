@@ -4,12 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mhc_export.onnx import nodes, storage
 from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, make_inputs
-from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import OPS, DType, Op, Recipe, Size, Slot, Spec
-from mhc_export.tensors import to_numpy, to_torch
 from testkit.cuda.project import SCHEDULES
 
 BOUNDARY = "MhcPostPreNorm"
@@ -85,18 +82,6 @@ def subnormal_column(op, size):
     logits = inputs[Slot.BASE][2 * size.m :].view(size.m, size.m)
     logits.zero_()[:, 0] = -89.5
     return spec, inputs
-
-
-def portable(spec, folder):
-    """The function from inputs to outputs that runs the op's portable body."""
-    storage.save(nodes.site_model(spec), folder / "site.onnx")
-    runner = open_runner(folder / "site.onnx", Backend.PORTABLE, threads=1)
-
-    def run(inputs):
-        outputs = runner.run({slot.value: to_numpy(tensor) for slot, tensor in inputs.items()})
-        return {slot: to_torch(outputs[slot.value]) for slot in spec.op.outputs}
-
-    return run
 
 
 def failures(spec, inputs, outputs):

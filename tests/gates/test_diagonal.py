@@ -13,7 +13,8 @@ from mhc_export.parity.cases import OFFSET, TYPICAL, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import DType, Size, Slot, Spec
-from testkit.problems import failures, portable, same_bits
+from testkit.portable import portable
+from testkit.problems import failures, same_bits
 from testkit.programs import DIAGONAL, ops_of, sample
 
 SIZE = Size(3, 1601, DType.BF16)  # two panels, and a partial last vector

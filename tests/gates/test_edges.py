@@ -24,7 +24,8 @@ from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import DType, Size, Slot
 from testkit.capturing import traced
 from testkit.cuda.emulator.client import emulator_for
-from testkit.problems import failures, portable, subnormal_column
+from testkit.portable import portable
+from testkit.problems import failures, subnormal_column
 
 M, H = 7, 17
 STORED = (0.375, 0.625)  # by which the two numbers are found in `base`
