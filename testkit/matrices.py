@@ -9,7 +9,7 @@ from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.onnx.linear_ops import Storage
-from mhc_export.onnx.weight_layout import Weight
+from mhc_export.weights.weight_layout import Weight
 
 _PLAIN = {Storage.FP32: torch.float32, Storage.BF16: torch.bfloat16, Storage.FP16: torch.float16}
 

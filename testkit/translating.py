@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from mhc_export.capture.rewrite import capture
-from mhc_export.onnx.convert import convert
 from mhc_export.onnx.guards import MARK, add_guards
 from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.trace.loaded import Loaded, named_sizes, shape_at
 from mhc_export.trace.state import StateWatch
 from mhc_export.trace.tracing import trace_loaded
 from mhc_export.trace.valid_sizes import decide
+from mhc_export.translator.convert import convert
 
 
 class SizeRefused(Exception):

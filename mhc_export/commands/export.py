@@ -18,7 +18,6 @@ from mhc_export.files import keeping_inputs, output_file, user_path
 from mhc_export.generation import folder, genai
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import batch_record, inlining, provenance, storage
-from mhc_export.onnx.convert import convert
 from mhc_export.onnx.guards import add_guards
 from mhc_export.options import LoadOptions, Target
 from mhc_export.parity import record
@@ -32,6 +31,7 @@ from mhc_export.trace.input_specs import parse_specs
 from mhc_export.trace.rows import first_mixing
 from mhc_export.trace.tracing import refuse_fixed_axes
 from mhc_export.trace.valid_sizes import decide
+from mhc_export.translator.convert import convert
 
 _DEFAULTS = LoadOptions()
 _UNCHECKED = WholeCheck(False, skipped="--no-check was given. Run `mhc-export verify` before use.")

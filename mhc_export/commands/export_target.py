@@ -15,13 +15,13 @@ from mhc_export.codegen.libraries import library_beside, plan_in
 from mhc_export.errors import InputError
 from mhc_export.files import output_file, staging_dir, user_path
 from mhc_export.fusion import Fused, fuse
-from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions, Target
 from mhc_export.runtimes import Backend
 from mhc_export.spec import DOMAIN, DType
 from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
 from mhc_export.toolchain import gpu
 from mhc_export.trace.tracing import Traced
+from mhc_export.translator.convert import convert
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def _runtime_takes_batches() -> bool:
 
 
 def _read(graph: ir.Graph, past: ir.Value) -> _Layer:
-    """Follow the keys to their attention, and match what onnx/operators/attention.py writes."""
+    """Follow the keys to their attention, and match the nodes that the translator writes."""
     present = next((v for v in graph.outputs if v.name == present_name(str(past.name))), None)
     require(present and sizes(present)[2:3] == ("total",), "its cache is not plain keys and values")
     result: Any = present

@@ -12,7 +12,7 @@ from mhc_export.torch_internals.dispatch import overload_of
 
 
 def expert_linear(rows, weight, counts, owners, transpose):
-    """A placeholder, which onnx/expert_nodes.py writes out once the weights are known."""
+    """A placeholder, which experts/expert_nodes.py writes out once the weights are known."""
     inputs, attributes = [rows, weight, counts, owners], {"transpose": transpose}
     node = ir.node("ExpertLinear", inputs, attributes, domain="mhc_hf", version=1)
     evaluator.default().nodes.append(node)

@@ -1,1 +1,4 @@
-"""The ONNX file: its ops, their portable bodies, and the export that writes it."""
+"""The ONNX file format: our ops, their portable bodies, the metadata, and reading and writing.
+
+Nothing here imports torch. `mhc_export.translator` makes such a file from a PyTorch model.
+"""

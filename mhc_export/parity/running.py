@@ -83,7 +83,7 @@ def open_model(
 
 def _widen(model: ir.Model, keep_mhc: bool) -> None:
     """Packed weights are still rounded as they are unpacked, since the model's own are."""
-    from mhc_export.onnx.packed_nodes import is_rounding
+    from mhc_export.weights.packed_nodes import is_rounding
 
     nodes = filter(is_rounding, model.graph.all_nodes())
     roundings = [(node, node.attributes["to"].as_int()) for node in nodes]

@@ -15,10 +15,10 @@ import torch
 
 from mhc_export.capture.result import Captured
 from mhc_export.failures import listed
-from mhc_export.onnx.weight_layout import Weight
 from mhc_export.parity.distance import worst_error
 from mhc_export.progress import step
 from mhc_export.tensors import to_torch
+from mhc_export.weights.weight_layout import Weight
 
 ROUNDING = 2**-8  # the most that rounding to 16 bits moves a weight by
 _BLOCK = 1 << 20  # elements

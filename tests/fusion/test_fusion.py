@@ -13,9 +13,9 @@ from mhc_export.capture.rewrite import capture
 from mhc_export.fusion import fuse
 from mhc_export.generation.steps import Cache, Stepper
 from mhc_export.model_loader import trace
-from mhc_export.onnx.convert import convert
 from mhc_export.options import Target
 from mhc_export.runtimes import Backend, open_runner
+from mhc_export.translator.convert import convert
 from testkit import tiny_hf
 
 CACHED = LoadOptions(kv_cache=True)

@@ -13,7 +13,8 @@ from torch import nn
 from mhc_export import export
 from mhc_export.cli.app import run
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.onnx import convert, storage, translate
+from mhc_export.onnx import storage
+from mhc_export.translator import convert, translate
 from tests.onnx.running import assert_close, first_output, session
 
 X = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mhc_export.onnx import storage
-from mhc_export.onnx.weight_layout import origin
+from mhc_export.weights.weight_layout import origin
 
 
 def spoiled(path, edit, folder):

@@ -14,13 +14,13 @@ from mhc_export.capture.rewrite import capture
 from mhc_export.commands import verify as verifying
 from mhc_export.model_loader import trace
 from mhc_export.onnx import storage
-from mhc_export.onnx.convert import convert
 from mhc_export.options import LoadOptions
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.oracle import FP32_TOLERANCE
 from mhc_export.parity.running import Opened
 from mhc_export.parity.whole import check_whole
 from mhc_export.sizes.contract import read_contract
+from mhc_export.translator.convert import convert
 from tests.parity import spoiling as spoil
 
 WIDTH, WORDS, POSITIONS, WINDOW, EXPERTS, RARE = 32, 50, 2048, 300, 5, 4

@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed
-from mhc_export.onnx import expert_nodes, packed_nodes, storage, volumes, weight_layout
+from mhc_export.experts import expert_nodes
+from mhc_export.onnx import storage, volumes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.tensorrt import experts, graph, words
 from mhc_export.tensorrt.network import Network
 from mhc_export.tensorrt.profile import parse
 from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
+from mhc_export.weights import packed_nodes, weight_layout
 from tests import tensorrt_needs as needs
 
 STORED = Path(__file__).parents[1] / "stored"

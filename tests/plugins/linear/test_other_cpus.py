@@ -10,7 +10,7 @@ import torch
 
 from mhc_export.files import PLUGINS
 from mhc_export.onnx.linear_ops import Storage
-from mhc_export.onnx.stored_matrices import as_stored
+from mhc_export.weights.stored_matrices import as_stored
 from testkit.compiling import compiled
 from testkit.matrices import assert_product, stack_of
 

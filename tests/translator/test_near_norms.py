@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from mhc_export import MismatchError, export
-from mhc_export.onnx import near_norms, storage
+from mhc_export.onnx import storage
+from mhc_export.translator import near_norms
 from tests.checkpoint.saved_models import Function
 from tests.onnx.running import assert_close, first_output, session
 

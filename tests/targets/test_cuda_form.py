@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from mhc_export.checkpoint.deferred import row_of
-from mhc_export.onnx import cuda_form, precision, swiglu
+from mhc_export.experts import swiglu
+from mhc_export.onnx import precision
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import Storage
+from mhc_export.targets import cuda_form
 from testkit.matrices import model_of, stack_of, weight
 
 EXPERTS, HIDDEN, WIDTH, LIMIT = 3, 64, 32, 7.0

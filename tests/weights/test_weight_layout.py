@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.onnx import weight_layout
+from mhc_export.weights import weight_layout
 from testkit.translating import Translated, assert_same
 from tests.checkpoint.saved_models import Function
 

@@ -9,7 +9,7 @@
 - DECOMPOSED: PyTorch's own definition in simpler operators takes the translation's place.
 """
 
-from mhc_export.onnx.operators import (
+from mhc_export.translator.operators import (
     arithmetic,
     attention,
     extremes,

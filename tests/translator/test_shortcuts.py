@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mhc_export.onnx import lowering
+from mhc_export.translator import lowering
 from testkit.translating import Translated, assert_same
 from tests.checkpoint.saved_models import Function
 

@@ -12,8 +12,8 @@ from onnxscript.function_libs.torch_lib.ops.core import aten_index
 from torch import Tensor
 from torch.nn import functional
 
-from mhc_export.onnx.operators.recording import record
 from mhc_export.torch_internals.symbolic import is_never_negative, statically_known_true
+from mhc_export.translator.operators.recording import record
 
 op: Any = opset18
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.weight_layout import Weight, is_linear
+from mhc_export.weights.weight_layout import Weight, is_linear
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,9 @@ from torch.fx import GraphModule, Node
 from mhc_export.capture.result import Captured, Site
 from mhc_export.errors import InputError
 from mhc_export.failures import quiet
-from mhc_export.onnx import operators
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.onnx.folding import FOLDED
-from mhc_export.onnx.lowering import lowered, untranslatable
 from mhc_export.onnx.nodes import make_node
-from mhc_export.onnx.operators.extremes import spare_softmax_shifts
-from mhc_export.onnx.operators.recording import record
 from mhc_export.onnx.precision import exact_scalars
-from mhc_export.onnx.weight_layout import LARGEST_NAMELESS, NAMELESS, Weight
 from mhc_export.ops import OP_OF_TARGET, overload
 from mhc_export.torch_internals.exporter import (
     ConversionError,
@@ -30,6 +24,12 @@ from mhc_export.torch_internals.exporter import (
     registry_of,
     translate_graph,
 )
+from mhc_export.translator import operators
+from mhc_export.translator.folding import FOLDED
+from mhc_export.translator.lowering import lowered, untranslatable
+from mhc_export.translator.operators.extremes import spare_softmax_shifts
+from mhc_export.translator.operators.recording import record
+from mhc_export.weights.weight_layout import LARGEST_NAMELESS, NAMELESS, Weight
 
 _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
 

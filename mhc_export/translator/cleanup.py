@@ -7,15 +7,18 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
-from mhc_export.onnx import carriers, cpu_form, cuda_form, expert_nodes, near_norms, packed_nodes
+from mhc_export.experts import expert_nodes
 from mhc_export.onnx.builder import OPSET
-from mhc_export.onnx.device_sizes import avoid_copies
 from mhc_export.onnx.precision import folding_rounds, narrow_types, widen
-from mhc_export.onnx.shortcuts import take_shortcuts
 from mhc_export.onnx.waiting import drop_waits
-from mhc_export.onnx.weight_layout import NAMELESS, expose_matrices
 from mhc_export.options import Target
 from mhc_export.spec import DOMAIN
+from mhc_export.targets import cpu_form, cuda_form
+from mhc_export.targets.device_sizes import avoid_copies
+from mhc_export.translator import carriers, near_norms
+from mhc_export.translator.shortcuts import take_shortcuts
+from mhc_export.weights import packed_nodes
+from mhc_export.weights.weight_layout import NAMELESS, expose_matrices
 
 _FLOAT8_OPSET = 19  # the first that has those types
 

@@ -13,14 +13,15 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mhc_export.checkpoint.deferred import Deferred, pieces
 from mhc_export.errors import InputError
+from mhc_export.experts import expert_nodes
 from mhc_export.failures import listed
-from mhc_export.onnx import expert_nodes, linears
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import EXPERTS, LINEAR, LINEAR_DOMAIN, Storage
-from mhc_export.onnx.packed_nodes import add_weight, packed_parts, tensor_of
 from mhc_export.onnx.precision import NARROW, cast_output
-from mhc_export.onnx.stored_matrices import Stored, as_stored
 from mhc_export.progress import log
+from mhc_export.weights import linears
+from mhc_export.weights.packed_nodes import add_weight, packed_parts, tensor_of
+from mhc_export.weights.stored_matrices import Stored, as_stored
 
 _MAGNITUDE = 0x7F  # these bits of an e4m3 number are all set only in NaN
 _ANY_SCALE = (Storage.FP8, Storage.FP4)  # a code times such a scale needs more than 16 bits

@@ -15,15 +15,16 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
+from mhc_export.experts import expert_nodes, swiglu
 from mhc_export.failures import listed
-from mhc_export.onnx import expert_nodes, linears, swiglu
 from mhc_export.onnx.builder import RUNTIME_DOMAIN, Builder
 from mhc_export.onnx.linear_ops import Storage
-from mhc_export.onnx.packed_nodes import add_stored, packed_parts, tensor_of
 from mhc_export.onnx.precision import NARROW
-from mhc_export.onnx.stored_matrices import Stored, as_stored
-from mhc_export.onnx.weight_layout import Piecewise
 from mhc_export.progress import log
+from mhc_export.weights import linears
+from mhc_export.weights.packed_nodes import add_stored, packed_parts, tensor_of
+from mhc_export.weights.stored_matrices import Stored, as_stored
+from mhc_export.weights.weight_layout import Piecewise
 
 _IR_VERSION = 12  # the first that has e8m0
 _E4M3 = torch.float8_e4m3fn

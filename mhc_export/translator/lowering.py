@@ -18,10 +18,6 @@ from mhc_export.aliasing import mutates
 from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 from mhc_export.graphs import copy_of, made_functional
-from mhc_export.onnx.folding import fold
-from mhc_export.onnx.mutation import remove_mutation
-from mhc_export.onnx.operators import REWRITES
-from mhc_export.onnx.operators.complex_moves import by_parts, moves_complex
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import HigherOrderOperator, OpOverload, can_decompose
 from mhc_export.torch_internals.exporter import (
@@ -38,6 +34,10 @@ from mhc_export.torch_internals.symbolic import (
     size_oblivious,
 )
 from mhc_export.trace.general_sizes import general_sizes
+from mhc_export.translator.folding import fold
+from mhc_export.translator.mutation import remove_mutation
+from mhc_export.translator.operators import REWRITES
+from mhc_export.translator.operators.complex_moves import by_parts, moves_complex
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from mhc_export.onnx.device_sizes import avoid_copies
+from mhc_export.targets.device_sizes import avoid_copies
 
 TEXT = """<ir_version: 10, opset_import: ["": 18]>
 g (int64[n] x) => (int64[n] a, int64[2] b, int64[n] c)

@@ -10,7 +10,7 @@ import torch
 from onnxscript import opset18
 
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.operators.recording import record
+from mhc_export.translator.operators.recording import record
 
 op: Any = opset18
 aten = torch.ops.aten

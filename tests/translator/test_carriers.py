@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from mhc_export.onnx import carriers
 from mhc_export.onnx.builder import OPSET
+from mhc_export.translator import carriers
 from testkit import kernel_types
 from testkit.cuda_provider import placement, rig
 from testkit.translating import Translated, assert_same

@@ -4,13 +4,14 @@ import onnx_ir as ir
 
 from mhc_export.capture.result import Captured
 from mhc_export.failures import quiet
-from mhc_export.onnx import cleanup, linear_ops, volumes
+from mhc_export.onnx import linear_ops, volumes
 from mhc_export.onnx.nodes import add_functions
-from mhc_export.onnx.translate import translate
 from mhc_export.options import Target
 from mhc_export.progress import step
 from mhc_export.trace.shapes import named_axes
 from mhc_export.trace.tracing import Traced
+from mhc_export.translator import cleanup
+from mhc_export.translator.translate import translate
 
 
 def convert(traced: Traced, captured: Captured, target: Target | None = None) -> ir.Model:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_export.onnx.operators.sizes import floor_divide
+from mhc_export.translator.operators.sizes import floor_divide
 
 aten = torch.ops.aten
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from mhc_export import engine
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code
-from mhc_export.onnx import expert_nodes, packed_nodes
+from mhc_export.experts import expert_nodes
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.waiting import drop_waits
+from mhc_export.weights import packed_nodes
 from testkit.matrices import assert_product, drawn, model_of, weight
 from tests import tensorrt_needs
 

@@ -14,7 +14,7 @@ from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed, table_of
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.waiting import after
-from mhc_export.onnx.weight_layout import Weight
+from mhc_export.weights.weight_layout import Weight
 
 _ROUNDING = "_rounded"
 _WIDENED_AT_OPENING = 1 << 16  # the most elements of a matrix that a runtime may keep widened

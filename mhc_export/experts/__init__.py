@@ -1,0 +1,1 @@
+"""Writes a mixture of experts as ONNX nodes."""

@@ -1,0 +1,1 @@
+"""Fits a translated model to the runtime that `--target` names."""
