@@ -79,7 +79,7 @@ def engine(
     provenance.require_runtime(onnx, model, "tensorrt")
     out = output_file(out, model, ".engine")
     try:
-        spans = profile.Axes(onnx).choose(wanted)
+        spans = profile.EngineAxes(onnx).choose(wanted)
     except InputError as error:
         raise InputError(f"{model}: {error}") from error
     gpu.require_room(model, [storage.weight_bytes(onnx)], targets)

@@ -247,7 +247,7 @@ def _spans(
     """The sizes of an engine: those `given`, and for the first axis those that the server uses."""
     axis, rows = (profile.BATCH, 1) if kept else (batching.first_axis(onnx), max_batch_size)
     first = {axis: profile.Span(1, 1, rows)} if axis and rows else {}
-    spans = profile.Axes(onnx).choose({**first, **given})
+    spans = profile.EngineAxes(onnx).choose({**first, **given})
     return kept_cache.with_counter(spans) if kept else spans
 
 

@@ -16,9 +16,9 @@ import onnx_ir as ir
 
 from mhc_export.errors import InputError
 from mhc_export.files import note_input, output_file, staging_dir, user_path
-from mhc_export.onnx import storage
+from mhc_export.onnx import metadata, storage
 
-KEY = "mhc_export.companions"
+KEY = metadata.Key.COMPANIONS
 CONFIG, SETTINGS, GENAI = "config.json", "generation_config.json", "genai_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 COPIED = (
@@ -92,7 +92,7 @@ class Companions:
         """Note in `model` which files are written with it."""
         model.metadata_props.pop(KEY, None)
         if self._own:
-            model.metadata_props[KEY] = json.dumps({n: _digest(c) for n, c in self._own.items()})
+            metadata.write(model, KEY, {n: _digest(c) for n, c in self._own.items()})
 
     @contextmanager
     def published(self) -> Iterator[None]:

@@ -11,20 +11,21 @@ from collections import Counter
 
 import onnx_ir as ir
 
-KEY = "mhc_export.rows"
+from mhc_export.onnx import metadata
+from mhc_export.onnx.metadata import Key
 
 
 def write(model: ir.Model) -> None:
     """Record the proof in `model`, whose graph must be final."""
-    model.metadata_props[KEY] = _record(model)
+    metadata.write(model, Key.ROWS, _record(model))
 
 
 def is_proven(model: ir.Model) -> bool:
     """Whether the proof is for this very graph. An earlier release's trial does not count."""
-    return model.metadata_props.get(KEY) == _record(model)
+    return metadata.holds(model, Key.ROWS, _record(model))
 
 
-def _record(model: ir.Model) -> str:
+def _record(model: ir.Model) -> dict[str, bool | str]:
     counts = Counter(f"{node.domain}.{node.op_type}" for node in model.graph.all_nodes())
     digest = hashlib.sha256(json.dumps(counts, sort_keys=True).encode()).hexdigest()[:16]
-    return json.dumps({"independent": True, "proven": True, "ops": digest})
+    return {"independent": True, "proven": True, "ops": digest}

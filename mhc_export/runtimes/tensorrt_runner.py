@@ -27,7 +27,7 @@ class TensorRtRunner:
         values = (*onnx.graph.inputs, *onnx.graph.outputs)
         self._dtypes = {str(v.name): v.dtype.numpy() for v in values if v.dtype is not None}
         self._outputs = [str(value.name) for value in onnx.graph.outputs]
-        self._axes = profile.Axes(onnx)
+        self._axes = profile.EngineAxes(onnx)
         self._library = plugins.library_for([*map(nodes.spec_of, nodes.mhc_nodes(onnx))], library)
         self._network = Network(self._bindings, onnx, model, self._library)
         self._engine: Any = None

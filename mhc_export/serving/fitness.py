@@ -14,7 +14,7 @@ from mhc_export.onnx.volumes import all_values
 from mhc_export.runtimes import Backend, MissingKernel, ort_session, providers
 from mhc_export.serving.batching import first_axis
 from mhc_export.tensorrt import bindings, engine_file, loading
-from mhc_export.tensorrt.profile import BATCH, Axes
+from mhc_export.tensorrt.profile import BATCH, EngineAxes
 from mhc_export.toolchain import tensorrt_headers
 from mhc_export.toolchain.gpu import is_here, parse_archs
 
@@ -94,7 +94,7 @@ def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
 
 def limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]:
     """The CUDA provider counts elements in 32 bits, and a server's config cannot bound an axis."""
-    volumes, axes = ort_session.indexed_in_32_bits(model), Axes(model)
+    volumes, axes = ort_session.indexed_in_32_bits(model), EngineAxes(model)
     rows = {(first_axis(model) if max_batch_size else None) or BATCH: max(max_batch_size, 1)}
     if found := volumes.too_large(axes.near(1, rows)):
         raise InputError(

@@ -16,7 +16,7 @@ from mhc_export.serving.pbtxt import has_type, interface
 from mhc_export.serving.segments import Segments, stored_bytes, term_of
 from mhc_export.sizes.contract import Contract, read_contract
 from mhc_export.sizes.terms import axes_in, evaluate
-from mhc_export.tensorrt.profile import Axes, Span
+from mhc_export.tensorrt.profile import EngineAxes, Span
 
 
 def cut(whole: ir.Model, count: int) -> list[ir.Model]:
@@ -83,7 +83,7 @@ def with_derived(spans: Mapping[str, Span], stages: Sequence[ir.Model]) -> dict[
 
 def shape_options(stage: ir.Model, spans: Mapping[str, Span]) -> list[str]:
     """The `--shape` options of a stage's engine, given the `spans` of `with_derived`."""
-    return [f"{axis}={spans[axis]}" for axis in Axes(stage).free]
+    return [f"{axis}={spans[axis]}" for axis in EngineAxes(stage).free]
 
 
 def _separate_outputs(model: ir.Model) -> None:

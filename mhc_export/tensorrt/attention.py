@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import Builder
-from mhc_export.tensorrt.patterns import length_of, rows_in_steps, source
+from mhc_export.onnx.patterns import length_of, rows_in_steps, source
 
 _QUERIES = 128  # in a step. A shorter input, such as one decoded token, takes one step of its size.
 _ON_SCORES = ("Add", "Cast", "Softmax")

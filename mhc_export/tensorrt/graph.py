@@ -14,11 +14,12 @@ from onnx_ir.passes.common import InlinePass
 
 from mhc_export.errors import InputError
 from mhc_export.files import atomic_file, scratch_dir
-from mhc_export.onnx import nodes, storage
+from mhc_export.onnx import metadata, nodes, storage
+from mhc_export.onnx.metadata import Key
 from mhc_export.spec import DOMAIN
 from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
 
-_MARK, _FORMAT = "mhc_export.tensorrt", "1"
+_FORMAT = 1
 # ONNX Runtime's TensorRT provider looks for plugins only here. TensorRT's parser ignores domains.
 _PLUGIN_DOMAIN = "trt.plugins"
 
@@ -26,7 +27,7 @@ _PLUGIN_DOMAIN = "trt.plugins"
 def load(path: Path, portable: bool = False) -> ir.Model:
     """Read a file, leaving its mHC nodes for plugins. If `portable`, their bodies replace them."""
     model = storage.load(path)
-    if _MARK in model.metadata_props:
+    if Key.TENSORRT in model.metadata_props:
         _move_nodes(model, _PLUGIN_DOMAIN, DOMAIN)
     try:
         for node in nodes.mhc_nodes(model):
@@ -40,7 +41,7 @@ def load(path: Path, portable: bool = False) -> ir.Model:
         rewrite_for_tensorrt(model)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    model.metadata_props[_MARK] = _FORMAT
+    metadata.write(model, Key.TENSORRT, _FORMAT)
     return model
 
 
@@ -54,7 +55,7 @@ def write_copy(path: Path, folder: Path) -> Path:
     model = load(path)
     _move_nodes(model, DOMAIN, _PLUGIN_DOMAIN)
     target = (path.parent if storage.data_files(path) else folder) / f"{path.stem}.trt.onnx"
-    if target.exists() and not _is_copy(target):
+    if target.exists() and Key.TENSORRT not in storage.metadata_of(target):
         raise InputError(
             f"{target}: would be replaced, but mhc-export did not write it. Move it away."
         )
@@ -92,15 +93,3 @@ def _move_nodes(model: ir.Model, old: str, new: str) -> None:
     for node in model.graph.all_nodes():
         if node.domain == old:
             node.domain = new
-
-
-def _is_copy(path: Path) -> bool:
-    """Its data file may be gone, after another export."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except (OSError, DecodeError):
-        return False
-    return any(entry.key == _MARK for entry in model.metadata_props)

@@ -13,7 +13,7 @@ from mhc_export.progress import step
 from mhc_export.tensorrt import graph, plugins
 from mhc_export.tensorrt.bindings import Bindings, Edition
 from mhc_export.tensorrt.build_progress import monitored
-from mhc_export.tensorrt.profile import Axes, Span
+from mhc_export.tensorrt.profile import EngineAxes, Span
 from mhc_export.tensorrt.timings import timing_cache
 from mhc_export.toolchain.tensorrt_headers import Version
 
@@ -29,7 +29,7 @@ class Network:
 
     def __init__(self, bindings: Bindings, model: ir.Model, path: Path, library: Path | None):
         self._bindings, self._path = bindings, path
-        self._axes, self._volumes = Axes(model), Volumes(all_values(model))
+        self._axes, self._volumes = EngineAxes(model), Volumes(all_values(model))
         self._check_volumes({}, "Use a later TensorRT.")
         trt, logger = bindings.trt, bindings.logger
         bindings.take_errors()

@@ -48,7 +48,7 @@ def parse(texts: Iterable[str]) -> dict[str, Span]:
     return spans
 
 
-class Axes(InputAxes):
+class EngineAxes(InputAxes):
     """The dynamic axes of a model's inputs, and the sizes to build an engine for."""
 
     def __init__(self, model: ir.Model) -> None:

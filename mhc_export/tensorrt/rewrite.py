@@ -3,9 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from mhc_export.experts.fixed_blocks import rewrite_experts
 from mhc_export.onnx.waiting import drop_waits
 from mhc_export.tensorrt.attention import rewrite_attention
-from mhc_export.tensorrt.experts import rewrite_experts
 from mhc_export.tensorrt.scatters import rewrite_scatters
 from mhc_export.tensorrt.words import store_words
 

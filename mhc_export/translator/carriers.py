@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from mhc_export.onnx.precision import cast_input, cast_output, narrow_types
 
@@ -32,6 +33,12 @@ CARRIERS = {
     ("DFT", _Type.FLOAT): _Type.DOUBLE,  # in fp32 ONNX Runtime's loses digits at odd lengths
 }
 _NO_ARITHMETIC = ("CastLike", "If", "Loop", "Scan")
+
+
+def infer_missing_types(model: ir.Model) -> None:
+    """Find the types that `carry` needs. Values from inside onnxscript's functions have none."""
+    if narrow_types(model) or any(map(_lacks_type, model.graph.all_nodes())):
+        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
 
 
 def carry(model: ir.Model) -> None:
@@ -69,7 +76,7 @@ def _keep_norms_apart(model: ir.Model) -> None:
             node.replace_input_with(1, inverse)
 
 
-def lacks_type(node: ir.Node) -> bool:
+def _lacks_type(node: ir.Node) -> bool:
     """Whether `node` may need casts, and the type of an input is still unknown."""
     listed = any(op == node.op_type for op, _ in CARRIERS)
     return listed and any(value and value.dtype is None for value in node.inputs)

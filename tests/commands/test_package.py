@@ -23,6 +23,7 @@ from mhc_export.codegen.parts.tensorrt import static_library
 from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import batch_record, storage
+from mhc_export.onnx.metadata import Key
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.serving.pbtxt import Settings, config_text
 from mhc_export.tensorrt import bindings, engine_file
@@ -204,9 +205,9 @@ def test_refusals(shape, options, cause, tmp_path):
 
 def test_a_file_that_only_a_trial_vouches_for_is_not_batched(tmp_path):
     old = storage.load(exported())
-    record = json.loads(old.metadata_props[batch_record.KEY])
+    record = json.loads(old.metadata_props[Key.ROWS])
     del record["proven"]
-    old.metadata_props[batch_record.KEY] = json.dumps(record)
+    old.metadata_props[Key.ROWS.value] = json.dumps(record)
     storage.save(old, tmp_path / "old.onnx")
     for model in (tmp_path / "old.onnx", mixing(tmp_path / "m.onnx", axis=1)):
         report = mhc_export.package(model, tmp_path, backend="portable")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from mhc_export.runtimes import Backend, open_runner
-from mhc_export.tensorrt.profile import Axes
+from mhc_export.tensorrt.profile import EngineAxes
 
 
 class Driver:
@@ -119,7 +119,7 @@ def network_type(driver, built):
         def __init__(self, bindings, model, path, library):
             values = (*model.graph.inputs, *model.graph.outputs)
             self._dtypes = {value.name: value.dtype.numpy() for value in values}
-            self._axes = Axes(model)
+            self._axes = EngineAxes(model)
             self._session = open_runner(path, Backend.PORTABLE, threads=1)
 
         def build(self, spans):

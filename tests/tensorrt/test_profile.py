@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from mhc_export.errors import InputError
 from mhc_export.options import Range
 from mhc_export.sizes.contract import RANGES_KEY
-from mhc_export.tensorrt.profile import Axes, Span, parse
+from mhc_export.tensorrt.profile import EngineAxes, Span, parse
 
 
 def axes(limits=None, **shapes):
     inputs = [ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()]
     model = ir.Model(ir.Graph(inputs, [], nodes=[]), ir_version=10)
     model.metadata_props[RANGES_KEY] = json.dumps(limits or {})
-    return Axes(model)
+    return EngineAxes(model)
 
 
 def cached(**limits):

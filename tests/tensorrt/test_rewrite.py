@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from mhc_export.checkpoint.deferred import Deferred
 from mhc_export.checkpoint.packed import Code, Packed
-from mhc_export.experts import expert_nodes
+from mhc_export.experts import expert_nodes, fixed_blocks
 from mhc_export.onnx import storage, volumes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
-from mhc_export.tensorrt import experts, graph, words
+from mhc_export.tensorrt import graph, words
 from mhc_export.tensorrt.network import Network
 from mhc_export.tensorrt.profile import parse
 from mhc_export.tensorrt.rewrite import rewrite_for_tensorrt
@@ -98,7 +98,7 @@ def test_experts_hold_any_routing(seed, choices, count, skew, code, transpose, b
         "ExpertLinear", weight(code, choices, 5, 6), depth, transpose=transpose
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experts, "_BLOCK_ROWS", block)
+        patch.setattr(fixed_blocks, "_BLOCK_ROWS", block)
         patch.setattr(words, "_LEAST_BYTES", 0)
         patch.setattr(volumes, "LIMIT", 25 * choices)
         rewrite_for_tensorrt(model)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from mhc_export.experts.stacks import stacked
 from mhc_export.onnx.builder import Builder
-from mhc_export.tensorrt.patterns import length_of, rows_in_steps, source
-from mhc_export.tensorrt.stacks import stacked
+from mhc_export.onnx.patterns import length_of, rows_in_steps, source
 
 # At about this many rows a product takes as long as reading its matrix, so that the spare rows of
 # a block cost little even when one token is decoded.
