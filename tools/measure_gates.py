@@ -20,10 +20,10 @@ from mhc_export.benchmark.timing import interleaved
 from mhc_export.benchmark.workload import Workload
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import plan_of, specs_in
-from mhc_export.codegen.plan import Target
 from mhc_export.failures import quiet
 from mhc_export.onnx import storage
 from mhc_export.onnx.builder import OPSET
+from mhc_export.options import Target
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Kind, Op, Size
 from mhc_export.tensors import to_numpy

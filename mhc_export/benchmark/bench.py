@@ -16,9 +16,9 @@ from mhc_export.benchmark import BOUNDARY, OURS, QUICK_PEERS, Peer, Through, who
 from mhc_export.benchmark.bench_report import BenchReport, Cell
 from mhc_export.benchmark.timing import interleaved
 from mhc_export.codegen.libraries import library_in, plan_for
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import scratch_dir, user_path
+from mhc_export.options import Target
 from mhc_export.progress import step
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Op, Size

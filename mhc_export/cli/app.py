@@ -39,8 +39,8 @@ _HELP = """Export mHC models to ONNX, with fused kernels for ONNX Runtime and Te
 `mhc-export MODEL --out model.onnx` is short for `mhc-export export ...`.
 Add --debug to any command to see tracebacks.
 
-Exit status: 0 done, 1 numbers differ, 2 bad input, 3 a compiler, runtime or GPU is missing,
-4 a fault in mhc-export.
+Exit status: 0 done, 1 numbers differ, 2 bad input, 3 a compiler, runtime or GPU is missing
+or the numbers could not be compared, 4 a fault in mhc-export.
 """
 
 

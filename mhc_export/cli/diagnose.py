@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.cli.model_options import with_model_options
+from mhc_export.cli.options import with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.diagnosis.settings import Ablations, Settings
 from mhc_export.options import LoadOptions

@@ -5,17 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
-
-ShapeOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="AXIS=MIN:OPT:MAX",
-        help="The sizes that an axis may take, as in seq=1:256:4096, seq=1:4096 or batch=8; "
-        "repeatable. Defaults are printed.",
-    ),
-]
+from mhc_export.cli.options import ArchOption, ShapeOption, TensorRtIncludeOption
+from mhc_export.cli.output import JsonFlag, print_report, reserved_stdout
 
 
 def command(
@@ -24,10 +15,7 @@ def command(
         str, typer.Option("--out", "-o", metavar="FILE.engine", help="Where to write the engine.")
     ],
     shape: ShapeOption = None,
-    arch: Annotated[
-        list[str] | None,
-        typer.Option(help="A GPU architecture such as sm_89; repeatable.  [default: this GPU's]"),
-    ] = None,
+    arch: ArchOption = None,
     portable: Annotated[
         bool, typer.Option("--portable", help="Build from standard ops alone, with no plugin.")
     ] = False,
@@ -39,9 +27,7 @@ def command(
             help="A plugin library, or the folder that `kernels` wrote. Default: a cached build.",
         ),
     ] = None,
-    tensorrt_include: Annotated[
-        Path | None, typer.Option(help="The folder that holds NvInfer.h.")
-    ] = None,
+    tensorrt_include: TensorRtIncludeOption = None,
     tf32: Annotated[
         bool, typer.Option("--tf32", help="Let fp32 matrix products round their inputs to TF32.")
     ] = False,
@@ -61,7 +47,4 @@ def command(
             tensorrt_include=tensorrt_include,
             tf32=tf32,
         )
-    if as_json:
-        print_json(report)
-    else:
-        print("\n".join(report.lines()))
+    print_report(report, as_json)

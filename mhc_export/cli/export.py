@@ -4,8 +4,12 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.cli.model_options import ModelArgument, with_model_options
-from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
+from mhc_export.cli.options import (
+    ArchOption,
+    ModelArgument,
+    with_model_options,
+)
+from mhc_export.cli.output import JsonFlag, print_report, reserved_stdout
 from mhc_export.options import LoadOptions, Target
 
 
@@ -24,10 +28,7 @@ def command(
         Target | None,
         typer.Option(help="Fit the file to this runtime, and build its library beside it."),
     ] = None,
-    arch: Annotated[
-        list[str] | None,
-        typer.Option(help="A GPU architecture such as sm_90; repeatable.  [default: this GPU's]"),
-    ] = None,
+    arch: ArchOption = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if anything that resembles mHC is not captured.")
     ] = False,
@@ -56,7 +57,4 @@ def command(
             target=target,
             archs=arch or (),
         )
-    if json:
-        print_json(report)
-    else:
-        print("\n".join(report.lines()))
+    print_report(report, json)

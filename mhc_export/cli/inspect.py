@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mhc_export.cli.model_options import ModelArgument, with_model_options
+from mhc_export.cli.options import ModelArgument, with_model_options
 from mhc_export.cli.output import JsonFlag, print_json, print_table, reserved_stdout
 from mhc_export.errors import InputError
 from mhc_export.options import LoadOptions

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mhc_export.cli.options import ArchOption, TensorRtIncludeOption
 from mhc_export.cli.output import JsonFlag, print_json, print_table
-from mhc_export.codegen.plan import Target
+from mhc_export.options import Target
 from mhc_export.spec import DType
 
 if TYPE_CHECKING:
@@ -24,14 +25,9 @@ def command(
     dtype: Annotated[
         DType | None, typer.Option(help="The streams' dtype, with -M and -H.  [default: fp32]")
     ] = None,
-    arch: Annotated[
-        list[str] | None,
-        typer.Option(help="A GPU architecture such as sm_90; repeatable.  [default: this GPU's]"),
-    ] = None,
+    arch: ArchOption = None,
     build: Annotated[bool, typer.Option(help="Build the library as well.")] = True,
-    tensorrt_include: Annotated[
-        Path | None, typer.Option(help="The folder that holds NvInfer.h.")
-    ] = None,
+    tensorrt_include: TensorRtIncludeOption = None,
     tune: Annotated[
         bool,
         typer.Option(

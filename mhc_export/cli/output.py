@@ -37,6 +37,14 @@ def print_json(report: Any) -> None:
     print(json.dumps(_plain(report), indent=2, default=str))
 
 
+def print_report(report: Any, as_json: bool) -> None:
+    """Print a report as JSON, or as the text that its method `lines` gives."""
+    if as_json:
+        print_json(report)
+    else:
+        print("\n".join(report.lines()))
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Cells are shown as plain text, and in full when the output is not a terminal."""
     from rich import box

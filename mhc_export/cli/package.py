@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.cli.engine import ShapeOption
-from mhc_export.cli.output import JsonFlag, print_json, reserved_stdout
+from mhc_export.cli.options import ShapeOption, TensorRtIncludeOption
+from mhc_export.cli.output import JsonFlag, print_report, reserved_stdout
 from mhc_export.runtimes import Backend
 
 
@@ -42,9 +42,7 @@ def command(
         Path | None,
         typer.Option(help="An engine built from MODEL, with the same --shape. Default: build one."),
     ] = None,
-    tensorrt_include: Annotated[
-        Path | None, typer.Option(help="The folder that holds NvInfer.h.")
-    ] = None,
+    tensorrt_include: TensorRtIncludeOption = None,
     served_from: Annotated[
         str | None,
         typer.Option(
@@ -85,7 +83,4 @@ def command(
             conversations=conversations,
             idle_seconds=idle_seconds,
         )
-    if as_json:
-        print_json(report)
-    else:
-        print("\n".join(report.lines()))
+    print_report(report, as_json)

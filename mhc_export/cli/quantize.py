@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mhc_export.cli.output import JsonFlag, print_json
+from mhc_export.cli.output import JsonFlag, print_report
 
 
 def command(
@@ -19,7 +19,4 @@ def command(
     from mhc_export import quantize
 
     report = quantize(source, out)
-    if json:
-        print_json(report)
-    else:
-        print("\n".join(report.lines()))
+    print_report(report, json)

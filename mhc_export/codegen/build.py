@@ -1,10 +1,5 @@
-"""Builds a project into the cache.
+"""Builds a generated project with CMake, and keeps its library in the cache."""
 
-A library appears there by one rename, under a hash of its sources, compilers and flags. So
-whatever is found in the cache is whole, whoever else is building and whenever they were killed.
-"""
-
-import hashlib
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -13,9 +8,8 @@ from pathlib import Path
 from mhc_export.codegen.plan import Part, Plan
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import UnavailableError
-from mhc_export.files import cache_dir
 from mhc_export.progress import log, step
-from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cache import cached, entry_path
 
 _SHOWN_LINES = 40
 
@@ -29,26 +23,19 @@ def library(plan: Plan) -> Path:
 def build(plan: Plan, parts: Sequence[Part], project: Mapping[str, bytes]) -> Path:
     """The library of a rendered project, from the cache. Raises UnavailableError if it fails."""
     toolchains = [part.toolchain() for part in parts]
-    key = hashlib.sha256(repr(toolchains).encode())
-    for name, content in project.items():
-        key.update(name.encode() + hashlib.sha256(content).digest())
-    built = cache_dir().absolute() / "kernels" / key.hexdigest()[:32] / plan.library_file
-    if built.exists():
-        return built
-    with cache_entry(built) as scratch:
-        if not built.exists():
-            description = f"Building {plan.target} kernels for {', '.join(map(str, plan.sizes))}"
-            log.info("%s", description)
-            for name, content in project.items():
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / name).write_bytes(content)
-            with step(description):
-                _cmake(scratch, {k: v for tools in toolchains for k, v in tools.defines.items()})
-            result = scratch / "build" / built.name
-            with result.open("rb") as file:
-                os.fsync(file.fileno())
-            result.replace(built)
-    return built
+
+    def make(draft: Path) -> None:
+        description = f"Building {plan.target} kernels for {', '.join(map(str, plan.sizes))}"
+        log.info("%s", description)
+        source = draft.parent
+        for name, content in project.items():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_bytes(content)
+        with step(description):
+            _cmake(source, {k: v for tools in toolchains for k, v in tools.defines.items()})
+        (source / "build" / draft.name).replace(draft)
+
+    return cached(entry_path("kernels", plan.library_file, toolchains, project), make)
 
 
 def _cmake(source: Path, defines: Mapping[str, str]) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mhc_export.codegen.plan import Plan, Target, distinct
+from mhc_export.codegen.plan import Plan, distinct
 from mhc_export.errors import InputError
+from mhc_export.options import Target
 from mhc_export.spec import OPS, DType, Size, Spec
 
 if TYPE_CHECKING:

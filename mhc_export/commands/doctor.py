@@ -16,7 +16,7 @@ from mhc_export.toolchain.nvcc import find_nvcc
 
 
 @dataclass(frozen=True)
-class Part:
+class Requirement:
     """One thing that some command needs."""
 
     name: str
@@ -26,7 +26,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Task:
+class CommandState:
     """A command, and whether all that it needs is here."""
 
     command: str
@@ -38,8 +38,8 @@ class Task:
 class DoctorReport:
     """What this machine has, and which commands work on it."""
 
-    parts: tuple[Part, ...]
-    tasks: tuple[Task, ...]
+    parts: tuple[Requirement, ...]
+    tasks: tuple[CommandState, ...]
 
 
 class _NotDownloaded(UnavailableError):
@@ -51,31 +51,33 @@ def doctor() -> DoctorReport:
 
     It takes no arguments and uses no network. What is missing is reported, and never raised.
     """
-    parts = tuple(_examined(name, probe) for name, probe in _PROBES.items())
+    parts = tuple(_examined(name, find) for name, find in _FINDERS.items())
     absent = {part.name for part in parts if not part.found}
     lacks = {
-        task: tuple(p for p in _PROBES if p in absent & needs) for task, needs in _TASKS.items()
+        task: tuple(p for p in _FINDERS if p in absent & needs) for task, needs in _TASKS.items()
     }
-    return DoctorReport(parts, tuple(Task(task, not lack, lack) for task, lack in lacks.items()))
+    return DoctorReport(
+        parts, tuple(CommandState(task, not lack, lack) for task, lack in lacks.items())
+    )
 
 
-def _examined(name: str, probe: Callable[[], str]) -> Part:
+def _examined(name: str, find: Callable[[], str]) -> Requirement:
     try:
-        return Part(name, True, probe())
+        return Requirement(name, True, find())
     except MhcError as error:
-        return Part(name, False, str(error), isinstance(error, _NotDownloaded))
+        return Requirement(name, False, str(error), isinstance(error, _NotDownloaded))
     except (ImportError, OSError) as error:
-        return Part(name, False, f"{error}. Install it again.")
+        return Requirement(name, False, f"{error}. Install it again.")
 
 
 def _package(name: str, requirement: str) -> Callable[[], str]:
-    def probe() -> str:
+    def find() -> str:
         try:
             return metadata.version(name)
         except metadata.PackageNotFoundError as error:
             raise UnavailableError(f"Run `pip install {requirement}`.") from error
 
-    return probe
+    return find
 
 
 def _cache() -> str:
@@ -135,8 +137,8 @@ def _cuda_provider() -> str:
 
     given = ir.val("given", ir.DataType.FLOAT, [1])
     node = ir.node("Neg", [given], outputs=[ir.val("result", ir.DataType.FLOAT, [1])])
-    graph = ir.Graph([given], node.outputs, nodes=[node], opset_imports={"": OPSET}, name="probe")
-    providers.check_loading(ir.Model(graph, ir_version=IR_VERSION), Path("A probe"), Backend.CUDA)
+    graph = ir.Graph([given], node.outputs, nodes=[node], opset_imports={"": OPSET}, name="trial")
+    providers.check_loading(ir.Model(graph, ir_version=IR_VERSION), Path("A trial"), Backend.CUDA)
     return "starts"
 
 
@@ -158,7 +160,7 @@ def _tensorrt_headers() -> str:
     )
 
 
-_PROBES: Mapping[str, Callable[[], str]] = {
+_FINDERS: Mapping[str, Callable[[], str]] = {
     "PyTorch": _package("torch", "torch"),
     "transformers": _package("transformers", "'mhc-export[transformers]'"),
     "cache": _cache,

@@ -9,10 +9,11 @@ from mhc_export.codegen import folder
 from mhc_export.codegen.build import build as build_library
 from mhc_export.codegen.libraries import plan_for, specs_in
 from mhc_export.codegen.parts.cuda import with_tuning
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import InputError
 from mhc_export.files import keeping_inputs, user_path
+from mhc_export.options import Target
 from mhc_export.spec import OPS, DType, Size, Spec
 
 if TYPE_CHECKING:

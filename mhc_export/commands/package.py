@@ -14,11 +14,12 @@ import onnx_ir as ir
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import plan_in
 from mhc_export.codegen.parts.tensorrt import static_library
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.commands.engine import engine as build_engine
 from mhc_export.errors import InputError
 from mhc_export.files import keeping_inputs, note_input, staging_dir, user_path
 from mhc_export.onnx import provenance, storage
+from mhc_export.options import Target
 from mhc_export.runtimes import Backend
 from mhc_export.serving import batching, fitness, kept_cache
 from mhc_export.serving.pbtxt import Conversations, Settings, config_text, ensemble_text, on_gpu

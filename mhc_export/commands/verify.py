@@ -11,13 +11,12 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
 from mhc_export.codegen.libraries import library_in, own_library
-from mhc_export.codegen.plan import Target
 from mhc_export.commands.export_target import fitted
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
 from mhc_export.model_loader import Model, trace
 from mhc_export.onnx import nodes, provenance, storage
-from mhc_export.options import LoadOptions
+from mhc_export.options import LoadOptions, Target
 from mhc_export.parity import record
 from mhc_export.parity.claims import claimed_sizes
 from mhc_export.parity.comparison import Pair

@@ -14,7 +14,7 @@ from mhc_export.errors import InputError
 from mhc_export.onnx import provenance, storage
 from mhc_export.onnx.cache_inputs import cache_inputs, is_updated_in_place, present_name
 from mhc_export.options import Target
-from mhc_export.runtimes import Backend, MissingKernel, open_runner
+from mhc_export.runtimes import Backend, UnsupportedOp, open_runner
 from mhc_export.runtimes.ort_session import reported
 from mhc_export.sizes.contract import read_contract
 
@@ -59,8 +59,8 @@ class Stepper:
         library = library_in(library, target) if library else own_library(file, path)
         try:
             self._runner: Any = open_runner(path, Backend(target.value), library, threads)
-        except MissingKernel as error:
-            raise MissingKernel(f"{error} Export the model with --target cpu.") from error
+        except UnsupportedOp as error:
+            raise UnsupportedOp(f"{error} Export the model with --target cpu.") from error
         self._in_place = target is Target.CPU and all(map(is_updated_in_place, self._inputs))
         self._bound: tuple[object, Any, object] = (None, None, None)
 

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from mhc_export.errors import MhcError, UnavailableError
 from mhc_export.onnx import precision, storage
 from mhc_export.onnx.streaming import stream_weights
-from mhc_export.runtimes import Backend, MissingKernel, open_runner
+from mhc_export.runtimes import Backend, UnsupportedOp, open_runner
 
 _EVALUATOR_LIMIT = 1 << 30  # bytes of weights; onnx's evaluator holds them all in memory
 
@@ -74,7 +74,7 @@ def open_model(
         except MhcError as error:
             cause = str(error).removeprefix(f"{file}: ")
             fits = backend is Backend.PORTABLE and storage.weight_bytes(model) <= _EVALUATOR_LIMIT
-            if not (isinstance(error, MissingKernel) and fits):
+            if not (isinstance(error, UnsupportedOp) and fits):
                 error.args = (str(error).replace(str(file), str(path)),)
                 raise
             opened = Opened(_Evaluator(file, cause), types, widened, cause)

@@ -5,13 +5,25 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from mhc_export.errors import UnavailableError
+from mhc_export.errors import InputError, MhcError, UnavailableError
 
 if TYPE_CHECKING:
     import numpy as np
 
 
-class MissingKernel(UnavailableError):
+class RuntimeRefusal(MhcError):
+    """ONNX Runtime did not load or run a file. `cause` says why, without the file's name."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class RefusedFile(RuntimeRefusal, InputError):
+    """The file, its library or its inputs are at fault."""
+
+
+class UnsupportedOp(RuntimeRefusal, UnavailableError):
     """ONNX Runtime has no kernel for one of a file's standard ops, in that node's dtype."""
 
 
@@ -46,7 +58,7 @@ def open_runner(
     """Load `model`. With no `library`, the kernels that it needs are built or taken from the cache.
 
     `lean` trades speed for memory: ONNX Runtime then makes no copies of the weights.
-    Raises UnavailableError if the backend cannot run here, MissingKernel if it cannot run one of
+    Raises UnavailableError if the backend cannot run here, UnsupportedOp if it cannot run one of
     the model's standard ops, and InputError if the file or the library is at fault.
     """
     if backend is Backend.TENSORRT:

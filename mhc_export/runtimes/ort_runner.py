@@ -12,11 +12,11 @@ import onnxruntime as ort
 
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import plan_in
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import storage
+from mhc_export.options import Target
 from mhc_export.progress import log
-from mhc_export.runtimes import Backend, ort_session
+from mhc_export.runtimes import Backend, RefusedFile, ort_session
 from mhc_export.runtimes.ort_session import reported
 
 Feeds = Mapping[str, np.ndarray]
@@ -126,8 +126,8 @@ class OrtRunner:
             try:
                 with reported(self._model, "cannot be loaded"):
                     return ort_session.start(self._model, options, self._backend, cuda_graph=True)
-            except InputError as error:
-                self._graph_refusal = str(error).rpartition("as requested by the user as ")[2]
+            except RefusedFile as error:
+                self._graph_refusal = error.cause.rpartition("as requested by the user as ")[2]
         with reported(self._model, "cannot be loaded"):
             return ort_session.start(self._model, options, self._backend)
 

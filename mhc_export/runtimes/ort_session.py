@@ -14,7 +14,7 @@ from mhc_export.codegen.libraries import ask_library, loader_name, require_ops
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import nodes
 from mhc_export.onnx.volumes import Volumes, on_cuda
-from mhc_export.runtimes import Backend, MissingKernel
+from mhc_export.runtimes import Backend, RefusedFile, UnsupportedOp
 from mhc_export.spec import DOMAIN
 from mhc_export.toolchain import gpu
 
@@ -29,7 +29,7 @@ _FAILURES: tuple[type[Exception], ...] = (
         if isinstance(value, type) and issubclass(value, Exception)
     ),
 )
-# Which of the two it says depends on the pass that first meets the node.
+# The runtime words a missing kernel in two ways, by the pass that first meets the node.
 _NO_KERNEL = re.compile(
     r"(?:Could not find an implementation|Provider type) for (\w+)\S* node with name '(.*?)'"
 )
@@ -94,7 +94,7 @@ def indexed_in_32_bits(model: ir.Model) -> Volumes:
 
 @contextmanager
 def reported(model: Path, what: str) -> Iterator[None]:
-    """Raise the runtime's failures as MissingKernel or InputError. `what` is "failed to run"."""
+    """Raise the runtime's failures as UnsupportedOp or InputError. `what` is "failed to run"."""
     try:
         yield
     except _FAILURES as error:
@@ -106,5 +106,5 @@ def reported(model: Path, what: str) -> Iterator[None]:
             cause = f"it has no kernel for {found[1]} in the dtype of the node {found[2]!r}."
         elif found := _NO_BODY.search(cause):
             cause = f"the file has lost the body of {found[1]}, so it runs only with its kernels."
-        kind = MissingKernel if lacks_kernel else InputError
-        raise kind(f"{model}: {what} in ONNX Runtime: {cause}") from error
+        kind = UnsupportedOp if lacks_kernel else RefusedFile
+        raise kind(f"{model}: {what} in ONNX Runtime: {cause}", cause) from error

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from mhc_export.errors import MhcError, UnavailableError
+from mhc_export.errors import UnavailableError
 from mhc_export.onnx import storage
-from mhc_export.runtimes import Backend, ort_session
+from mhc_export.runtimes import Backend, RuntimeRefusal, ort_session
 
 _SMALL_TENSOR = 1024  # bytes; these may hold shapes, which loading reads
 
@@ -49,13 +49,11 @@ def check_loading(
 def _tried(provider: str, model: ir.Model, path: Path, backend: Backend) -> Loading:
     try:
         check_loading(model, path, backend)
-    except MhcError as error:
-        _, blames_file, cause = str(error).partition(" cannot be loaded in ONNX Runtime: ")
-        if blames_file:
-            return Loading(provider, False, cause)
-        if not isinstance(error, UnavailableError):
-            raise
-        return Loading(provider, None, str(error).partition(". ")[0])
+    except RuntimeRefusal as error:
+        return Loading(provider, False, error.cause)
+    except UnavailableError as error:
+        first_sentence = str(error).partition(". ")[0]  # the rest advises on other commands
+        return Loading(provider, None, first_sentence)
     return Loading(provider, True)
 
 

@@ -18,7 +18,7 @@ _Layout = c_int64 * 5  # struct MhcLayout
 _Functions = c_void_p * 3  # struct MhcFunctions
 
 
-class Table:
+class DispatchTable:
     """The kernels of one torch op. A call that none of them fits goes on to Python.
 
     They are used while `enabled` is not zero. The table lasts as long as the process.

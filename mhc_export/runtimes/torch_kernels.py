@@ -17,9 +17,10 @@ from torch import Tensor
 from mhc_export import ops, reference
 from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
+from mhc_export.options import Target
 from mhc_export.runtimes.native import AUTO_SCHEDULE, NativeLibrary
-from mhc_export.runtimes.torch_adapter import Table
+from mhc_export.runtimes.torch_adapter import DispatchTable
 from mhc_export.spec import DOMAIN, OPS, Op, Recipe, Size, Slot, Spec
 from mhc_export.tensors import STREAM_DTYPES
 from mhc_export.torch_internals.dispatch import OpOverload
@@ -120,8 +121,8 @@ def _attach_named_ops() -> None:
 
 
 @cache
-def _table(namespace: str, op: Op) -> Table:
-    return Table(f"{namespace}::{op.torch_name}", _ENABLED[namespace])
+def _table(namespace: str, op: Op) -> DispatchTable:
+    return DispatchTable(f"{namespace}::{op.torch_name}", _ENABLED[namespace])
 
 
 def _plan(spec: Spec, device: torch.device) -> Plan:

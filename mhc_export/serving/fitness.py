@@ -11,7 +11,7 @@ import onnx_ir as ir
 from mhc_export.codegen.plan import Plan
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx.volumes import all_values
-from mhc_export.runtimes import Backend, MissingKernel, ort_session, providers
+from mhc_export.runtimes import Backend, UnsupportedOp, ort_session, providers
 from mhc_export.serving.batching import first_axis
 from mhc_export.tensorrt import bindings, engine_file, loading
 from mhc_export.tensorrt.profile import BATCH, EngineAxes
@@ -32,9 +32,9 @@ def check_onnx(
         return ["Loading was not tried: this machine has no such GPU."]
     try:
         providers.check_loading(model, path, backend, library)
-    except MissingKernel as error:
+    except UnsupportedOp as error:
         remedy = "." if on_cuda else ", or package it with --backend cuda."
-        raise MissingKernel(f"{error} Export it with --dtype fp32{remedy}") from error
+        raise UnsupportedOp(f"{error} Export it with --dtype fp32{remedy}") from error
     except UnavailableError as error:
         return [f"Loading was not tried: {error}"]
     return []

@@ -6,8 +6,8 @@ from typing import Any
 
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import ask_library, library_in, loader_name, plan_of, require_ops
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError
+from mhc_export.options import Target
 from mhc_export.spec import DOMAIN_VERSION, Spec
 from mhc_export.toolchain.gpu import check_driver_for_nvcc
 from mhc_export.toolchain.nvcc import find_nvcc

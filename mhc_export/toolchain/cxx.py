@@ -1,6 +1,5 @@
 """Finds the C++ compiler, and builds single files with it."""
 
-import hashlib
 import os
 import platform
 import shlex
@@ -10,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mhc_export.errors import UnavailableError
-from mhc_export.files import cache_dir
 from mhc_export.progress import step
 from mhc_export.toolchain import Toolchain
-from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cache import cached, entry_path
 
 _FLAGS = ("CXXFLAGS", "LDFLAGS")
 _SHOWN_LINES = 20
@@ -48,21 +46,15 @@ def shared_object(source: Path, flags: Sequence[str], purpose: str, depends_on: 
     `depends_on` names whatever else the result depends on, such as the version of its headers.
     """
     texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
-    key = hashlib.sha256(repr([toolchain(), flags, depends_on, texts]).encode()).hexdigest()[:32]
-    built = cache_dir().absolute() / "objects" / key / f"libmhc_{source.stem}.so"
-    if built.exists():
-        return built
-    with cache_entry(built) as scratch:
-        if not built.exists():
-            draft = scratch / built.name
-            own = [flag for name in _FLAGS for flag in shlex.split(os.environ.get(name, ""))]
-            command = [*compiler(), *own, "-shared", "-fPIC", str(source), *flags, f"-o{draft}"]
-            with step(f"Building {purpose}"):
-                result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if result.returncode:
-                ending = "\n".join(result.stderr.splitlines()[-_SHOWN_LINES:])
-                raise UnavailableError(f"Could not build {purpose}:\n{ending}")
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(built)
-    return built
+
+    def make(draft: Path) -> None:
+        own = [flag for name in _FLAGS for flag in shlex.split(os.environ.get(name, ""))]
+        command = [*compiler(), *own, "-shared", "-fPIC", str(source), *flags, f"-o{draft}"]
+        with step(f"Building {purpose}"):
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            ending = "\n".join(result.stderr.splitlines()[-_SHOWN_LINES:])
+            raise UnavailableError(f"Could not build {purpose}:\n{ending}")
+
+    name = f"libmhc_{source.stem}.so"
+    return cached(entry_path("objects", name, toolchain(), flags, depends_on, texts), make)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mhc_export.errors import UnavailableError
 from mhc_export.files import cache_dir
 from mhc_export.progress import log
-from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cache import cached
 
 # Only headers are taken from this package, so it serves every platform.
 _PACKAGE = "onnxruntime-cpp-1.24.2-hc421db2_0_cpu"
@@ -18,16 +18,14 @@ _OVERRIDE = "ONNXRUNTIME_INCLUDE_DIR"
 
 def include_dir() -> Path:
     """The headers on this machine, or else a copy that is fetched into the cache, once."""
-    if folder := find():
-        return folder
-    with cache_entry(fetched := _cached()) as scratch:
-        if not fetched.exists():
-            _fetch(scratch / "package")
-            (scratch / "include").mkdir()
-            for header in c_headers(scratch / "package/include/onnxruntime/core/session"):
-                header.replace(scratch / "include" / header.name)
-            (scratch / "include").replace(fetched)
-    return fetched
+
+    def make(draft: Path) -> None:
+        _fetch(package := draft.with_name("package"))
+        draft.mkdir()
+        for header in c_headers(package / "include/onnxruntime/core/session"):
+            header.replace(draft / header.name)
+
+    return find() or cached(_downloaded(), make)
 
 
 def find() -> Path | None:
@@ -38,7 +36,7 @@ def find() -> Path | None:
                 f"{chosen}: holds no {_HEADER}. Correct {_OVERRIDE}, or unset it to fetch them."
             )
         return Path(chosen)
-    return _cached() if _cached().exists() else None
+    return _downloaded() if _downloaded().exists() else None
 
 
 def c_headers(folder: Path) -> list[Path]:
@@ -46,7 +44,7 @@ def c_headers(folder: Path) -> list[Path]:
     return [path for path in folder.glob("onnxruntime_*.h") if not _is_cpp(path)]
 
 
-def _cached() -> Path:
+def _downloaded() -> Path:
     return cache_dir() / _PACKAGE / "include"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import cache_dir
 from mhc_export.progress import log
-from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cache import cached
 
 OLDEST_MAJOR = 10  # the first with IPluginV3
 _OVERRIDE = "TENSORRT_INCLUDE_DIR"
@@ -49,14 +49,13 @@ def include_dir(given: Path | None = None) -> Path:
     if folder := find(given):
         return folder
     installed = downloadable()
-    folder = _cached(installed)
-    with cache_entry(folder) as scratch:
-        if not folder.exists():
-            (scratch / "include").mkdir()
-            for name, content in _download(installed).items():
-                (scratch / "include" / name).write_bytes(content)
-            (scratch / "include").replace(folder)
-    return folder
+
+    def make(draft: Path) -> None:
+        draft.mkdir()
+        for name, content in _download(installed).items():
+            (draft / name).write_bytes(content)
+
+    return cached(_downloaded(installed), make)
 
 
 def downloadable() -> Version:
@@ -85,7 +84,7 @@ def find(given: Path | None = None) -> Path | None:
                 return folder
         raise InputError(f"{chosen}: does not hold TensorRT's headers, such as {_ROOT}. {_REMEDY}")
     installed = installed_version()
-    for folder in (*_sdk_folders(), *([_cached(installed)] if installed else [])):
+    for folder in (*_sdk_folders(), *([_downloaded(installed)] if installed else [])):
         version = version_in(folder)
         if version and version.major >= OLDEST_MAJOR and version.major == (installed or version)[0]:
             return folder
@@ -108,7 +107,7 @@ def files_in(folder: Path) -> list[Path]:
         except OSError as error:
             raise InputError(f"{folder / name}: cannot be read: {error.strerror}.") from error
 
-    return [folder / name for name in _closure(read)]
+    return [folder / name for name in _with_includes(read)]
 
 
 def installed_version() -> Version | None:
@@ -131,7 +130,7 @@ def _sdk_folders() -> Iterator[Path]:
         yield from sorted(Path("/").glob(pattern), reverse=True)
 
 
-def _cached(version: Version) -> Path:
+def _downloaded(version: Version) -> Path:
     return cache_dir() / f"tensorrt-{version}" / "include"
 
 
@@ -143,7 +142,7 @@ def _version(header: bytes) -> Version | None:
     return Version(int(major[1]), int(minor[1])) if major and minor else None
 
 
-def _closure(read: Callable[[str], bytes]) -> dict[str, bytes]:
+def _with_includes(read: Callable[[str], bytes]) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
     waiting = [_ROOT, _VERSION]
     while waiting and len(found) < _MAX_FILES:
@@ -191,7 +190,7 @@ def _fetch_release(url: str, version: Version) -> dict[str, bytes]:
             raise ValueError(f"{name} is cut short, or is not a header")
         return content
 
-    files = _closure(fetch)
+    files = _with_includes(fetch)
     if _version(files[_VERSION]) != version:
         raise ValueError(f"it does not hold version {version}")
     return files

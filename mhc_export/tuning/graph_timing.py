@@ -21,7 +21,7 @@ _GEMM_DEPTH = 128
 _QUICK_BATCH, _CAREFUL_BATCH = 0.002, 0.005  # seconds
 
 
-class Cell:
+class TimedOp:
     """One op at one number of tokens. Raises SkipError if that does not fit in memory."""
 
     def __init__(self, device: Device, spec: Spec, tokens: int) -> None:
@@ -73,14 +73,14 @@ class Cell:
         return self.device.seconds(replay, batch_seconds)
 
 
-_latest: dict[tuple[Device, Spec, int], Cell] = {}
+_latest: dict[tuple[Device, Spec, int], TimedOp] = {}
 
 
-def cell_of(device: Device, spec: Spec, tokens: int) -> Cell:
+def timed_op(device: Device, spec: Spec, tokens: int) -> TimedOp:
     """The cell. The latest is kept, so that contenders meet the same tensors."""
     if (key := (device, spec, tokens)) not in _latest:
         _latest.clear()
-        _latest[key] = Cell(device, spec, tokens)
+        _latest[key] = TimedOp(device, spec, tokens)
     return _latest[key]
 
 
@@ -88,5 +88,5 @@ def time_schedule(
     device: Device, spec: Spec, tokens: int, schedule: str, behind_gemm: bool = False
 ) -> Outcome:
     """The time of one of our schedules."""
-    cell = cell_of(device, spec, tokens)
+    cell = timed_op(device, spec, tokens)
     return cell.time(lambda inputs: partial(device.launch, spec, inputs, schedule), behind_gemm)

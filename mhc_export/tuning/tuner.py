@@ -1,6 +1,5 @@
 """Tunes a model's ops for the GPU at hand, and remembers what it found."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,12 +9,11 @@ from pathlib import Path
 
 from mhc_export.codegen.cuda_candidates import AUTO, Rule, Shape, Tuning
 from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, MismatchError, UnavailableError
-from mhc_export.files import cache_dir
+from mhc_export.options import Target
 from mhc_export.progress import log, step
 from mhc_export.spec import Spec
-from mhc_export.toolchain.cache import cache_entry
+from mhc_export.toolchain.cache import cached, entry_path
 from mhc_export.toolchain.gpu import parse_archs
 from mhc_export.tuning.rules import rules_for
 from mhc_export.tuning.sweep import Findings, Schedule, Sweep, contenders, name_of
@@ -27,7 +25,7 @@ MOST_OPS = 4
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSchedule:
     """The schedule of an op for a range of token counts."""
 
     op: str
@@ -42,7 +40,7 @@ class TuningReport:
     """What `--tune` found."""
 
     gpu: str
-    choices: tuple[Choice, ...]
+    choices: tuple[ChosenSchedule, ...]
     failures: tuple[str, ...]  # schedules that were wrong, hung or crashed, and so were not chosen
     untuned: tuple[str, ...]  # ops beyond the MOST_OPS most frequent
     measurements: Path  # every check and time, in the cache
@@ -69,17 +67,15 @@ def tune(specs: Sequence[Spec], archs: Sequence[str] = ()) -> tuple[Tuning, Tuni
     plan = plan_of(schedules, Target.CUDA, archs=(f"sm_{gpu.architecture}",), c_abi=True)
     device.build(plan, Tuning(tuple(offers)))
 
-    # The library's path covers its sources, shapes and compilers.
+    def measure(draft: Path) -> None:
+        content = {_label(spec): asdict(found) for spec, found in _sweep(device, schedules)}
+        draft.write_text(json.dumps(content, indent=1))
+
+    # The library's path is a hash of its sources, shapes and compilers.
     ops = [(_label(spec), spec.recipe) for spec in schedules]
     identity = (device.library, gpu, device.timed_tokens, ops)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    stored = cache_dir().absolute() / "tuning" / key / "measurements.json"
-    with cache_entry(stored) as scratch:
-        if not stored.exists():
-            content = {_label(spec): asdict(found) for spec, found in _sweep(device, schedules)}
-            (scratch / stored.name).write_text(json.dumps(content, indent=1))
-            (scratch / stored.name).replace(stored)
-        findings = _read(stored, list(schedules))
+    stored = cached(entry_path("tuning", "measurements.json", identity), measure)
+    findings = _read(stored, list(schedules))
 
     rules = {spec: list(rules_for(spec, findings[spec], schedules[spec])) for spec in schedules}
     failures = (
@@ -161,9 +157,9 @@ def _read(stored: Path, specs: Sequence[Spec]) -> dict[Spec, Findings]:
         raise InputError(f"{stored}: is damaged. Delete it to tune again.") from error
 
 
-def _choice(rule: Rule, rules: Sequence[Rule], found: Findings) -> Choice:
+def _choice(rule: Rule, rules: Sequence[Rule], found: Findings) -> ChosenSchedule:
     end, name = rule.most_tokens or float("inf"), name_of(rule.schedule)
     start = max((r.most_tokens for r in rules if r.most_tokens and r.most_tokens < end), default=0)
     cells = (times for tokens, times in found.behind_gemm.items() if start < tokens <= end)
     speedup = min((times[AUTO] / times[name] for times in cells if AUTO in times), default=1.0)
-    return Choice(rule.spec.op.name, str(rule.spec.size), rule.most_tokens, name, speedup)
+    return ChosenSchedule(rule.spec.op.name, str(rule.spec.size), rule.most_tokens, name, speedup)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from mhc_export.codegen.cuda_candidates import STANDARD_SCHEDULES, UNTUNED
 from mhc_export.codegen.parts.cuda import with_tuning
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render
+from mhc_export.options import Target
 from mhc_export.spec import OPS
 
 SCHEDULES = STANDARD_SCHEDULES

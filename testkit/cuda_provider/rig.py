@@ -15,9 +15,10 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render
 from mhc_export.errors import UnavailableError
+from mhc_export.options import Target
 from mhc_export.spec import DOMAIN, OPS
 from mhc_export.toolchain import cxx
 from testkit.compiling import compiled

@@ -1,7 +1,8 @@
 """The life-cycle check. The tests run it on the emulator, and tools/gpu-check on a GPU."""
 
 from mhc_export.codegen import build as codegen
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
+from mhc_export.options import Target
 from mhc_export.parity.cases import DISTINCT_RECIPE, make_inputs
 from mhc_export.spec import OPS, Spec
 from mhc_export.toolchain import tensorrt_headers

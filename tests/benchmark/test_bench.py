@@ -15,8 +15,8 @@ from mhc_export.benchmark.workload import Workload
 from mhc_export.cli.app import run
 from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_for
-from mhc_export.codegen.plan import Target
 from mhc_export.onnx import storage
+from mhc_export.options import Target
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Size
 from mhc_export.torch_internals.dispatch import tree_leaves

@@ -71,7 +71,7 @@ def test_headers_are_ok_only_once_they_are_here(monkeypatch, tmp_path, capsys):
     assert not parts["ONNX Runtime's headers"].found and not tasks["kernels --target cpu"].works
     assert run(["doctor"]) == 0
     assert "must download ONNX Runtime's headers" in capsys.readouterr().out
-    ort_headers._cached().mkdir(parents=True)
+    ort_headers._downloaded().mkdir(parents=True)
     assert state()[1]["kernels --target cpu"].works
 
 

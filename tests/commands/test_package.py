@@ -20,10 +20,10 @@ import mhc_export
 from mhc_export.cli.app import run
 from mhc_export.codegen.libraries import plan_for
 from mhc_export.codegen.parts.tensorrt import static_library
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.onnx import batch_record, storage
 from mhc_export.onnx.metadata import Key
+from mhc_export.options import Target
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.serving.pbtxt import Settings, config_text
 from mhc_export.tensorrt import bindings, engine_file

@@ -5,10 +5,10 @@ import torch
 
 from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Target
 from mhc_export.gates.evaluate import with_its_zeros
 from mhc_export.gates.program import Code, Program
 from mhc_export.gates.tape import Tape
+from mhc_export.options import Target
 from mhc_export.parity.cases import OFFSET, TYPICAL, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary

@@ -17,8 +17,8 @@ from mhc_export.capture.observe import run_observed
 from mhc_export.capture.rewrite import capture
 from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Target
 from mhc_export.gates.program import Code
+from mhc_export.options import Target
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import DType, Size, Slot

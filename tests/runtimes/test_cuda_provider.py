@@ -65,7 +65,7 @@ def test_tensors_that_the_kernels_cannot_index_are_refused(seen, version):
 def test_a_missing_kernel_is_found_before_a_file_is_packaged(seen):
     loading = seen["loading"]
     assert loading["loads"] == [[False, True], [False, False]] and loading["notes"] == []
-    assert loading["refusal"].startswith("MissingKernel") and "Greater" in loading["refusal"]
+    assert loading["refusal"].startswith("UnsupportedOp") and "Greater" in loading["refusal"]
 
 
 def test_a_driver_older_than_the_providers_cuda_is_refused(seen):

@@ -17,11 +17,11 @@ from mhc_export.checkpoint.deferred import Deferred, row_of
 from mhc_export.checkpoint.packed import Code, Packed
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import plan_in
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.onnx import linear_ops, storage
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import Storage
-from mhc_export.options import LoadOptions
+from mhc_export.options import LoadOptions, Target
 from mhc_export.spec import DType, Size
 from mhc_export.targets import cpu_form
 from testkit import tiny_hf

@@ -8,9 +8,9 @@ import pytest
 import mhc_export
 from examples.small_model import plain_model
 from mhc_export.codegen import build
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.onnx import nodes, storage
-from mhc_export.options import LoadOptions
+from mhc_export.options import LoadOptions, Target
 from mhc_export.runtimes import Backend, open_runner
 from mhc_export.spec import DType, Size
 from mhc_export.tensorrt import bindings

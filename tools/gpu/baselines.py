@@ -7,7 +7,7 @@ import torch
 
 from mhc_export import reference
 from mhc_export.spec import Spec
-from mhc_export.tuning.graph_timing import cell_of
+from mhc_export.tuning.graph_timing import timed_op
 from mhc_export.tuning.target_gpu import Tensors, Work
 from mhc_export.tuning.workers import Outcome
 from tools.gpu.suite import Bench
@@ -15,20 +15,20 @@ from tools.gpu.suite import Bench
 
 def time_copy(bench: Bench, spec: Spec, tokens: int) -> Outcome:
     """Of a copy that reads and writes as many bytes as the op must."""
-    cell = cell_of(bench, spec, tokens)
+    cell = timed_op(bench, spec, tokens)
     half = cell.floor_bytes // 2
     return cell.time(lambda _: torch.ones(half, dtype=torch.uint8, device=bench.name).clone)
 
 
 def precompile(bench: Bench, spec: Spec, tokens: int) -> Outcome:
     """Fill torch.compile's cache on disk. Many of these run at once, which timings cannot."""
-    _compiled(bench, spec)(cell_of(bench, spec, tokens).inputs)()
+    _compiled(bench, spec)(timed_op(bench, spec, tokens).inputs)()
     return Outcome("passed")
 
 
 def time_compiled(bench: Bench, spec: Spec, tokens: int) -> Outcome:
     """Of one graph for these very shapes, which is the compiler's best case."""
-    return cell_of(bench, spec, tokens).time(_compiled(bench, spec))
+    return timed_op(bench, spec, tokens).time(_compiled(bench, spec))
 
 
 def _compiled(bench: Bench, spec: Spec) -> Callable[[Tensors], Work]:

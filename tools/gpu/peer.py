@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mhc_export import reference
 from mhc_export.spec import Slot, Spec
-from mhc_export.tuning.graph_timing import cell_of
+from mhc_export.tuning.graph_timing import timed_op
 from mhc_export.tuning.target_gpu import Tensors
 from mhc_export.tuning.workers import Outcome, SkipError
 from tools.gpu.suite import Bench
@@ -36,7 +36,7 @@ def installed_folder() -> Path | None:
 
 def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> Outcome:
     """Compare each of its outputs with the reference. That also fills its caches of kernels."""
-    cell = cell_of(bench, spec, tokens)
+    cell = timed_op(bench, spec, tokens)
     # Tokens are independent, and the reference of thousands would take many times their memory.
     some = slice(None, None, tokens // _COMPARED_TOKENS | 1)
     sample = {slot: t if slot.is_parameter else t[some] for slot, t in cell.inputs.items()}
@@ -55,7 +55,7 @@ def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> Outcome
 
 def time(bench: Bench, folder: Path | None, spec: Spec, tokens: int, behind_gemm: bool) -> Outcome:
     """Its time, on the tensors that ours were timed on."""
-    return cell_of(bench, spec, tokens).time(partial(_prepare, bench, folder, spec), behind_gemm)
+    return timed_op(bench, spec, tokens).time(partial(_prepare, bench, folder, spec), behind_gemm)
 
 
 def _prepare(

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render
+from mhc_export.options import Target
 from mhc_export.spec import DOMAIN_VERSION, OPS
 from mhc_export.toolchain import cxx, tensorrt_headers
 from mhc_export.toolchain.nvcc import find_nvcc

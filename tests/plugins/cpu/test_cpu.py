@@ -13,8 +13,9 @@ from mhc_export import ops
 from mhc_export.benchmark.contenders import torch_threads
 from mhc_export.codegen.build import library
 from mhc_export.codegen.libraries import plan_of
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.errors import InputError
+from mhc_export.options import Target
 from mhc_export.parity.cases import DISTINCT_RECIPE, hard_cases, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary

@@ -12,8 +12,9 @@ import pytest
 from mhc_export import ops
 from mhc_export.codegen import folder
 from mhc_export.codegen.build import library
-from mhc_export.codegen.plan import Plan, Target
+from mhc_export.codegen.plan import Plan
 from mhc_export.codegen.render import parts_of, render
+from mhc_export.options import Target
 from mhc_export.spec import DType, Size
 from mhc_export.toolchain.cxx import compiler
 from testkit.problems import FAMILIES, Problem, bits, failures

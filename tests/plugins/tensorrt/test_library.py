@@ -15,9 +15,9 @@ import pytest
 import mhc_export
 from mhc_export.codegen.libraries import plan_for, specs_in
 from mhc_export.codegen.parts.tensorrt import static_library
-from mhc_export.codegen.plan import Target
 from mhc_export.errors import InputError
 from mhc_export.onnx import nodes, storage
+from mhc_export.options import Target
 from mhc_export.parity.cases import DISTINCT_RECIPE
 from mhc_export.spec import DType, Size, Spec
 from mhc_export.tensorrt import graph, plugins

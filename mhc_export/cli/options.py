@@ -1,4 +1,4 @@
-"""The argument and options of every command that reads a PyTorch model."""
+"""The arguments and options that several commands share."""
 
 import functools
 import inspect
@@ -18,6 +18,22 @@ ModelArgument = Annotated[
         help="A torch.save or torch.export.save file, a state dict, "
         "a transformers folder or a hub id.",
     ),
+]
+ArchOption = Annotated[
+    list[str] | None,
+    typer.Option(help="A GPU architecture such as sm_90; repeatable.  [default: this GPU's]"),
+]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="AXIS=MIN:OPT:MAX",
+        help="The sizes that an axis may take, as in seq=1:256:4096, seq=1:4096 or batch=8; "
+        "repeatable. Defaults are printed.",
+    ),
+]
+TensorRtIncludeOption = Annotated[
+    Path | None, typer.Option(help="The folder that holds NvInfer.h.")
 ]
 
 
