@@ -4,7 +4,7 @@ import copy
 from contextlib import nullcontext
 
 from torch.export import ExportedProgram, default_decompositions
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from mhc_export.aliasing import hidden_views
 from mhc_export.torch_internals.symbolic import detect_fake_mode
@@ -30,3 +30,14 @@ def made_functional(program: ExportedProgram) -> ExportedProgram:
     mode = detect_fake_mode([n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")])
     with mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext():
         return program.run_decompositions(rules)
+
+
+def op_name(node: Node) -> str:
+    """The operator's name. One that writes in place has that of its plain form."""
+    if node.op != "call_function":
+        return ""
+    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+    if name.startswith("__"):
+        return name.replace("__i", "__") if name != "__invert__" else name
+    is_ours = getattr(node.target, "namespace", "") in ("aten", "prims", "mhc_hf", "higher_order")
+    return name.removesuffix("_") if is_ours else ""

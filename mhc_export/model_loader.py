@@ -25,9 +25,9 @@ from mhc_export.options import LoadOptions
 from mhc_export.progress import log, step
 from mhc_export.spec import DType
 from mhc_export.tensors import TORCH_DTYPES
-from mhc_export.trace.examples import from_example, from_specs
-from mhc_export.trace.infer import infer_inputs
-from mhc_export.trace.input_specs import InputSpec, parse_specs, reshaped
+from mhc_export.trace.inputs.examples import from_example, from_specs
+from mhc_export.trace.inputs.infer import infer_inputs
+from mhc_export.trace.inputs.specs import InputSpec, parse_specs, reshaped
 from mhc_export.trace.loaded import Loaded
 from mhc_export.trace.programs import from_program
 from mhc_export.trace.state import StateWatch, write_to_copies

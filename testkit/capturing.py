@@ -4,7 +4,7 @@ import torch
 
 from mhc_export.capture.observe import run_observed
 from mhc_export.capture.rewrite import capture
-from mhc_export.trace.source_lines import innermost_lines
+from mhc_export.trace.patches.source_lines import innermost_lines
 
 
 def traced(model, *inputs, dynamic=2):

@@ -15,7 +15,7 @@ from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.trace.loaded import Loaded, named_sizes, shape_at
 from mhc_export.trace.state import StateWatch
 from mhc_export.trace.tracing import trace_loaded
-from mhc_export.trace.valid_sizes import decide
+from mhc_export.trace.valid_sizes.decide import decide
 from mhc_export.translator.convert import convert
 
 

@@ -16,7 +16,7 @@ from mhc_export.capture.rewrite import capture
 from mhc_export.checkpoint import weights
 from mhc_export.failures import first_line
 from mhc_export.progress import log, step
-from mhc_export.trace.infer import stream_dtype
+from mhc_export.trace.inputs.infer import stream_dtype
 from mhc_export.trace.loaded import Loaded
 from mhc_export.trace.tracing import Traced, trace_loaded
 from mhc_export.trees import map_tensors

@@ -27,10 +27,10 @@ from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.progress import log
 from mhc_export.runtimes import Backend, providers
 from mhc_export.sizes.contract import Contract
-from mhc_export.trace.input_specs import parse_specs
-from mhc_export.trace.rows import first_mixing
+from mhc_export.trace.inputs.specs import parse_specs
+from mhc_export.trace.rows.proof import first_mixing
 from mhc_export.trace.tracing import refuse_fixed_axes
-from mhc_export.trace.valid_sizes import decide
+from mhc_export.trace.valid_sizes.decide import decide
 from mhc_export.translator.convert import convert
 
 _DEFAULTS = LoadOptions()

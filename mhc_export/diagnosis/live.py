@@ -11,7 +11,7 @@ from mhc_export.diagnosis.signals import Signals, padding_mask
 from mhc_export.errors import InputError
 from mhc_export.nn.modules import HyperConnection
 from mhc_export.nn.static import StaticMix
-from mhc_export.trace.examples import bind
+from mhc_export.trace.inputs.examples import bind
 from mhc_export.trace.loaded import inference
 from mhc_export.trees import flat_name, map_tensors, tensors_in
 

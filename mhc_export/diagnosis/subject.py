@@ -18,7 +18,7 @@ from mhc_export.nn.modules import HyperConnection
 from mhc_export.nn.static import StaticMix
 from mhc_export.options import LoadOptions
 from mhc_export.trace import shapes
-from mhc_export.trace.input_specs import InputSpec
+from mhc_export.trace.inputs.specs import InputSpec
 from mhc_export.trace.loaded import Loaded, named_sizes
 from mhc_export.trace.state import write_to_copies
 from mhc_export.trace.tracing import Traced, trace_loaded

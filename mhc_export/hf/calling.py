@@ -13,10 +13,10 @@ from mhc_export.errors import InputError
 from mhc_export.hf.patches import exportable
 from mhc_export.hf.translations import TRANSLATIONS
 from mhc_export.torch_internals.symbolic import assume
-from mhc_export.trace.examples import bind, from_example
-from mhc_export.trace.input_specs import InputSpec, example_sizes
+from mhc_export.trace.inputs.examples import bind, from_example
+from mhc_export.trace.inputs.samplers import is_mask
+from mhc_export.trace.inputs.specs import InputSpec, example_sizes
 from mhc_export.trace.loaded import Loaded, Origin, Range, shape_at
-from mhc_export.trace.samplers import is_mask
 
 _EXAMPLE_SIZES = {"batch": 3, "seq": 19, "decoder_seq": 7}
 _AXES = {

@@ -17,7 +17,7 @@ from mhc_export.hf.kv_cache import with_cache
 from mhc_export.options import LoadOptions
 from mhc_export.progress import step
 from mhc_export.tensors import TORCH_DTYPES
-from mhc_export.trace.input_specs import parse_specs
+from mhc_export.trace.inputs.specs import parse_specs
 from mhc_export.trace.loaded import Loaded
 
 

@@ -12,7 +12,7 @@ from mhc_export.options import Range
 from mhc_export.parity.comparison import graph_agrees
 from mhc_export.sizes.contract import Contract, read_contract
 from mhc_export.trace.tracing import Traced
-from mhc_export.trace.valid_sizes import decide
+from mhc_export.trace.valid_sizes.decide import decide
 
 _REMEDY = "Give the model and the options that it was exported with."
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mhc_export.sizes.contract import Sizes
-from mhc_export.trace.graph_sizes import GraphSizes
-from mhc_export.trace.size_search import Search
 from mhc_export.trace.tracing import Traced
+from mhc_export.trace.valid_sizes.costs import CostModel
+from mhc_export.trace.valid_sizes.search import Search
 
 _LONG = 131  # always run, memory permitting: odd, and past two chunks of 64 tokens
 _MOST_BATCH = 19
@@ -52,7 +52,7 @@ class Probes:
     work: Callable[[Sizes], int]  # of one run, in multiply-adds
 
 
-def probe_sizes(traced: Traced, search: Search, graph: GraphSizes, effort: Effort) -> Probes:
+def probe_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort) -> Probes:
     """The basic sizes, then the longest affordable, both sides of each edge, and random ones.
 
     An edge is a length at which the graph's behaviour changes: a window, a chunk, a top-k, or the
@@ -145,7 +145,7 @@ def _basic(search: Search) -> list[Sizes]:
 class _Budget:
     """What is left to spend. A run may take a `share` of it."""
 
-    def __init__(self, traced: Traced, graph: GraphSizes, effort: Effort) -> None:
+    def __init__(self, traced: Traced, graph: CostModel, effort: Effort) -> None:
         nodes = len(traced.program.graph.nodes)
         weights = sum(tensor.numel() for tensor in traced.program.state_dict.values())
         self.graph, self.each_run = graph, nodes * _RUN_PER_NODE + weights * _RUN_PER_WEIGHT

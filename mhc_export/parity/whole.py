@@ -19,9 +19,9 @@ from mhc_export.parity.probes import EXPORT, Effort, probe_sizes
 from mhc_export.parity.vocabulary import KEPT, vocabulary_of
 from mhc_export.progress import announce, step
 from mhc_export.sizes.contract import Contract, Sizes
-from mhc_export.trace.graph_sizes import GraphSizes
-from mhc_export.trace.size_search import Search
 from mhc_export.trace.tracing import Traced
+from mhc_export.trace.valid_sizes.costs import CostModel
+from mhc_export.trace.valid_sizes.search import Search
 
 _WHOLE_OUTPUTS = 1 << 23  # elements; a run with more computes the logits of the first words only
 _AGREEMENT_TOKENS = 1024
@@ -86,7 +86,7 @@ def check_whole(
     """
     traced, model = pair.traced, model or storage.load(pair.path)
     search, words = Search(traced, valid), vocabulary_of(model)
-    graph = GraphSizes(traced, {words: KEPT} if words else {})
+    graph = CostModel(traced, {words: KEPT} if words else {})
     probes = probe_sizes(traced, search, graph, effort)
     every = [*probes.basic, *probes.further]
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
@@ -118,7 +118,7 @@ def check_whole(
                 if cut.at(min(every, key=graph.cost))[0].outcome is Outcome.PASSED:
                     runs, wide = [*runs, *compared(cut, wide)], []
         if wide:  # go as far as whole logits allow
-            probes = probe_sizes(traced, search, GraphSizes(traced, {}), effort)
+            probes = probe_sizes(traced, search, CostModel(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
             with pair.opened() as whole:
                 runs += compared(whole, rest)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
+from mhc_export.graphs import op_name
 from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
 from mhc_export.stepping.triangles import Triangle, causal, triangle
 from mhc_export.trace import shapes
-from mhc_export.trace.row_rules import letter
-from mhc_export.trace.rows import op_name
+from mhc_export.trace.rows.rules import letter
 
 FUSED = "scaled_dot_product_attention"
 

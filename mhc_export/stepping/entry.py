@@ -15,7 +15,7 @@ from mhc_export.capture.editor import Editor
 from mhc_export.capture.tidy import tidied_graph
 from mhc_export.errors import InputError
 from mhc_export.failures import quiet
-from mhc_export.graphs import made_functional
+from mhc_export.graphs import made_functional, op_name
 from mhc_export.hf.shape_check import exact_shape
 from mhc_export.options import Range
 from mhc_export.progress import log
@@ -27,12 +27,12 @@ from mhc_export.stepping.step import step
 from mhc_export.stepping.whole_pass import WholePass
 from mhc_export.torch_internals.dispatch import overload_of
 from mhc_export.torch_internals.symbolic import size_oblivious
-from mhc_export.trace.input_specs import InputSpec, as_options
+from mhc_export.trace.inputs.specs import InputSpec, as_options
 from mhc_export.trace.loaded import Loaded
-from mhc_export.trace.rows import BLOCKS, op_name
+from mhc_export.trace.rows.follower import BLOCKS
 from mhc_export.trace.state import same_results
 from mhc_export.trace.tracing import Traced
-from mhc_export.trace.valid_sizes import decide
+from mhc_export.trace.valid_sizes.decide import decide
 
 _EXAMPLE = {"batch": 3, "seq": 13, "total": 36}
 _LEAST_CONTEXT = 8  # room to trace at sizes that all differ

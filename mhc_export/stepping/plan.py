@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
+from mhc_export.graphs import op_name
 from mhc_export.stepping.attention import Attention, Operand, find_attention, token_axes
 from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
-from mhc_export.trace import row_rules
-from mhc_export.trace.rows import ROWS, Follower, Rows, State, op_name
+from mhc_export.trace.rows import rules as row_rules
+from mhc_export.trace.rows.follower import ROWS, Follower, Rows, State
 
 _COPIES = (*row_rules.MOVES, *row_rules.RESHAPES, "expand", "repeat", "repeat_interleave")
 _BROADCASTS = ("where", "masked_fill", "expand_as")

@@ -15,8 +15,9 @@ from torch.fx.node import map_arg
 
 from mhc_export.capture.result import source_of
 from mhc_export.errors import InputError
+from mhc_export.graphs import op_name
 from mhc_export.trace import shapes
-from mhc_export.trace.rows import op_name, read_by
+from mhc_export.trace.rows.follower import read_by
 
 aten = torch.ops.aten
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.fx import Node, traceback
 
 from mhc_export.aliasing import named_arguments
+from mhc_export.graphs import op_name
 from mhc_export.hf.shape_check import exact_shape
 from mhc_export.stepping.attention import FUSED, operands
 from mhc_export.stepping.plan import Layout, Plan
 from mhc_export.stepping.replay import Replay, Values, inputs_of
 from mhc_export.torch_internals.symbolic import assume
-from mhc_export.trace.rows import op_name
 
 
 def step(plan: Plan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
+from mhc_export.graphs import op_name
 from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
-from mhc_export.trace import row_rules, shapes
-from mhc_export.trace.rows import op_name
+from mhc_export.trace import shapes
+from mhc_export.trace.rows import rules as row_rules
 
 _TRIAL = 5  # tokens; more than the distances that `_kind` lets a mask tell apart
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.options import Range
-from mhc_export.trace.snapshot import BackingUp, Snapshot
+from mhc_export.trace.undo.snapshot import BackingUp, Snapshot
 from mhc_export.trees import numbers_in, tensors_in
 
 Axes = tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis

@@ -26,9 +26,9 @@ from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import tree_structure, tree_unflatten
 from mhc_export.torch_internals.symbolic import detect_fake_mode, saved_guards_of
 from mhc_export.trace import shapes
-from mhc_export.trace.input_specs import InputSpec, reshaped
+from mhc_export.trace.inputs.samplers import make_sampler
+from mhc_export.trace.inputs.specs import InputSpec, reshaped
 from mhc_export.trace.loaded import Axes, Loaded, named_sizes
-from mhc_export.trace.samplers import make_sampler
 from mhc_export.trace.saved_guards import replay
 from mhc_export.trace.tracing import Traced, with_program
 from mhc_export.trees import flat_name, number_dtype, numbers_in, tensors_in

@@ -1,19 +1,18 @@
 """Which sizes to trace at, and which axes a trace left dynamic."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from mhc_export.options import Range
-from mhc_export.spec import MAX_STREAMS
+from mhc_export.torch_internals.dispatch import tree_leaves
 from mhc_export.torch_internals.symbolic import ShapeEnv, bound_sympy
-from mhc_export.trace.dry_run import dry_run
-from mhc_export.trace.loaded import Axes, Loaded, named_sizes
+from mhc_export.trace.loaded import Axes, named_sizes
 
 aten = torch.ops.aten
 
@@ -28,44 +27,6 @@ _SAME_VALUES = (
     aten.view,
     aten.reshape,
 )
-
-
-def weight_sizes(module: nn.Module) -> set[int]:
-    """The lengths of the weights' axes, and each M that they suggest."""
-    sizes = {size for weight in module.parameters() for size in weight.shape}
-    return sizes | {m for m in range(1, MAX_STREAMS + 1) if {2 * m + m * m, m * m} & sizes}
-
-
-def telling_sizes(loaded: Loaded) -> dict[str, int]:
-    """New sizes for axes that torch would take for constants, or for each other."""
-    taken = {0, 1} | weight_sizes(loaded.module) | set(loaded.trace_sizes.values())
-    taken |= {axis for axes in loaded.axes for axis in axes if isinstance(axis, int)}
-    taken |= {size for buffer in loaded.module.buffers() for size in buffer.shape}
-    moved = dict(loaded.trace_sizes)
-    for name, size in loaded.sizes.items():
-        if name in moved:
-            continue
-        if size in taken:
-            avoided = taken | set(loaded.sizes.values())
-            lower, upper = loaded.ranges.get(name, Range(1, None))
-            size = next(n for n in itertools.count(max(lower, 3) | 1, 2) if n not in avoided)
-            if upper is None or size <= upper:
-                moved[name] = size
-        taken.add(size)
-    return {name: size for name, size in moved.items() if size != loaded.sizes[name]}
-
-
-def workable_moves(loaded: Loaded, moves: Mapping[str, int]) -> dict[str, int]:
-    """As many of `moves` as the model runs with. An axis of size 1 may still take 2."""
-    kept: dict[str, int] = {}
-    for name, size in moves.items():
-        for candidate in (size, 2) if loaded.sizes[name] < 2 else (size,):
-            tensors = loaded.sample(kept | {name: candidate})
-            with loaded.tracing():
-                if not dry_run(loaded.module, loaded.forward, tensors).error:
-                    kept[name] = candidate
-                    break
-    return kept
 
 
 def input_values(program: ExportedProgram) -> list[Tensor]:
@@ -91,6 +52,33 @@ def named_axes(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple
         for axis, size in zip(names, value.shape, strict=True):
             if isinstance(axis, str):
                 yield axis, expression(size)
+
+
+def axes_by_symbol(program: ExportedProgram, axes: Sequence[Axes]) -> dict[Any, str]:
+    """Return the name of each axis whose size is a plain symbol of torch, by that symbol."""
+    return {size: name for name, size in named_axes(program, axes) if size.is_Symbol}
+
+
+def shape_of(node: Node) -> tuple[Any, ...]:
+    """Return the shape of a node's first result. A node that computes a size n counts as [n]."""
+    value = node.meta.get("val")
+    if isinstance(value, tuple | list):
+        value = next(iter(tree_leaves(value)), None)
+    sizes = [value] if isinstance(value, torch.SymInt) else getattr(value, "shape", ())
+    return tuple(size if isinstance(size, int) else expression(size) for size in sizes)
+
+
+def estimate(size: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> int:
+    """Return the value of a symbolic size when the axes, whose symbols `names` has, have `sizes`.
+
+    A symbol that depends on values, such as an expert's tokens, counts as the longest axis.
+    """
+    guess = max(sizes.values(), default=1)
+    values = {s: sympy.Integer(sizes.get(names.get(s, ""), guess)) for s in size.free_symbols}
+    try:
+        return abs(int(size.xreplace(values)))
+    except (ArithmeticError, TypeError, AssertionError):  # the model does not take these sizes
+        return 1
 
 
 def traced_sizes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[str, int]:
@@ -119,7 +107,7 @@ def axes_unfit_for(
     """The axes whose trace took another path than the model takes at `sizes`."""
     unfit = frozen_axes(program, axes)
     env = shape_env(program)
-    names = {size: name for name, size in named_axes(program, axes) if size.is_Symbol}
+    names = axes_by_symbol(program, axes)
     # Sizes below 2, and single excluded sizes, break guards that torch adds for its own sake.
     # `valid_sizes` decides on those.
     values = {symbol: sizes[name] for symbol, name in names.items() if sizes[name] > 1}

@@ -22,8 +22,8 @@ from mhc_export.errors import InputError, MhcError
 from mhc_export.failures import describe, listed
 from mhc_export.torch_internals.dispatch import OpOverload
 from mhc_export.trace.loaded import Loaded
-from mhc_export.trace.snapshot import Snapshot
 from mhc_export.trace.tracing import Traced
+from mhc_export.trace.undo.snapshot import Snapshot
 
 aten = torch.ops.aten
 

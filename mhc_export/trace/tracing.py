@@ -15,13 +15,14 @@ from mhc_export.options import Range
 from mhc_export.progress import log, step
 from mhc_export.torch_internals.module_tables import with_forward
 from mhc_export.torch_internals.symbolic import ShapeEnv, no_fake_tensor_cache
-from mhc_export.trace import shapes
-from mhc_export.trace.decisions import Decisions, recording
-from mhc_export.trace.general_sizes import general_sizes
-from mhc_export.trace.input_specs import InputSpec
+from mhc_export.trace import shapes, trial_sizes
+from mhc_export.trace.inputs.guessed_axes import weight_sizes
+from mhc_export.trace.inputs.specs import InputSpec
 from mhc_export.trace.loaded import Loaded, inference, shape_at
-from mhc_export.trace.source_lines import innermost_lines
-from mhc_export.trace.swallowed import refusing_swallowed_failures
+from mhc_export.trace.patches.decisions import Decisions, recording
+from mhc_export.trace.patches.general_sizes import general_sizes
+from mhc_export.trace.patches.source_lines import innermost_lines
+from mhc_export.trace.patches.swallowed import refusing_swallowed_failures
 from mhc_export.trees import Path, numbers_in, output_names, tensors_in
 
 
@@ -73,12 +74,12 @@ class _Trace(NamedTuple):
 def trace_loaded(loaded: Loaded) -> Traced:
     """Trace at sizes that tell the axes apart, and keep the example's where the model needs it."""
     own, failure = loaded.sizes, None
-    moved = shapes.telling_sizes(loaded)
+    moved = trial_sizes.telling_sizes(loaded)
     with step("Tracing"):
         try:
             trace = _export(loaded, own | moved)
         except InputError as error:
-            workable, failure = shapes.workable_moves(loaded, moved), error.__cause__
+            workable, failure = trial_sizes.workable_moves(loaded, moved), error.__cause__
             if workable == moved:
                 raise
             moved = workable
@@ -122,7 +123,7 @@ def refuse_fixed_axes(
 
 def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
     """An axis as long as a weight's is no surprise: it was only guessed to count tokens."""
-    expected = shapes.weight_sizes(loaded.module)
+    expected = weight_sizes(loaded.module)
     for name, axes, tensor in zip(loaded.input_names, loaded.axes, loaded.example, strict=True):
         for index, (axis, size) in enumerate(zip(axes, tensor.shape, strict=True)):
             if axis in frozen and axis in ("batch", "seq", "tokens") and size not in expected:

@@ -33,7 +33,7 @@ from mhc_export.torch_internals.symbolic import (
     make_fx,
     size_oblivious,
 )
-from mhc_export.trace.general_sizes import general_sizes
+from mhc_export.trace.patches.general_sizes import general_sizes
 from mhc_export.translator.folding import fold
 from mhc_export.translator.mutation import remove_mutation
 from mhc_export.translator.operators import REWRITES

@@ -5,7 +5,7 @@ import torch
 
 import mhc_export
 from mhc_export.model_loader import trace
-from mhc_export.trace.einx_sizes import general_einx, plain_einx
+from mhc_export.trace.patches.einx_sizes import general_einx, plain_einx
 from tests.checkpoint.saved_models import Function, assert_graph_matches
 
 einx = pytest.importorskip("einx")

@@ -13,7 +13,7 @@ from examples.small_model import plain_model
 from mhc_export.errors import InputError
 from mhc_export.model_loader import load, trace
 from mhc_export.options import LoadOptions
-from mhc_export.trace.input_specs import InputSpec, parse_specs
+from mhc_export.trace.inputs.specs import InputSpec, parse_specs
 from tests.checkpoint.saved_models import Function, assert_graph_matches, block
 
 

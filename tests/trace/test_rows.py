@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from mhc_export.model_loader import trace
-from mhc_export.trace.rows import first_mixing
+from mhc_export.trace.rows.proof import first_mixing
 from tests.checkpoint.saved_models import Function
 
 W = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))

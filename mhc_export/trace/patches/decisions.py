@@ -14,7 +14,7 @@ from typing import Any
 
 from mhc_export.failures import is_model_code
 from mhc_export.torch_internals.symbolic import watching_sizes
-from mhc_export.trace.source_lines import current_line
+from mhc_export.trace.patches.source_lines import current_line
 
 _OVERLOOKED: ContextVar[frozenset[CodeType]] = ContextVar("overlooked", default=frozenset())
 

@@ -12,7 +12,7 @@ import sympy
 
 from mhc_export.options import Range
 from mhc_export.torch_internals.symbolic import ValueRanges, bound_sympy
-from mhc_export.trace.relations import symbol
+from mhc_export.trace.valid_sizes.relations import symbol
 
 Ranges = Mapping[str, Range]
 

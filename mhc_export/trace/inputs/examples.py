@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.errors import InputError
-from mhc_export.trace.guessed_axes import guess_axes, settled_axes
-from mhc_export.trace.input_specs import InputSpec, as_options, example_sizes
+from mhc_export.trace.inputs.guessed_axes import guess_axes, settled_axes, weight_sizes
+from mhc_export.trace.inputs.samplers import make_sampler
+from mhc_export.trace.inputs.specs import InputSpec, as_options, example_sizes
 from mhc_export.trace.loaded import Loaded, Origin, named_sizes, shape_at
-from mhc_export.trace.samplers import make_sampler
-from mhc_export.trace.shapes import weight_sizes
 from mhc_export.trees import flat_name, map_tensors, tensors_in
 
 

@@ -17,8 +17,8 @@ from torch.fx.node import map_aggregate, map_arg
 from mhc_export.failures import quiet
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import OpOverload, tree_leaves
-from mhc_export.trace.relations import symbol, symbols_by_axes
 from mhc_export.trace.tracing import Traced
+from mhc_export.trace.valid_sizes.relations import symbol, symbols_by_axes
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

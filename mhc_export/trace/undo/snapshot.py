@@ -16,7 +16,7 @@ from mhc_export.torch_internals.dispatch import (
     TorchDispatchMode,
 )
 from mhc_export.torch_internals.module_tables import MODULE_TABLES, outside_modes
-from mhc_export.trace.surroundings import MAX_DEPTH, Surroundings
+from mhc_export.trace.undo.surroundings import MAX_DEPTH, Surroundings
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MISSING = object()

@@ -16,14 +16,13 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from mhc_export.aliasing import named_arguments
+from mhc_export.graphs import op_name
 from mhc_export.spec import DOMAIN
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of, tree_leaves
-from mhc_export.trace import row_rules, shapes
-from mhc_export.trace.loaded import Axes
+from mhc_export.trace.rows import rules as row_rules
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # the size of the followed axis
 BLOCKS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")
@@ -40,32 +39,6 @@ class Rows:
 
 # A value has rows; or is the same for every batch (None); or is spoiled by the node that is given.
 State = Rows | Node | None
-
-
-def first_mixing(program: ExportedProgram, axes: Sequence[Axes]) -> Node | None:
-    """The node from which the rows along the inputs' first axis may affect each other, if any.
-
-    That is the first input itself, unless all inputs start with one dynamic axis.
-    """
-    first = {own[0] if own else 0 for own in axes}
-    inputs = shapes.input_values(program)
-    sizes = [shapes.expression(size) for value in inputs for size in value.shape[:1]]
-    follower = Follower(size for size in sizes if size.is_Symbol)
-    given: list[State] = []
-    for node in program.graph.find_nodes(op="placeholder"):
-        is_input = node.name in program.graph_signature.user_inputs
-        given.append(
-            (Rows(1) if len(first) == 1 and follower.is_plain_batch(node) else node)
-            if is_input
-            else None
-        )
-    results = follower.through(program.graph_module, given)
-    for node, state in zip(program.graph.output_node().args[0], results, strict=True):  # type: ignore[arg-type]
-        if isinstance(state, Node):
-            return state
-        if state != Rows(1) or not follower.is_plain_batch(node):
-            return node
-    return follower.written
 
 
 class Follower:
@@ -223,17 +196,6 @@ def _whole(quotient: Any) -> Any:
     if not quotient.is_integer or quotient.has(ROWS):
         quotient = sympy.cancel(quotient)
     return sympy.expand(quotient) if quotient.is_integer and not quotient.has(ROWS) else None
-
-
-def op_name(node: Node) -> str:
-    """The operator's name. One that writes in place has that of its plain form."""
-    if node.op != "call_function":
-        return ""
-    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
-    if name.startswith("__"):
-        return name.replace("__i", "__") if name != "__invert__" else name
-    is_ours = getattr(node.target, "namespace", "") in ("aten", "prims", "mhc_hf", "higher_order")
-    return name.removesuffix("_") if is_ours else ""
 
 
 def read_by(node: Node) -> list[Node]:

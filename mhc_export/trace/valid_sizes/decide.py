@@ -19,12 +19,12 @@ from mhc_export.progress import log
 from mhc_export.sizes.contract import Contract, Sizes
 from mhc_export.torch_internals.symbolic import guards_of
 from mhc_export.trace import shapes
-from mhc_export.trace.graph_sizes import GraphSizes
-from mhc_export.trace.proofs import always, never
-from mhc_export.trace.recorded_shapes import shapes_hold
-from mhc_export.trace.relations import describe, fails_at, in_axes, stored_form, symbol
-from mhc_export.trace.size_search import Search
 from mhc_export.trace.tracing import Traced, trace_at
+from mhc_export.trace.valid_sizes.edges import find_edges
+from mhc_export.trace.valid_sizes.proofs import always, never
+from mhc_export.trace.valid_sizes.recorded_shapes import shapes_hold
+from mhc_export.trace.valid_sizes.relations import describe, fails_at, in_axes, stored_form, symbol
+from mhc_export.trace.valid_sizes.search import Search
 
 Point = tuple[str, int]  # an axis at one size
 Ranges = Mapping[str, Range]
@@ -62,7 +62,7 @@ def decide(traced: Traced, agrees: Callable[[Sizes], bool]) -> Contract:
         guards.append(_not_at(ones))
 
     contract = _contract(ranges, guards + paths.widened(own, {}, added), example)
-    edges = GraphSizes(traced, {}).edges(Search(traced, contract).short)
+    edges = find_edges(traced.program, traced.axes, Search(traced, contract).short)
     return replace(
         contract,
         edges={axis: sorted(edges.get(axis, ())) for axis in ranges},

@@ -24,7 +24,7 @@ from mhc_export.torch_internals.symbolic import (
     size_oblivious,
     statically_known_true,
 )
-from mhc_export.trace.einx_sizes import general_einx
+from mhc_export.trace.patches.einx_sizes import general_einx
 
 aten = torch.ops.aten
 

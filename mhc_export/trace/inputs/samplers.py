@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from mhc_export.trace.dry_run import dry_run
+from mhc_export.trace.inputs.dry_run import dry_run
 from mhc_export.trace.loaded import Axes, Sampler, shape_at
 
 Shape = tuple[int, ...]

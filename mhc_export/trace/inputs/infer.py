@@ -13,11 +13,11 @@ from mhc_export.errors import InputError
 from mhc_export.failures import describe
 from mhc_export.progress import log, step
 from mhc_export.spec import MAX_STREAMS
-from mhc_export.trace.dry_run import DryRun, dry_run
-from mhc_export.trace.examples import blank, from_specs
-from mhc_export.trace.input_specs import InputSpec, as_options
+from mhc_export.trace.inputs.dry_run import DryRun, dry_run
+from mhc_export.trace.inputs.examples import blank, from_specs
+from mhc_export.trace.inputs.samplers import is_mask, is_positions
+from mhc_export.trace.inputs.specs import InputSpec, as_options
 from mhc_export.trace.loaded import Axes, Loaded
-from mhc_export.trace.samplers import is_mask, is_positions
 
 MAX_ATTEMPTS = 200
 

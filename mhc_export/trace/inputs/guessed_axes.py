@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mhc_export.failures import describe, quiet
 from mhc_export.progress import log
+from mhc_export.spec import MAX_STREAMS
+from mhc_export.trace.inputs.samplers import tiled
 from mhc_export.trace.loaded import Axes, Loaded, named_sizes, shape_at
-from mhc_export.trace.samplers import tiled
-from mhc_export.trace.shapes import weight_sizes
 
 MAX_READINGS = 8  # tried for one axis
 
@@ -24,6 +24,12 @@ Place = tuple[int, int]  # an input, and one of its axes
 Reading = tuple[Axes, ...]  # the axes of every input
 
 _TOKENS = ("batch", "seq")
+
+
+def weight_sizes(module: nn.Module) -> set[int]:
+    """The lengths of the weights' axes, and each M that they suggest."""
+    sizes = {size for weight in module.parameters() for size in weight.shape}
+    return sizes | {m for m in range(1, MAX_STREAMS + 1) if {2 * m + m * m, m * m} & sizes}
 
 
 def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]) -> list[Axes]:
