@@ -91,13 +91,20 @@ class Sinkhorn {
     Exponentiate();
     if (softmax) Normalise<kRow>(0, recipe.softmax_eps);
     // Odd steps at either end stay outside the loop: branches inside it would cost a quarter more.
-    if (first) Normalise<kColumn>(recipe.sinkhorn_eps, 0);
+    if (first) Normalise<kColumn, true>(recipe.sinkhorn_eps, 0);
+    int round = first;
+    // Only the first step along each axis can meet an extreme sum, and a softmax takes the rows'.
+    if (!(softmax && first) && round < end / 2) {
+      Normalise<kRow, true>(recipe.sinkhorn_eps, 0);
+      Normalise<kColumn, true>(recipe.sinkhorn_eps, 0);
+      ++round;
+    }
 #pragma unroll 1
-    for (int round = first; round < end / 2; ++round) {
+    for (; round < end / 2; ++round) {
       Normalise<kRow>(recipe.sinkhorn_eps, 0);
       Normalise<kColumn>(recipe.sinkhorn_eps, 0);
     }
-    if (end % 2) Normalise<kRow>(recipe.sinkhorn_eps, 0);
+    if (end % 2) Normalise<kRow, true>(recipe.sinkhorn_eps, 0);
   }
 
   MHC_DEVICE void Exponentiate() {
@@ -105,17 +112,21 @@ class Sinkhorn {
     for (int i = 0; i < M * M; ++i) c_[i] = expf(c_[i]);
   }
 
-  // c / (sum + eps) + offset
-  template <Axis kAxis>
+  // Computes c / (sum + eps) + offset. The fast reciprocal overflows on a subnormal sum, and gives
+  // 0 for a huge one, so kAnySum first scales such a line by a power of two.
+  template <Axis kAxis, bool kAnySum = false>
   MHC_DEVICE void Normalise(float eps, float offset) {
 #pragma unroll kUnroll
     for (int line = 0; line < M; ++line) {
       float sum = eps;
 #pragma unroll
       for (int i = 0; i < M; ++i) sum += At<kAxis>(line, i);
-      const float factor = hw::Reciprocal(sum);
+      const float scale = kAnySum ? gates::CudaMath::DivisorScale(sum) : 1.0f;
+      const float factor = hw::Reciprocal(sum * scale);
 #pragma unroll
-      for (int i = 0; i < M; ++i) At<kAxis>(line, i) = fmaf(At<kAxis>(line, i), factor, offset);
+      for (int i = 0; i < M; ++i) {
+        At<kAxis>(line, i) = fmaf(At<kAxis>(line, i) * scale, factor, offset);
+      }
     }
   }
 

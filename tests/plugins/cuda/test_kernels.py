@@ -15,7 +15,16 @@ from mhc_export.spec import OPS, DType, Size, Slot
 from testkit.cuda.emulator import build
 from testkit.cuda.emulator.client import Device, emulator_for
 from testkit.cuda.project import SCHEDULES
-from testkit.problems import BOUNDARY, FAMILIES, FAULTS, OTHER_SIZES, Problem, failures, same_bits
+from testkit.problems import (
+    BOUNDARY,
+    FAMILIES,
+    FAULTS,
+    OTHER_SIZES,
+    Problem,
+    failures,
+    same_bits,
+    subnormal_column,
+)
 
 (SMALL,) = build.SMALL
 
@@ -47,6 +56,12 @@ def test_every_op():
 @pytest.mark.parametrize("fault", FAULTS)
 def test_known_faults(fault):
     assert tuple(check(SMALL, FAULTS[fault], 11)) == SCHEDULES
+
+
+@pytest.mark.parametrize("op", ["MhcPre", "MhcPreExp", "MhcPreSoftRows", "MhcPreSoftColumns"])
+def test_sinkhorn_divides_by_a_subnormal_sum(op):
+    spec, inputs = subnormal_column(op, SMALL)
+    assert not failures(spec, inputs, emulator_for(SMALL).run(spec, inputs, None))
 
 
 @pytest.mark.parametrize("op", [BOUNDARY, "MhcPostPreDelayed"])
