@@ -57,7 +57,7 @@ def _overview(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """The options that stand without a command."""
+    """Declare the options that need no command."""
 
 
 def _app(commands: Sequence[str]) -> typer.Typer:
@@ -78,7 +78,7 @@ def _app(commands: Sequence[str]) -> typer.Typer:
 
 
 def _with_home(argument: str) -> str:
-    """A shell expands the `~` of `--out ~/m.onnx`, and leaves that of `--out=~/m.onnx` to us."""
+    """Expand the `~` of `--out=~/m.onnx`. A shell expands only that of `--out ~/m.onnx`."""
     return re.sub(r"^(--[\w-]+=)(~.*)", lambda m: m[1] + os.path.expanduser(m[2]), argument)  # noqa: PTH111
 
 
@@ -112,7 +112,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _unforeseen(error: Exception, debug: bool) -> tuple[int, str]:
-    """The status and message for a failure that no code of ours put into words."""
+    """Return the exit status and the message for an exception that is not an MhcError."""
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, OSError) and error.errno in _BAD_PATHS and error.filename:
         return InputError.exit_status, f"error: {error.filename}: {error.strerror}."
@@ -128,5 +128,5 @@ def _unforeseen(error: Exception, debug: bool) -> tuple[int, str]:
 
 
 def main() -> None:
-    """The entry point of the installed program."""
+    """Run the installed program."""
     sys.exit(run(sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""`mhc-export bench`."""
+"""The options of `mhc-export bench`, and its table."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""`mhc-export diagnose`."""
+"""The options of `mhc-export diagnose`, and its tables."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`mhc-export doctor`."""
+"""Prints the report of `mhc-export doctor`."""
 
 from collections.abc import Sequence, Set
 

@@ -1,4 +1,4 @@
-"""`mhc-export engine`."""
+"""The options of `mhc-export engine`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -68,7 +68,7 @@ def command(
 
 
 def _turns() -> Iterator[str]:
-    """The lines of standard input, less the empty ones."""
+    """Yield each line of standard input that is not empty."""
     asks = sys.stdin.isatty()
     if asks:
         log.info("Type a message. Ctrl-D ends the conversation.")

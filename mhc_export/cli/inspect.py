@@ -1,4 +1,4 @@
-"""The command line of `inspect`."""
+"""The options of `mhc-export inspect`, and its table."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,4 +1,4 @@
-"""`mhc-export kernels`."""
+"""The options of `mhc-export kernels`, and its report."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -46,7 +46,7 @@ def print_report(report: Any, as_json: bool) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Cells are shown as plain text, and in full when the output is not a terminal."""
+    """Print cells as plain text, at their full width when the output is not a terminal."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

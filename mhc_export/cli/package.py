@@ -1,4 +1,4 @@
-"""`mhc-export package`."""
+"""The options of `mhc-export package`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -84,7 +84,7 @@ def _print(report: "VerifyReport") -> None:
 
 
 def _verdict(report: "VerifyReport") -> str:
-    """A pass names whatever limits it."""
+    """Return the report's last line. A pass names whatever was not checked."""
     if not report.passed:
         return "FAILED."
     limit = "" if report.tolerance is None else f" at a tolerance of {report.tolerance:g}"

@@ -1,1 +1,1 @@
-"""From a plan to C++ sources, and from those to a cached library."""
+"""Generates the C++ project for a `Plan`, and builds it into a cached library."""

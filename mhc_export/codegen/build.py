@@ -15,13 +15,13 @@ _SHOWN_LINES = 40
 
 
 def library(plan: Plan) -> Path:
-    """The plan's library in the cache, built first if it is not there."""
+    """Return the plan's library from the cache, building it first if it is not there."""
     parts = parts_of(plan)
     return build(plan, parts, render(plan, parts))
 
 
 def build(plan: Plan, parts: Sequence[Part], project: Mapping[str, bytes]) -> Path:
-    """The library of a rendered project, from the cache. Raises UnavailableError if it fails."""
+    """Return the cached library of a rendered project. A failed build raises UnavailableError."""
     toolchains = [part.toolchain() for part in parts]
 
     def make(draft: Path) -> None:

@@ -31,12 +31,12 @@ class Shape:
 
     @property
     def family(self) -> str:
-        """Variants of one family share their ways of waiting, and so may share a fault."""
+        """Name the kernel's family. Its members wait in the same way, and so may share a fault."""
         return type(self).__name__.lower()
 
     @property
     def name(self) -> str:
-        """The schedule's name, such as lockstep-blocks16-paired-prefetch2."""
+        """Return the schedule's name, such as lockstep-blocks16-paired-prefetch2."""
         fields = asdict(self).items()
         words = [f"{key}{'' if value is True else int(value)}" for key, value in fields if value]
         return "-".join([self.family, *(word for word in words if word != "clustered")])
@@ -44,7 +44,7 @@ class Shape:
 
 @dataclass(frozen=True, kw_only=True)
 class Lockstep(Shape):
-    """The standard one-launch kernel in another shape."""
+    """The standard one-launch kernel, with other numbers of blocks and deeper prefetching."""
 
     paired: bool = False  # two blocks share a processor
     prefetch: int = 2  # tiles that are brought into L2 ahead
@@ -52,7 +52,7 @@ class Lockstep(Shape):
 
 @dataclass(frozen=True, kw_only=True)
 class Ring(Shape):
-    """Specialised warps over a ring of tiles in shared memory."""
+    """A kernel whose warps each have one role, and pass tiles through a ring in shared memory."""
 
     clustered: bool = True  # or else the blocks meet in L2, which also serves sm_80
     vectors: int = 1  # of columns for each lane; fewer means more worker warps
@@ -67,13 +67,13 @@ class Ring(Shape):
 
     @property
     def family(self) -> str:
-        """The two ways of exchanging sums count as two families."""
+        """Name the family. Each of the two ways of exchanging sums counts as one."""
         return "ring" if self.clustered else "grid"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Single(Shape):
-    """A cluster for each tile, for the few tokens of decoding."""
+    """A kernel that gives each tile a cluster of its own, for the few tokens of decoding."""
 
     vectors: int = 1
     held: int = 0
@@ -83,7 +83,7 @@ class Single(Shape):
 
 @dataclass(frozen=True)
 class Rule:
-    """The schedule of one op, for up to so many tokens. The first rule that fits a call holds.
+    """Chooses an op's schedule for calls of up to so many tokens. The first rule that fits holds.
 
     A shape that is `early` fits only a call whose weights are constant.
     """
@@ -95,7 +95,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a library holds beyond the standard schedules."""
+    """The candidates and rules that a library holds beyond the standard schedules."""
 
     offers: tuple[tuple[Spec, Shape], ...] = ()  # built in for a caller of the C interface to force
     rules: tuple[Rule, ...] = ()

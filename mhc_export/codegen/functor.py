@@ -27,12 +27,12 @@ class Functor:
     functions: dict[str, Function]
 
     def rows_read(self, *names: str) -> int:
-        """How many leading rows of `fn` hold all that these functions read."""
+        """Count the leading rows of `fn` that hold all that these functions read."""
         return max((row + 1 for name in names for row in self.functions[name].rows), default=0)
 
 
 def functor(program: Program) -> Functor:
-    """The C++ of `program`. Each function has only what its own result needs."""
+    """Write `program` as C++. Each function computes only what its own result needs."""
     writer = _Writer()
     results = zip(("Pre", "Post", "Comb"), program.run(writer.apply, writer.repeat), strict=True)
     return Functor(program, {name: writer.function(cells) for name, cells in results})
@@ -117,7 +117,7 @@ class _Writer:
         return _map(lambda *names: self._define(f"Math::{name}({', '.join(names)})", *names), *args)
 
     def _fold(self, code: Code, cells: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-        """In pairs, which keeps the chain of dependent operations short."""
+        """Reduce over `axes` in pairs, which keeps the chain of dependent operations short."""
         for axis in axes:
             while (half := cells.shape[axis] // 2) > 0:
                 left, right, odd = np.split(cells, [half, 2 * half], axis)

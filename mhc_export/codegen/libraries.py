@@ -1,4 +1,4 @@
-"""Which kernel library an ONNX file needs, and what a built library holds."""
+"""Works out which kernel library an ONNX file needs, and finds and inspects built ones."""
 
 import ctypes
 from collections import defaultdict
@@ -22,7 +22,7 @@ _OPENED: defaultdict[Path, list[tuple[int, int]]] = defaultdict(list)
 def plan_for(
     model: Path, target: Target, archs: Sequence[str] = (), tensorrt_include: Path | None = None
 ) -> Plan:
-    """The library that an ONNX file needs."""
+    """Plan the library that the ONNX file at `model` needs. Raises InputError if it needs none."""
     from mhc_export.onnx import provenance, storage
 
     file = storage.load(model)
@@ -37,7 +37,7 @@ def plan_for(
 
 
 def plan_in(model: "ir.Model", target: Target, **options: Any) -> Plan | None:
-    """The library that a model needs, if any. `options` are further fields of the `Plan`."""
+    """Plan the library that a model needs, if any. `options` are further fields of the `Plan`."""
     from mhc_export.onnx import linear_ops, nodes
 
     specs = [nodes.spec_of(node) for node in nodes.mhc_nodes(model)]
@@ -48,7 +48,7 @@ def plan_in(model: "ir.Model", target: Target, **options: Any) -> Plan | None:
 
 
 def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:
-    """The library that runs these ops. `options` are further fields of the `Plan`."""
+    """Plan the library that runs these ops. `options` are further fields of the `Plan`."""
     specs = list(specs)
     used = {spec.op for spec in specs}
     # Named ops cost no code, so one library serves every model of a size. But TensorRT registers
@@ -61,9 +61,9 @@ def plan_of(specs: Iterable[Spec], target: Target, **options: Any) -> Plan:
 def require_ops(library: Path, specs: Iterable[Spec]) -> None:
     """Raise InputError unless the library has each of these ops.
 
-    With an earlier file, a runtime would silently run the slow body of one that it lacks. The
-    library is not loaded, since it may be for another machine: its table of ops holds each name
-    as a C string.
+    A session refuses such a pair by itself only if the file calls `MhcMissingKernel`, and otherwise
+    runs the slow body. The library is searched and not loaded, since it may be for another machine:
+    its table of ops holds each name as a C string.
     """
     content = library.read_bytes()
     names = dict.fromkeys(spec.op.name for spec in specs)
@@ -75,7 +75,7 @@ def require_ops(library: Path, specs: Iterable[Spec]) -> None:
 
 
 def library_in(given: Path, target: Target) -> Path:
-    """The library that a user means: the file itself, or the one in a folder from `kernels`."""
+    """Return the library that a user means: the file itself, or the one in a `kernels` folder."""
     library = given / Plan(target, (_ANY_SIZE,)).library_file if given.is_dir() else given
     if not library.is_file():
         raise InputError(
@@ -85,12 +85,12 @@ def library_in(given: Path, target: Target) -> Path:
 
 
 def library_beside(model: Path) -> Path:
-    """Where `export --target` puts the library of the file `model`."""
+    """Return the path at which `export --target` puts the library of the file `model`."""
     return model.with_name(f"{model.name}.so")
 
 
 def own_library(model: "ir.Model", path: Path) -> Path | None:
-    """The library that was exported with the file at `path`, if it has a target and needs one."""
+    """Return the library that was exported with the file at `path`, or None if it needs none."""
     from mhc_export.onnx import provenance
 
     if not ((target := provenance.target_of(model)) and plan_in(model, target)):
@@ -101,7 +101,7 @@ def own_library(model: "ir.Model", path: Path) -> Path | None:
 
 
 def loader_name(library: Path) -> str:
-    """A path under which the system loads the file that is at `library` now.
+    """Return a path under which the system loads the file that is at `library` now.
 
     The loader keeps a library for good under the text of its path, even after the file has been
     replaced. So each file gets a spelling of its own, with as many "./" as it takes.
@@ -113,14 +113,14 @@ def loader_name(library: Path) -> str:
 
 
 def specs_in(model: Path) -> list[Spec]:
-    """The mHC ops of an ONNX file."""
+    """List the mHC ops of an ONNX file."""
     from mhc_export.onnx import nodes, storage
 
     return [nodes.spec_of(node) for node in nodes.mhc_nodes(storage.load(model))]
 
 
 def ask_library(path: Path, function: str, runtime: str, remedy: str) -> int:
-    """The result of an entry point that only our libraries for `runtime` have."""
+    """Call an entry point that only our libraries for `runtime` have, and return its result."""
     try:
         return getattr(ctypes.CDLL(loader_name(path)), function)()
     except (OSError, AttributeError) as error:

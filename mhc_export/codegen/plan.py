@@ -1,4 +1,4 @@
-"""What to build, as data."""
+"""Describes a kernel library, and the parts of its project, before anything is generated."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ MAX_PROGRAMS = 256
 
 @dataclass(frozen=True)
 class Plan:
-    """One library. Its kernel tables follow the order of `sizes`."""
+    """What one library holds. Its kernel tables follow the order of `sizes`."""
 
     target: Target
     sizes: tuple[Size, ...]
@@ -38,12 +38,12 @@ class Plan:
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        """The gate programs of its generated ops, each once."""
+        """Return the gate programs of the generated ops, each once."""
         return tuple(dict.fromkeys(op.program for op in self.ops if op.program))
 
     @property
     def part_names(self) -> tuple[str, ...]:
-        """The modules of `codegen.parts` whose `part(plan)` make up the library."""
+        """Name the modules of `codegen.parts` whose `part(plan)` make up the library."""
         if self.target is Target.TENSORRT:
             return ("common", "cuda", "tensorrt")
         devices = ("cpu", "cuda") if self.target is Target.CUDA else ("cpu",)
@@ -52,17 +52,17 @@ class Plan:
 
     @property
     def library_name(self) -> str:
-        """The name that CMake knows the library by."""
+        """Return the name that CMake knows the library by."""
         return {"tensorrt": "mhc_trt", "onnxruntime": "mhc_ort", "c": "mhc_c"}[self.part_names[-1]]
 
     @property
     def library_file(self) -> str:
-        """The name of the built file."""
+        """Return the name of the built file."""
         return f"lib{self.library_name}.so"
 
 
 def distinct(sizes: Iterable[Size]) -> tuple[Size, ...]:
-    """Sizes in one order, so that equal sets share a cached library."""
+    """Sort sizes and drop repeats, so that equal sets share a cached library."""
     return tuple(sorted(set(sizes)))
 
 

@@ -14,12 +14,12 @@ _SOURCE_SUFFIXES = (".h", ".cc", ".cu", ".cuh")
 
 
 def parts_of(plan: Plan) -> list[Part]:
-    """The pieces of the plan's project."""
+    """Return the parts of the plan's project."""
     return [import_module(f"{__package__}.parts.{name}").part(plan) for name in plan.part_names]
 
 
 def render(plan: Plan, parts: Sequence[Part]) -> dict[str, bytes]:
-    """Every file of the project, by its relative path."""
+    """Return the content of every file of the project, by its relative path."""
     project = {
         name: _expand(f"{name}.j2", plan=plan, parts=parts)
         for name in ("CMakeLists.txt", "exports.map")
@@ -37,7 +37,7 @@ def render(plan: Plan, parts: Sequence[Part]) -> dict[str, bytes]:
 
 
 def cpp(value: object) -> str:
-    """A value as a C++ initialiser inside namespace mhc. Strings are taken as code."""
+    """Write a value as a C++ initialiser inside namespace mhc. Strings are taken as code."""
     match value:
         case bool():
             return str(value).lower()

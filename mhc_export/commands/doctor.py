@@ -27,7 +27,7 @@ class Requirement:
 
 @dataclass(frozen=True)
 class CommandState:
-    """A command, and whether all that it needs is here."""
+    """A command, and whether this machine has all that it needs."""
 
     command: str
     works: bool
@@ -43,7 +43,7 @@ class DoctorReport:
 
 
 class _NotDownloaded(UnavailableError):
-    """A part would be downloaded, which may or may not work from this machine."""
+    """A requirement would be downloaded, which may or may not work from this machine."""
 
 
 def doctor() -> DoctorReport:
@@ -129,7 +129,7 @@ def _onnxruntime() -> str:
 
 
 def _cuda_provider() -> str:
-    """A provider is listed even when its libraries are missing, so one is started."""
+    """Start the CUDA provider, since the runtime lists it even when its libraries are missing."""
     import onnx_ir as ir
 
     from mhc_export.onnx.builder import IR_VERSION, OPSET

@@ -62,6 +62,7 @@ def _summary(site: Site) -> SiteSummary:
 
 
 def _described(program: Program) -> str:
+    """Say in words what a gate program reads, and how long it is."""
     codes = {step.code for step in program.steps}
     if codes.isdisjoint((Code.PRODUCTS, Code.SQUARES)):
         return "static gates"

@@ -40,11 +40,11 @@ class Runner(Protocol):
     """A file that one backend has loaded."""
 
     def run(self, feeds: Mapping[str, "np.ndarray"]) -> dict[str, "np.ndarray"]:
-        """All outputs by name, in the model's order. bf16 is `ml_dtypes.bfloat16`."""
+        """Return all outputs by name, in the model's order. bf16 is `ml_dtypes.bfloat16`."""
         ...
 
     def prepare(self, feeds: Mapping[str, "np.ndarray"]) -> Callable[[int], None]:
-        """For timing: put the feeds on the device, and return a function that runs n times."""
+        """Put the feeds on the device, and return a function that runs n times, for timing."""
         ...
 
 

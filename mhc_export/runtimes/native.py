@@ -36,7 +36,7 @@ class NativeLibrary:
         self._kernels: dict[tuple[Spec, str], c_void_p] = {}
 
     def schedules(self, spec: Spec, device: str) -> dict[str, int]:
-        """Those that run this op on the current device. On the CPU they are instruction sets."""
+        """Number the schedules that run this op here, by name. The CPU's are instruction sets."""
         kernel = self.kernel(spec, device)
         names = (
             self._c.mhc_schedule_name(kernel, n) for n in range(self._c.mhc_schedule_count(kernel))
@@ -44,7 +44,7 @@ class NativeLibrary:
         return {name.decode(): number for number, name in enumerate(names) if name}
 
     def workspace_bytes(self, spec: Spec, tokens: int) -> int:
-        """What a launch on CUDA needs."""
+        """Return the size of the workspace that a launch on CUDA needs."""
         return self._c.mhc_workspace_bytes(self.kernel(spec, "cuda"), tokens)
 
     def launch(
@@ -65,11 +65,11 @@ class NativeLibrary:
         self._check(self._c.mhc_launch(kernel, tokens, tensors, schedule, *where))
 
     def address(self, function: str) -> c_void_p:
-        """The address of an entry point, for native callers."""
+        """Return the address of an entry point, for native callers."""
         return ctypes.cast(getattr(self._c, function), c_void_p)
 
     def kernel(self, spec: Spec, device: str) -> c_void_p:
-        """The `MhcKernel*` for an op, which lasts as long as this object."""
+        """Return the `MhcKernel*` for an op. It lasts as long as this object."""
         kernel = self._kernels.get((spec, device))
         if kernel is None:
             kernel, values = c_void_p(), spec.attributes.values()

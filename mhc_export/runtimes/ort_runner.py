@@ -27,7 +27,7 @@ _NO_GRAPH = -1  # the id of a run that is neither captured nor replayed
 
 
 class OrtRunner:
-    """A session. `lean` trades speed for memory: weights are not copied into packed forms."""
+    """An ONNX Runtime session. With `lean` it is slower, and makes no packed copies of weights."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class OrtRunner:
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
-        """All outputs by name."""
+        """Run the model, and return all outputs by name."""
         self._check_sizes(feeds)
         values = {name: _to_value(array) for name, array in feeds.items()}
         options = _run_options(_NO_GRAPH)
@@ -61,7 +61,7 @@ class OrtRunner:
         return {name: _to_array(value) for name, value in zip(self._outputs, results, strict=True)}
 
     def prepare(self, feeds: Feeds) -> Callable[[int], None]:
-        """A function that runs the model so many times, with inputs and outputs on its device.
+        """Return a function that runs the model n times, with inputs and outputs on its device.
 
         On a GPU the runs are replays of a CUDA graph, if the provider allows one.
         """
@@ -133,7 +133,7 @@ class OrtRunner:
 
 
 def _make_lean(options: ort.SessionOptions, model: ir.Model) -> None:
-    """The optimiser stays on, so that the graph is the one which a default session runs."""
+    """Set options that save memory. The optimiser stays on, as in a user's default session."""
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
     options.enable_mem_reuse = False  # or a freed buffer waits for another of its shape

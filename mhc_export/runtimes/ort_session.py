@@ -38,7 +38,7 @@ _WIDE_GATHER = (1, 26)  # from here on, Gather reads a table of any size
 
 
 def new_options(threads: int | None = None) -> ort.SessionOptions:
-    """Options for a session that prints nothing."""
+    """Return the options of a session that prints nothing."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
@@ -60,7 +60,7 @@ def add_library(
 def start(
     model: Path | bytes, options: ort.SessionOptions, backend: Backend, cuda_graph: bool = False
 ) -> ort.InferenceSession:
-    """A session on the backend's provider. Call it under `reported`."""
+    """Start a session on the backend's provider. Call this under `reported`."""
     settings = {"use_tf32": "0", "enable_cuda_graph": str(int(cuda_graph))}
     providers = [(_CUDA, settings), _CPU] if backend is Backend.CUDA else [_CPU]
     source = str(model.absolute()) if isinstance(model, Path) else model
@@ -88,13 +88,13 @@ def require_cuda() -> None:
 
 
 def indexed_in_32_bits(model: ir.Model) -> Volumes:
-    """The tensors on which the CUDA provider's kernels would crash, or be wrong, past 2³¹."""
+    """Find the tensors on which the CUDA provider would crash, or be wrong, past 2³¹ elements."""
     return on_cuda(model, tuple(map(int, ort.__version__.split(".")[:2])) >= _WIDE_GATHER)
 
 
 @contextmanager
 def reported(model: Path, what: str) -> Iterator[None]:
-    """Raise the runtime's failures as UnsupportedOp or InputError. `what` is "failed to run"."""
+    """Raise the runtime's failures as a RuntimeRefusal that says `what`, as in "failed to run"."""
     try:
         yield
     except _FAILURES as error:

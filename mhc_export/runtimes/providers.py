@@ -58,7 +58,7 @@ def _tried(provider: str, model: ir.Model, path: Path, backend: Backend) -> Load
 
 
 def _without_weights(model: ir.Model) -> bytes:
-    """The same graph, which takes its weights as inputs. It needs the same kernels."""
+    """Serialise the graph with its weights as inputs. That graph needs the same kernels."""
     model = model.clone()
     for value in list(model.graph.initializers.values()):
         if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL_TENSOR:

@@ -34,7 +34,7 @@ class TensorRtRunner:
         self._spans: dict[str, profile.Span] = {}
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
-        """All outputs by name. One engine serves all the default sizes of `mhc-export engine`."""
+        """Return all outputs by name. One engine serves all the default sizes of `engine`."""
         spans = self._spans_for(feeds)
         covered = self._engine is not None and all(
             self._spans[axis].min <= span.opt <= self._spans[axis].max
@@ -47,7 +47,7 @@ class TensorRtRunner:
         return {name: buffers[name].read(self._stream) for name in self._outputs}
 
     def prepare(self, feeds: Feeds) -> Callable[[int], None]:
-        """An engine tuned for these sizes, replayed as a CUDA graph to keep Python out of it."""
+        """Build an engine for these sizes, and return a function that replays its CUDA graph."""
         context, buffers = self._bound(self._build(self._spans_for(feeds)), feeds)
         self._enqueue(context)  # the first run after a change of shapes cannot be captured
         self._stream.wait()
@@ -82,7 +82,7 @@ class TensorRtRunner:
         return deserialize(self._bindings, content, self._library, self._path)
 
     def _bound(self, engine: Any, feeds: Feeds) -> tuple[Any, dict[str, Buffer]]:
-        """A context with the feeds and room for the outputs, and the memory of both."""
+        """Return a context that has the feeds and room for the outputs, and those buffers."""
         context, buffers = engine.create_execution_context(), {}
         if context is None:
             raise UnavailableError(

@@ -19,9 +19,9 @@ _Functions = c_void_p * 3  # struct MhcFunctions
 
 
 class DispatchTable:
-    """The kernels of one torch op. A call that none of them fits goes on to Python.
+    """The kernels that the native adapter knows for one torch op. Other calls go on to Python.
 
-    They are used while `enabled` is not zero. The table lasts as long as the process.
+    The kernels are used while `enabled` is not zero. The table lasts as long as the process.
     """
 
     def __init__(self, name: str, enabled: c_int) -> None:
@@ -56,7 +56,7 @@ def _layout(spec: Spec, slot: Slot) -> tuple[int, ...]:
 
 
 def _current_stream() -> c_void_p:
-    """The address of torch's C function that gives a device's current CUDA stream."""
+    """Return the address of torch's C function that gives a device's current CUDA stream."""
     function = ctypes.CDLL(str(_TORCH / "lib/libtorch_cuda.so")).aoti_torch_get_current_cuda_stream
     return ctypes.cast(function, c_void_p)
 

@@ -52,7 +52,7 @@ def use_kernels(enabled: bool = True) -> None:
 
 @contextmanager
 def kernels_in_use() -> Iterator[None]:
-    """`use_kernels` for a block. Like it, this holds for all threads."""
+    """Turn `use_kernels` on for a block, in all threads."""
     before = bool(ops.kernels)
     use_kernels()
     try:
@@ -63,7 +63,7 @@ def kernels_in_use() -> Iterator[None]:
 
 @cache
 def kernel_overload(op: Op) -> OpOverload:
-    """A torch op for inference that runs on the kernels, whatever `use_kernels` says."""
+    """Return a torch op for inference that runs on the kernels, whatever `use_kernels` says."""
     target = ops.define(_ALWAYS, op, partial(_first_call, _ALWAYS.ns))
     _ALWAYS.impl(op.torch_name, torch.library.fallthrough_kernel, "AutogradCPU")
     _ALWAYS.impl(op.torch_name, torch.library.fallthrough_kernel, "AutogradCUDA")
@@ -80,7 +80,7 @@ def prepare(spec: Spec, device: torch.device) -> None:
 def run(
     native: NativeLibrary, spec: Spec, inputs: Mapping[Slot, Tensor], schedule: int = AUTO_SCHEDULE
 ) -> dict[Slot, Tensor]:
-    """The op's outputs, computed on torch's threads or current stream. Inputs must fit `spec`."""
+    """Compute the op's outputs on torch's threads or current stream. Inputs must fit `spec`."""
     dense = {slot: tensor.resolve_neg().contiguous() for slot, tensor in inputs.items()}
     outputs, residual = ops.allocate_outputs(spec.op, dense), dense[Slot.RESIDUAL]
     addresses = {slot: tensor.data_ptr() for slot, tensor in (dense | outputs).items()}
@@ -115,7 +115,7 @@ def _attached(namespace: str, spec: Spec, device: torch.device) -> NativeLibrary
 
 @cache
 def _attach_named_ops() -> None:
-    """Done ahead, since torch's tables must not change while another thread calls the op."""
+    """Make every named op's table now: torch's must not change while a thread calls the op."""
     for op in OPS.values():
         _table(DOMAIN, op)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Toolchain:
-    """What a part needs from this machine. All of it goes into the cache key."""
+    """The compilers and settings that a part is built with. All of it goes into the cache key."""
 
     defines: Mapping[str, str] = field(default_factory=dict)  # given to CMake as -DNAME=value
     identity: str = ""  # such as a compiler's version

@@ -18,12 +18,12 @@ _SHOWN_LINES = 20
 
 
 def compiler() -> list[str]:
-    """The C++ compiler's command."""
+    """Return the C++ compiler's command."""
     return toolchain().defines["CMAKE_CXX_COMPILER"].split(";")
 
 
 def toolchain() -> Toolchain:
-    """The C++ compiler: $CXX, or the first usual one on PATH."""
+    """Find the C++ compiler: $CXX, or the first usual one on PATH."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     names = chosen[:1] or ["c++", "g++", "clang++"]
     path = next(filter(None, map(shutil.which, names)), None)
@@ -41,7 +41,7 @@ def toolchain() -> Toolchain:
 
 
 def shared_object(source: Path, flags: Sequence[str], purpose: str, depends_on: str = "") -> Path:
-    """A library made from one source file and the headers beside it, built once into the cache.
+    """Build one source file and the headers beside it into a cached library, and return that.
 
     `depends_on` names whatever else the result depends on, such as the version of its headers.
     """

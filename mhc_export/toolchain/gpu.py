@@ -14,7 +14,7 @@ _SHARE_OF_WEIGHTS = 0.8  # of a GPU's memory; the rest is for activations, a cac
 
 
 def parse_archs(texts: Iterable[str]) -> tuple[int, ...]:
-    """The numbers of architectures such as "sm_90", in order."""
+    """Turn names such as "sm_90" into sorted numbers."""
     archs = set()
     for text in texts:
         # The kernels use no instruction that needs the suffix, and run on more GPUs without it.
@@ -28,12 +28,12 @@ def parse_archs(texts: Iterable[str]) -> tuple[int, ...]:
 
 
 def gpu_archs() -> tuple[int, ...]:
-    """The architectures of the GPUs that the driver shows; none if there is no driver."""
+    """Return the architectures of this machine's GPUs. With no driver there are none."""
     return tuple(sorted({arch for _, _, arch in _devices()}))
 
 
 def largest_memory(archs: Collection[int] = ()) -> int:
-    """The bytes of the largest GPU here that has one of `archs`, or any; 0 if there is none."""
+    """Return the bytes of the largest GPU here, among those of `archs` if given, or else 0."""
     largest, memory = 0, ctypes.c_size_t()
     for driver, device, arch in _devices():
         if arch in archs or not archs:
@@ -60,12 +60,12 @@ def require_room(model: Path, stages: Sequence[int], archs: Collection[int] = ()
 
 
 def is_here(archs: Collection[int]) -> bool:
-    """Whether this machine has a GPU of one of these architectures, or any if none is given."""
+    """Say whether this machine has a GPU of one of `archs`, or any GPU if none is given."""
     return any(arch in archs or not archs for arch in gpu_archs())
 
 
 def driver_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports, such as (13, 0); None if there is no driver."""
+    """Return the newest CUDA that the driver supports, such as (13, 0), or None with no driver."""
     driver, version = _driver(), ctypes.c_int()
     if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
         return None
@@ -90,7 +90,7 @@ def check_driver_for_nvcc(major: int) -> None:
 
 
 def usable_gpu_archs() -> list[int]:
-    """The architectures here that the kernels run on. Raises UnavailableError if there is none."""
+    """Return the architectures here that the kernels run on, or raise UnavailableError."""
     found = gpu_archs()
     if usable := [arch for arch in found if arch >= OLDEST_ARCH]:
         return usable
@@ -102,7 +102,7 @@ def usable_gpu_archs() -> list[int]:
 
 
 def arch_names(archs: Iterable[int]) -> str:
-    """Architectures as users write them: "sm_89, sm_90"."""
+    """Write architectures as users do: "sm_89, sm_90"."""
     return ", ".join(f"sm_{arch}" for arch in archs)
 
 

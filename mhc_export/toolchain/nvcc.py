@@ -27,7 +27,7 @@ class Nvcc:
 
 
 def toolchain(archs: Sequence[int] = ()) -> Toolchain:
-    """What builds for these architectures, or for this machine's GPUs if none is given."""
+    """Find the nvcc and settings for these architectures, or else for this machine's GPUs."""
     archs = archs or usable_gpu_archs()
     nvcc = find_nvcc()
     if unknown := [arch for arch in archs if arch not in nvcc.archs]:
@@ -44,7 +44,7 @@ def toolchain(archs: Sequence[int] = ()) -> Toolchain:
 
 
 def find_nvcc() -> Nvcc:
-    """$CUDACXX, or else the first in $CUDA_HOME, on PATH, in /usr/local/cuda, or from pip."""
+    """Find nvcc: $CUDACXX, or the first in $CUDA_HOME, on PATH, in /usr/local/cuda or from pip."""
     if chosen := os.environ.get("CUDACXX"):
         found = shutil.which(chosen)
         if not found:
@@ -68,7 +68,7 @@ def find_nvcc() -> Nvcc:
 
 
 def cmake_list(archs: Sequence[int]) -> str:
-    """Machine code for each, and for the newest also PTX, which later GPUs compile on loading."""
+    """List architectures for CMake. The newest also gets PTX, for later GPUs to compile."""
     return ";".join([*(f"{arch}-real" for arch in archs[:-1]), str(archs[-1])])
 
 

@@ -17,7 +17,7 @@ _OVERRIDE = "ONNXRUNTIME_INCLUDE_DIR"
 
 
 def include_dir() -> Path:
-    """The headers on this machine, or else a copy that is fetched into the cache, once."""
+    """Return the folder of the headers, downloading them once if this machine has none."""
 
     def make(draft: Path) -> None:
         _fetch(package := draft.with_name("package"))
@@ -29,7 +29,7 @@ def include_dir() -> Path:
 
 
 def find() -> Path | None:
-    """The folder that the user names, or the one that was fetched. It uses no network."""
+    """Return the folder that the user names, or an earlier download. It uses no network."""
     if chosen := os.environ.get(_OVERRIDE):
         if not Path(chosen, _HEADER).is_file():
             raise UnavailableError(
@@ -40,7 +40,7 @@ def find() -> Path | None:
 
 
 def c_headers(folder: Path) -> list[Path]:
-    """The headers of the C interface, which are all that the kernels include."""
+    """List the headers of the C interface, which are all that the kernels include."""
     return [path for path in folder.glob("onnxruntime_*.h") if not _is_cpp(path)]
 
 

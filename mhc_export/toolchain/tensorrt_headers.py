@@ -45,7 +45,7 @@ class Version(NamedTuple):
 
 
 def include_dir(given: Path | None = None) -> Path:
-    """The headers on this machine, or else the installed version's, downloaded once."""
+    """Return the folder of the headers, downloading the installed version's once if need be."""
     if folder := find(given):
         return folder
     installed = downloadable()
@@ -59,7 +59,7 @@ def include_dir(given: Path | None = None) -> Path:
 
 
 def downloadable() -> Version:
-    """The version whose headers would be downloaded."""
+    """Return the version whose headers would be downloaded, or raise UnavailableError."""
     installed = installed_version()
     if installed is None:
         raise UnavailableError(
@@ -72,7 +72,7 @@ def downloadable() -> Version:
 
 
 def find(given: Path | None = None) -> Path | None:
-    """The folder that the user names, or one for the installed version. It uses no network."""
+    """Return the folder that the user names, or one for the installed version, with no network."""
     if chosen := given or os.environ.get(_OVERRIDE):
         for folder in (Path(chosen), Path(chosen, "include")):
             if version := version_in(folder):
@@ -92,14 +92,14 @@ def find(given: Path | None = None) -> Path | None:
 
 
 def version_in(folder: Path) -> Version | None:
-    """The version of the headers in `folder`, if it holds them."""
+    """Return the version of the headers in `folder`, or None if it holds none."""
     if (folder / _ROOT).is_file() and (folder / _VERSION).is_file():
         return _version((folder / _VERSION).read_bytes())
     return None
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The headers that the plugins include."""
+    """List the headers that the plugins include."""
 
     def read(name: str) -> bytes:
         try:
@@ -111,7 +111,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def installed_version() -> Version | None:
-    """The version of the TensorRT that pip installed, or else of its lean or dispatch runtime."""
+    """Return the version of pip's TensorRT, or else of its lean or dispatch runtime."""
     for kind in ("", "-lean", "-dispatch"):
         for suffix in ("", "-cu13-bindings", "-cu12-bindings", "-cu11-bindings"):
             try:
@@ -143,6 +143,7 @@ def _version(header: bytes) -> Version | None:
 
 
 def _with_includes(read: Callable[[str], bytes]) -> dict[str, bytes]:
+    """Read the runtime's headers, and all that they include, by file name."""
     found: dict[str, bytes] = {}
     waiting = [_ROOT, _VERSION]
     while waiting and len(found) < _MAX_FILES:
@@ -153,7 +154,10 @@ def _with_includes(read: Callable[[str], bytes]) -> dict[str, bytes]:
 
 
 def _download(wanted: Version) -> dict[str, bytes]:
-    """The repository can lag behind pip. Plugins built for an earlier minor version load too."""
+    """Download the headers of `wanted`, or else of the nearest earlier minor version.
+
+    NVIDIA's repository can lag behind pip, and plugins built for an earlier minor version load too.
+    """
     from http.client import HTTPException
     from urllib.error import HTTPError
 

@@ -18,7 +18,7 @@ PERIOD = 11
 
 
 def qualify(device: Device, spec: Spec, schedule: str) -> Outcome:
-    """Every check, with the op's own attributes and with ones that all differ."""
+    """Run every check, with the op's own attributes and with ones that all differ."""
     if schedule not in device.schedules(spec):
         raise SkipError("this GPU does not run it")
     faults = []
@@ -36,14 +36,14 @@ def qualify(device: Device, spec: Spec, schedule: str) -> Outcome:
 
 
 def outcome_of(faults: list[str], remark: str = "") -> Outcome:
-    """Passed if there are no faults."""
+    """Return an outcome that has passed if there are no faults."""
     if not faults:
         return Outcome("passed", remark)
     return Outcome("failed", f"{len(faults)} faults; the first: {faults[0]}", {"faults": faults})
 
 
 def accuracy(device: Device, spec: Spec, schedule: str, inputs: Tensors) -> list[str]:
-    """Against fp64, twice, with poison in the outputs and workspace and guards around them."""
+    """Compare two launches with fp64. Outputs and workspace start as NaN, between guard bytes."""
     guards = _Guards()
     device.synchronize()
     outputs = device.launch(spec, inputs, schedule, guards)
@@ -56,7 +56,7 @@ def accuracy(device: Device, spec: Spec, schedule: str, inputs: Tensors) -> list
 
 
 def long_run(device: Device, spec: Spec, schedule: str, tokens: int) -> list[str]:
-    """A few tokens over and over. The first are judged, and all others must have their bits."""
+    """Run a few tokens, repeated. The first are judged, and the repeats must have their bits."""
     inputs, repeats = _inputs(device, spec, PERIOD), -(-tokens // PERIOD)
     repeated = {
         slot: tensor if slot.is_parameter else tensor.repeat(repeats, *[1] * (tensor.ndim - 1))
@@ -74,7 +74,7 @@ def long_run(device: Device, spec: Spec, schedule: str, tokens: int) -> list[str
 
 
 def graph_replay(device: Device, spec: Spec, schedule: str, tokens: int) -> list[str]:
-    """Launches that feed each other overlap in a graph, and must equal those run one by one."""
+    """Check that launches which feed each other give the same bits in a graph as one by one."""
     inputs = _inputs(device, spec, tokens)
 
     def chain(last: dict[Slot, Tensor], one_by_one: bool = False) -> None:
@@ -105,7 +105,7 @@ def graph_replay(device: Device, spec: Spec, schedule: str, tokens: int) -> list
 def _inputs(
     device: Device, spec: Spec, tokens: int, case: Case = TYPICAL, seed: int = 0
 ) -> dict[Slot, Tensor]:
-    """They have been written when this returns, as an early schedule needs."""
+    """Make inputs, and wait until they are written, since an early schedule reads them at once."""
     inputs = make_inputs(spec, (tokens,), case, seed, device.name)
     device.synchronize()
     return inputs

@@ -22,7 +22,7 @@ _QUICK_BATCH, _CAREFUL_BATCH = 0.002, 0.005  # seconds
 
 
 class TimedOp:
-    """One op at one number of tokens. Raises SkipError if that does not fit in memory."""
+    """The tensors for timing one op at one length. Raises SkipError if they do not fit."""
 
     def __init__(self, device: Device, spec: Spec, tokens: int) -> None:
         self.device, self.spec, self.tokens = device, spec, tokens
@@ -39,7 +39,7 @@ class TimedOp:
         self._sets = [self.inputs, *clones]
 
     def time(self, prepare: Callable[[Tensors], Work], behind_gemm: bool = False) -> Outcome:
-        """The microseconds of the work that `prepare` makes for a set of inputs.
+        """Time the work that `prepare` makes for a set of inputs, in microseconds.
 
         Launches back to back overlap as they never do in a model. With `behind_gemm`, each follows
         a GEMM that writes its `x`, and the GEMMs' own time is taken off.
@@ -77,7 +77,7 @@ _latest: dict[tuple[Device, Spec, int], TimedOp] = {}
 
 
 def timed_op(device: Device, spec: Spec, tokens: int) -> TimedOp:
-    """The cell. The latest is kept, so that contenders meet the same tensors."""
+    """Return the op's tensors. The latest are kept, so that all contenders get the same ones."""
     if (key := (device, spec, tokens)) not in _latest:
         _latest.clear()
         _latest[key] = TimedOp(device, spec, tokens)
@@ -87,6 +87,6 @@ def timed_op(device: Device, spec: Spec, tokens: int) -> TimedOp:
 def time_schedule(
     device: Device, spec: Spec, tokens: int, schedule: str, behind_gemm: bool = False
 ) -> Outcome:
-    """The time of one of our schedules."""
+    """Time one of our schedules."""
     cell = timed_op(device, spec, tokens)
     return cell.time(lambda inputs: partial(device.launch, spec, inputs, schedule), behind_gemm)

@@ -1,4 +1,4 @@
-"""From a sweep's times to the rules that a library follows."""
+"""Turns the times of a sweep into the rules by which a library chooses its schedules."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ _LEAST_GAIN = 0.03
 
 
 def winner(found: Findings, tokens: int, schedules: Sequence[Schedule], early: bool) -> Schedule:
-    """The fastest behind a GEMM of those that never failed. `early` admits early weights."""
+    """Choose the fastest schedule behind a GEMM that never failed. `early` admits early reads."""
     times = found.behind_gemm.get(tokens, {})
     best: Schedule = AUTO
     to_beat = times.get(AUTO, -math.inf) * (1 - _LEAST_GAIN)
@@ -26,7 +26,7 @@ def winner(found: Findings, tokens: int, schedules: Sequence[Schedule], early: b
 
 
 def rules_for(spec: Spec, found: Findings, schedules: Sequence[Schedule]) -> Iterator[Rule]:
-    """Each winner takes the tokens up to half way, geometrically, to the next that were timed.
+    """Yield rules that give each winner the lengths up to the geometric middle to the next one.
 
     A winner with early weights is followed by the best for calls whose weights are not constant.
     """

@@ -49,7 +49,7 @@ _RING_CHANGES: tuple[dict[str, Any], ...] = (
 
 @dataclass(frozen=True)
 class Gpu:
-    """What the choice of shapes depends on, and what tells one kind of GPU from another."""
+    """The facts about a GPU that decide which shapes to try, and identify its kind."""
 
     name: str
     architecture: int
@@ -61,7 +61,7 @@ H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132, 227 * 1024)
 
 
 def shapes_for(spec: Spec, gpu: Gpu) -> list[Shape]:
-    """Up to 60 shapes. There are none for an op that the candidates do not cover."""
+    """Return up to 60 shapes to try, or none for an op that the candidates do not cover."""
     size, program = spec.size, spec.op.program
     covered = size.m <= 4 and 0 < spec.op.rows(size.m) <= 32 and not (program and program.centred)
     if not covered or size.h * size.dtype.itemsize % 16:
@@ -79,12 +79,12 @@ def _ceil(amount: int, unit: int) -> int:
 
 
 def _registers(warps: int) -> int:
-    """What each thread of a block may have. A quarter of a processor has 512 for each lane."""
+    """Return the registers for each thread of a block. A quarter processor has 512 for a lane."""
     return min(512 // _ceil(warps, 4) // 8 * 8, 255)
 
 
 class _Space:
-    """The budgets of one op on one GPU."""
+    """Estimates the registers and shared memory that one op's shapes take on one GPU."""
 
     def __init__(self, spec: Spec, gpu: Gpu) -> None:
         self._spec, self._gpu = spec, gpu
@@ -97,12 +97,12 @@ class _Space:
         self._surcharge = (0 if spec.size.dtype is DType.BF16 else 16) + 8 * (self._groups - 1)
 
     def clusters(self) -> list[Ring]:
-        """The best ways for a cluster to divide H."""
+        """Return the best ways for a cluster to divide H."""
         sizes = product((16, 8, 4), (1, 2))
         return self._best(Ring(blocks=blocks, vectors=vectors) for blocks, vectors in sizes)
 
     def grids(self) -> list[Ring]:
-        """The best ways to divide H so that whole teams fill the processors."""
+        """Return the best ways to divide H so that whole teams fill the processors."""
         processors, found = self._gpu.processors, []
         for vectors, warps in product((1, 2), range(2, 13)):
             blocks = _ceil(self._h, warps * vectors * self._columns)
@@ -112,14 +112,14 @@ class _Space:
         return self._best(dict.fromkeys(found))
 
     def rings(self, bases: list[Ring]) -> Iterator[Ring]:
-        """Each base with each change that fits. A better base gets more of the changes."""
+        """Yield each base with each change that fits. A better base gets more of the changes."""
         pairs = product(enumerate(bases, 1), enumerate(_RING_CHANGES, 1))
         for (_, base), (_, change) in sorted(pairs, key=lambda pair: pair[0][0] * pair[1][0]):
             if ring := self._fitted(base, change):
                 yield ring
 
     def singles(self) -> Iterator[Single]:
-        """Every choice for the best division of H, and the most promising for the others."""
+        """Yield every choice for the best division of H, and the most promising for the others."""
         op, size = self._spec.op, self._spec.size
         gram = op.norm and size.dtype is not DType.FP32
         comb = op.has_pre and op.has_comb
@@ -137,7 +137,7 @@ class _Space:
                     yield replace(single, held=held)
 
     def locksteps(self) -> Iterator[Lockstep]:
-        """Pairs of blocks where they may fit, and deeper prefetching than the standard's."""
+        """Yield pairs of blocks where they may fit, and deeper prefetching than the standard's."""
         if self._spec.op.program:
             return  # the kernel takes only some programs
         for paired, prefetch, blocks in product((True, False), (2, 4), (16, 8)):
@@ -156,8 +156,10 @@ class _Space:
         return self._warps(shape) <= most_warps and self._h >= _LEAST_USE * lanes
 
     def _best(self, bases: Iterable[Ring]) -> list[Ring]:
-        """Three that fit: deep rings first, then those with about eight workers and few idle
-        processors."""
+        """Choose three bases that fit, by the depth of their ring.
+
+        Among equals, those win that have about eight worker warps and leave few processors idle.
+        """
         ranks = {}
         for base in bases:
             if self._divides(base, most_warps=14) and (ring := self._fitted(base, {})):
@@ -166,19 +168,19 @@ class _Space:
         return sorted(ranks, key=lambda base: ranks[base])[:3]
 
     def _fragments(self, rows: int) -> int:
-        """Of `fn`, for one vector of a lane."""
+        """Count the fragments of `fn` that one vector of a lane needs."""
         return self._m * self._columns // 16 * _ceil(rows, 8)
 
     def _place_weights(
         self, shape: Ring | Single, rows: int, helpers: int, busy: int
     ) -> tuple[int, int]:
-        """The fragments that fit beside `busy` registers, and the bytes that the rest take."""
+        """Return how many fragments fit beside `busy` registers, and the bytes of the rest."""
         warps, count = self._warps(shape), shape.vectors * self._fragments(rows)
         held = max(0, min(count, (_registers(warps + helpers) - busy) // 4))
         return held, (count - held) * warps * 512
 
     def _fitted(self, base: Ring, change: dict[str, Any]) -> Ring | None:
-        """With as many stages as fit, and the most lag and helpers that there is room for."""
+        """Apply `change` to `base`, with the most lag and helping warps that there is room for."""
         for roles in _RING_ROLES:
             ring = replace(base, **roles | change)
             sound = ring.lag % ring.relays == 0 and (ring.loaders > 0 or ring.relays == 1)
@@ -187,6 +189,7 @@ class _Space:
         return None
 
     def _filled(self, ring: Ring, change: dict[str, Any]) -> Ring | None:
+        """Give a ring as many held weights and stages as fit, or return None if too few do."""
         op, sm90 = self._spec.op, self._gpu.architecture >= 90
         if (
             (not sm90 and (ring.feed or ring.prefetch))

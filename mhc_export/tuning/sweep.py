@@ -35,22 +35,22 @@ class Findings:
     behind_gemm: Times = field(default_factory=dict)  # only `auto` and the finalists
 
     def passed(self, name: str) -> bool:
-        """Whether a schedule passed every check, and has not failed since."""
+        """Say whether a schedule passed every check, and has not failed since."""
         return name in self.outcomes and self.outcomes[name].status == "passed"
 
 
 def name_of(schedule: Schedule) -> str:
-    """What the library calls it."""
+    """Return the name under which the library knows a schedule."""
     return schedule if isinstance(schedule, str) else schedule.name
 
 
 def contenders(shapes: Iterable[Shape]) -> list[Schedule]:
-    """The untuned choice, the standard schedules that may win, and these candidates."""
+    """List the untuned choice, the standard schedules that may win, and these candidates."""
     return [AUTO, *(name for name in STANDARD_SCHEDULES if name != "scalar"), *shapes]
 
 
 class Sweep:
-    """The findings of each op. No task outlasts `deadline`, which is by `time.monotonic`.
+    """Checks and times schedules into `findings`, until `deadline` by `time.monotonic`.
 
     A hang costs the device's patience and a new process. So a trait, such as one way of copying,
     that has only ever hung or crashed is given up after a few tries. So is a whole family whose
@@ -65,7 +65,7 @@ class Sweep:
         self._late_losses: Counter[str] = Counter()  # by family
 
     def run(self, worker: Worker, task: Task, patience: float | None = None) -> Outcome:
-        """The task's outcome. One that the deadline cuts off is skipped, and has not failed."""
+        """Run a task. One that the deadline cuts off counts as skipped, and not as failed."""
         if (left := self.deadline - time.monotonic()) > 0:
             outcome = worker.run(task, min(patience or self.device.patience, left))
             if outcome.status != "lost" or time.monotonic() < self.deadline:
@@ -123,7 +123,7 @@ def _traits(schedule: Schedule) -> list[str]:
 
 
 def _finalists(schedules: Sequence[Schedule], times: dict[str, float]) -> list[Schedule]:
-    """Families overlap their launches differently, so each sends its own best."""
+    """Choose the fastest of each family, since families overlap their launches differently."""
     timed = sorted((s for s in schedules if name_of(s) in times), key=lambda s: times[name_of(s)])
     sent: Counter[object] = Counter()
     finalists = []

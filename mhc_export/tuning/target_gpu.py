@@ -43,7 +43,7 @@ class Device:
 
     @cached_property
     def gpu(self) -> Gpu:
-        """What it is. Raises UnavailableError if there is none that the kernels run on."""
+        """Describe the GPU. Raises UnavailableError if there is none that the kernels run on."""
         if not torch.cuda.is_available():
             raise UnavailableError(
                 f"PyTorch {torch.__version__} sees no GPU, and schedules can only be checked and "
@@ -57,7 +57,7 @@ class Device:
         return Gpu(facts.name, architecture, facts.multi_processor_count, shared_bytes)
 
     def shapes(self, spec: Spec) -> list[Shape]:
-        """The candidates to try for an op."""
+        """Return the candidates to try for an op."""
         return shapes_for(spec, self.gpu)
 
     def build(self, plan: Plan, tuning: Tuning) -> None:
@@ -72,24 +72,24 @@ class Device:
             (square @ square).sum().item()
 
     def native(self, spec: Spec) -> NativeLibrary:
-        """The library that has this op."""
+        """Return the library that has this op."""
         assert self.library
         return load(self.library)
 
     @property
     def cache_bytes(self) -> int:
-        """The size of L2."""
+        """Return the size of L2."""
         return torch.cuda.get_device_properties(None).L2_cache_size
 
     @property
     def free_bytes(self) -> int:
-        """The memory that this process could still use, or has only cached."""
+        """Return the memory that this process could still use, with what torch has cached."""
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + cached
 
     @property
     def stream(self) -> int:
-        """torch's current stream, as a cudaStream_t."""
+        """Return torch's current stream, as a cudaStream_t."""
         return torch.cuda.current_stream().cuda_stream
 
     def synchronize(self) -> None:
@@ -97,14 +97,14 @@ class Device:
         torch.cuda.synchronize()
 
     def capture(self, work: Work) -> Work:
-        """What replays `work` as a CUDA graph."""
+        """Capture `work` as a CUDA graph, and return the function that replays it."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             work()
         return graph.replay
 
     def seconds(self, replay: Work, batch_seconds: float) -> float:
-        """The time of one replay: the median of five batches of about this length."""
+        """Time one replay, as the median of five batches of about `batch_seconds` each."""
 
         def batch(count: int) -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -120,7 +120,7 @@ class Device:
         return statistics.median(batch(count) for _ in range(5))
 
     def schedules(self, spec: Spec) -> dict[str, int]:
-        """The numbers of those that run this op here, by name."""
+        """Return the numbers of the schedules that run this op here, by name."""
         if spec not in self._schedules:
             self._schedules[spec] = {AUTO: AUTO_SCHEDULE} | self.native(spec).schedules(
                 spec, "cuda"
@@ -134,7 +134,7 @@ class Device:
         schedule: str,
         allocate: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> dict[Slot, Tensor]:
-        """The outputs. `allocate` may first replace each of them, and the workspace.
+        """Run a schedule and return its outputs. `allocate` may replace each, and the workspace.
 
         An early schedule reads the weights at once, so no work that writes them may be under way.
         """

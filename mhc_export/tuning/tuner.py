@@ -96,7 +96,7 @@ def _label(spec: Spec) -> str:
 
 
 def _by_frequency(specs: Sequence[Spec]) -> list[Spec]:
-    """One of each op and size that has `fn`. The others have a single schedule that matters."""
+    """List each op and size that has `fn`, the most frequent first. Others need no tuning."""
     examples = {_label(spec): spec for spec in specs}
     counts = Counter(_label(spec) for spec in specs if spec.op.rows(spec.size.m))
     return [examples[label] for label, _ in counts.most_common()]

@@ -34,12 +34,12 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        """Whether something is wrong, as opposed to right or not tried."""
+        """Say whether something is wrong, as opposed to right or not tried."""
         return self.status in ("failed", "lost")
 
 
 class SkipError(Exception):
-    """Why a task cannot run here."""
+    """A task cannot run here. The message says why."""
 
 
 # It is pickled, so it is a function of a module, or a `partial` of one.
@@ -47,7 +47,7 @@ Task = Callable[[Device], Outcome]
 
 
 class Worker:
-    """One process at a time, started on demand. `wrapper` is a command that runs it."""
+    """Runs tasks in one process, started on demand. `wrapper` is a command to run it under."""
 
     def __init__(
         self, device: Device, wrapper: Sequence[str] = (), output: IO[bytes] | None = None
@@ -56,7 +56,7 @@ class Worker:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def run(self, task: Task, patience: float) -> Outcome:
-        """The task's outcome. It is lost if it takes more than `patience` seconds.
+        """Run a task and return its outcome. It is lost if it takes over `patience` seconds.
 
         Raises UnavailableError if no process can use the device.
         """
@@ -121,7 +121,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life: it is sent the device, and then tasks until None."""
+    """Run a worker process: receive the device, and then run tasks until None comes."""
     connection = Connection(descriptor)
     device = connection.recv()
     task: Task | None = _warm_up

@@ -14,7 +14,7 @@ _H = _M**3
 
 
 def part(plan: Plan) -> Part:
-    """The common part of the plan's project."""
+    """Return the common sources, with the variables of their templates."""
     variables = {
         "tensors": {
             _tensor_name(op, slot): _tensor(op, slot)
@@ -32,7 +32,7 @@ def part(plan: Plan) -> Part:
 
 
 def variant_of(plan: Plan, op: Op) -> tuple[object, ...]:
-    """The fields of `mhc::Variant`."""
+    """Return the fields of the op's `mhc::Variant`."""
     form = op.sinkhorn or Sinkhorn("softmax", rows_first=False)
     return (
         op.has_post,
@@ -50,14 +50,14 @@ def variant_of(plan: Plan, op: Op) -> tuple[object, ...]:
 
 
 def _tensor_name(op: Op, slot: Slot) -> str:
-    """An identifier that differs wherever `_tensor` does."""
+    """Return a C++ name for the op's tensor. Two names are equal only if `_tensor` is too."""
     if slot.is_parameter and slot is not Slot.NORM_WEIGHT:
         return f"{slot.value}_of_{op.program.digest if op.program else f'{op.groups}_groups'}"
     return "equal_residual" if slot is Slot.RESIDUAL and op.equal else slot.value
 
 
 def _tensor(op: Op, slot: Slot) -> tuple[object, ...]:
-    """The fields of `mhc::Tensor`."""
+    """Return the fields of the `mhc::Tensor` that describes one input or output of the op."""
     shape = op.shape(slot, _M, _H)
     field = Slot.HIDDEN if slot is Slot.LAYER_INPUT else slot
     return (

@@ -4,5 +4,5 @@ from mhc_export.codegen.plan import Part, Plan
 
 
 def part(plan: Plan) -> Part:
-    """The sources of the CPU kernels."""
+    """Return the sources of the CPU kernels."""
     return Part("cpu", ("kernels/cpu",))

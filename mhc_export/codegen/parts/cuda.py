@@ -44,7 +44,7 @@ class _Kernel(NamedTuple):
 
 
 def part(plan: Plan, tuning: Tuning = UNTUNED) -> Part:
-    """The CUDA part of the plan's project."""
+    """Return the sources of the CUDA kernels, with the candidates that `tuning` names."""
     archs = parse_archs(plan.archs)
     chosen = [(rule.spec, rule.schedule) for rule in tuning.rules]
     shapes = [(spec, s) for spec, s in (*tuning.offers, *chosen) if isinstance(s, Shape)]
@@ -63,12 +63,12 @@ def part(plan: Plan, tuning: Tuning = UNTUNED) -> Part:
 
 
 def with_tuning(plan: Plan, parts: Iterable[Part], tuning: Tuning) -> list[Part]:
-    """The plan's `parts`, with this tuning in the CUDA one."""
+    """Return the plan's `parts`, with this tuning in the CUDA part."""
     return [part(plan, tuning) if other.name == "cuda" else other for other in parts]
 
 
 def _table(plan: Plan, size: Size, kernels: list[_Kernel], tuning: Tuning) -> dict[str, Any]:
-    """One size's `mhc::cuda::Tuning`: the numbers of its candidates, and its rules."""
+    """Return one size's `mhc::cuda::Tuning`: the numbers of its candidates, and its rules."""
     own = [kernel for kernel in kernels if kernel.size == size]
     names = [AUTO, *STANDARD_SCHEDULES, *own]  # numbered from -1
     rules = []

@@ -4,5 +4,5 @@ from mhc_export.codegen.plan import Part, Plan
 
 
 def part(plan: Plan) -> Part:
-    """The sources of those kernels. Their ops are part of the ONNX Runtime adapter."""
+    """Return the sources of the linear kernels. The ONNX Runtime adapter declares their ops."""
     return Part("linear", ("kernels/linear",))

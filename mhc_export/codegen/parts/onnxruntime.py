@@ -6,7 +6,7 @@ from mhc_export.toolchain.ort_headers import c_headers, include_dir
 
 
 def part(plan: Plan) -> Part:
-    """The adapter's sources, with the C headers of ONNX Runtime that they include."""
+    """Return the adapter's sources, with the C headers of ONNX Runtime that they include."""
     headers = {f"third_party/onnxruntime/{h.name}": h for h in c_headers(include_dir())}
     exports = ("RegisterCustomOps", "MhcHasCuda")
     return Part("onnxruntime", ("onnxruntime",), {"domain": DOMAIN}, headers, exports)

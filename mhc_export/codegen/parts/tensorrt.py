@@ -16,7 +16,7 @@ _EXPORTS = ("getCreators", "setLoggerFinder", "MhcTensorRtMajor")
 
 
 def part(plan: Plan) -> Part:
-    """The plugins' sources. Without TensorRT's headers they can be written, but not built here."""
+    """Return the plugins' sources. Without TensorRT's headers they cannot be built here."""
     variables = {"headers": _HEADERS, "plugin_version": DOMAIN_VERSION, "static": False}
     sources = Part("tensorrt", ("tensorrt",), variables, exports=_EXPORTS)
     try:
@@ -28,7 +28,7 @@ def part(plan: Plan) -> Part:
 
 
 def static_library(plan: Plan) -> Path:
-    """The cached build that registers its plugins as soon as it is opened."""
+    """Return the cached build that registers its plugins as soon as it is opened."""
     parts = [
         replace(part, variables={**part.variables, "static": True})
         if part.name == "tensorrt"

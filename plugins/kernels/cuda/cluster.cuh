@@ -24,7 +24,8 @@ struct ClusterPlan {
   float* totals;
 };
 
-// With kPaired, it saves shared memory and registers so that two blocks may share a processor.
+// The one-launch kernel. With kPaired, it saves shared memory and registers so that two blocks may
+// share a processor.
 template <class D, int kBlocks, bool kPaired = false>
 class ClusterKernel : public PlainKernel {
   using G = typename D::Gates;
@@ -50,7 +51,7 @@ class ClusterKernel : public PlainKernel {
   static constexpr int kClusterBlocks = kBlocks;
   static constexpr int kResidentBlocks = kPaired ? 2 : 0;
 
-  // What `ClusterPlan::totals` needs: a place for each of a token's two clusters.
+  // Returns the size of `ClusterPlan::totals`, which has a place for each of a token's clusters.
   static constexpr size_t WorkspaceBytes(int64_t tokens) {
     return D::kGenerated ? tokens * 2 * kTotals * sizeof(float) : 0;
   }
@@ -178,7 +179,8 @@ class ClusterKernel : public PlainKernel {
     if (call_.variant.has_post) prefetch(call_.x, D::kH);
   }
 
-  // Not a load into a register: a warp that waits for one of those waits for the next tile too.
+  // Copies a delayed gate's weights into shared memory. A warp that loaded them into registers
+  // would wait for the next tile too.
   MHC_DEVICE void CopyGivenWeights(unsigned tile) const {
     const int stream = Min(Block::lane() % 4, kM - 1);
     hw::CopyAsync(&shared_.given_weights[tile % 2][Block::lane()],
@@ -190,15 +192,14 @@ class ClusterKernel : public PlainKernel {
     return shared_.norm_weight + Block::warp() * kWarpColumns<D> + Block::lane() % 4 * D::kVector;
   }
 
-  // What the gates need of the squares of this lane's token: the inverse RMS, or for a program
-  // the sums as they are.
+  // Reads the sums of squares of this lane's token. Hand-written gates get the inverse RMS instead.
   MHC_DEVICE void Norms(unsigned tile, float (&norms)[D::kGroups]) const {
 #pragma unroll
     for (int i = 0; i < D::kGroups; ++i) norms[i] = shared_.exchange.Squares(tile, i);
     if (!D::kGenerated) norms[0] = InverseRms(norms[0], kM * D::kH, call_.recipe.rms_eps);
   }
 
-  // The weights of the collapse, for this lane's token.
+  // Computes the weights of the collapse, for this lane's token.
   MHC_DEVICE void PreGate(unsigned tile, const float (&norms)[D::kGroups],
                           float (&weights)[kM]) const {
     const int token = Block::token_in_tile(), stream = Block::lane() % 4;
@@ -220,7 +221,7 @@ class ClusterKernel : public PlainKernel {
     for (int i = 0; i < kM; ++i) weights[i] = hw::Shuffle<4>(weight, i);
   }
 
-  // The hidden state before the norm. It is stored if there is none; else its squares go to `sums`.
+  // Returns the hidden state. With no norm it is stored, and with one its squares go to `sums`.
   MHC_DEVICE Pack<D, D::kVector> Collapse(unsigned tile, const typename Block::Tile& streams,
                                           const float (&norms)[D::kGroups],
                                           typename Block::WarpSums* sums) const {
@@ -247,7 +248,8 @@ class ClusterKernel : public PlainKernel {
     hidden.Store(call_.hidden, Offset(block_.token(tile), D::kH, block_.column()));
   }
 
-  // A lane for each row of the token that this block owns. A program's totals are only kept.
+  // Makes the gates of the token that this block owns, a row in each lane. For a program it only
+  // keeps the totals, for FinishGates.
   MHC_DEVICE void EmitGates(int tile, const float (&norms)[D::kGroups]) const {
     float owned[D::kGroups];
 #pragma unroll

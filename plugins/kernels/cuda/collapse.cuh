@@ -25,7 +25,7 @@ struct CollapseKernel : PlainKernel {
     float hidden_squares[kWorkerWarps];
   };
 
-  // `call.residual_out` is not written. If the call has a POST, that is computed again.
+  // Finishes one token. It computes the call's POST again, and does not write `residual_out`.
   static MHC_DEVICE void Main(const Call& call, const float* partials) {
     hw::AwaitPreviousKernel();
     Shared& shared = hw::Shared<Shared>();
@@ -78,7 +78,7 @@ struct CollapseKernel : PlainKernel {
     }
   }
 
-  // `gate` has been loaded for this thread's first row.
+  // Turns each row's sums into its gate. `gate` has been loaded for this thread's first row.
   static MHC_DEVICE void FinishRows(const Call& call, Token token, int rows, GateRow<kM> gate,
                                     Shared& shared) {
     for (int row = threadIdx.x; row < rows; row += kThreads) {

@@ -12,14 +12,15 @@
 
 namespace mhc::cuda {
 
-// What the device runs.
+// The entry point on the device, for any kernel K.
 template <class K, class... Arguments>
 __global__ void __launch_bounds__(K::kThreads, K::kResidentBlocks)
     Entry(const __grid_constant__ Call call, Arguments... arguments) {
   K::Main(call, arguments...);
 }
 
-// Null, or a static message. The error is cleared, so that a later call does not report it again.
+// Returns a static message for an error, or null. It clears the error, so that a later call does
+// not report it again.
 inline const char* Message(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();
@@ -36,7 +37,7 @@ inline const char* Message(cudaError_t error) {
   return cudaGetErrorString(error);
 }
 
-// What `kProbe` finds out about the current device. Each device is asked once.
+// Gives what `kProbe` finds out about the current device. Each device is asked once.
 template <class Facts, const char* (*kProbe)(int ordinal, Facts*)>
 const char* Remembered(Facts* facts) {
   static std::mutex mutex;
@@ -63,7 +64,7 @@ inline bool IsAligned(const Call& call) {
   return bits % kVectorBytes == 0;
 }
 
-// Null, or why a kernel cannot use this workspace.
+// Returns why a kernel cannot use this workspace, or null if it can.
 inline const char* CheckWorkspace(const void* workspace) {
   const bool usable = workspace && reinterpret_cast<uintptr_t>(workspace) % alignof(float) == 0;
   return usable ? nullptr : "the workspace is missing, or not aligned to 4 bytes";
@@ -97,7 +98,7 @@ class Launcher {
     return error;
   }
 
-  // Zero if the device cannot run the kernel.
+  // Counts the blocks that fit on one processor: zero if the device cannot run the kernel.
   static int BlocksPerProcessor() {
     int blocks = 0;
     if (Permit()) return 0;
@@ -106,7 +107,7 @@ class Launcher {
     return Message(error) ? 0 : blocks;
   }
 
-  // Zero if the device cannot run the kernel.
+  // Counts the clusters that run at once: zero if the device cannot run the kernel.
   static int ClustersPerDevice() {
     int clusters = 0;
     const Launcher launcher(K::kClusterBlocks);

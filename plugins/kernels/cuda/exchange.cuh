@@ -11,8 +11,9 @@
 
 namespace mhc::cuda {
 
-// It lives in shared memory. Every block needs the first kPreRows of the kRows products, and the
-// kGroups sums of squares. With one buffer for the warps' sums, a round takes a second barrier.
+// The buffers of the exchange, in shared memory. Every block needs the first kPreRows of the kRows
+// products, and the kGroups sums of squares. With one buffer for the warps' sums, a round takes a
+// second barrier.
 template <int kBlocks, int kWarps, int kRows, int kPreRows, int kGroups, int kSumBuffers>
 class Exchange {
  public:

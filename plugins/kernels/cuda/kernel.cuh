@@ -19,7 +19,7 @@ class KernelFor {
   static constexpr int64_t kMaxTokens = (int64_t{1} << 30) / Named::kSlices;
   static constexpr int kListed = kScheduleCount + (kTuning.listed ? kTuning.candidate_count : 0);
 
-  // Null for a standard schedule.
+  // Returns the candidate of this number, or null for a standard schedule.
   static const Candidate* CandidateAt(int schedule) {
     return schedule < kScheduleCount ? nullptr : kTuning.candidates[schedule - kScheduleCount];
   }

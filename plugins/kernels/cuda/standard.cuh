@@ -12,7 +12,8 @@
 
 namespace mhc::cuda {
 
-// The functions mean what those of `Kernel` do. Schedules and token counts have been checked.
+// Launches the standard schedules. Its functions mean what those of `Kernel` do. Schedules and
+// token counts have been checked.
 template <class D>
 class Standard {
  public:
@@ -79,7 +80,7 @@ class Standard {
     }
   }
 
-  // An op without `fn` needs only one of them.
+  // Launches the partial sums and then the collapse. An op without `fn` needs only one launch.
   template <int N>
   static const char* TwoLaunches(Call call, const Device& device, void* workspace, void* stream) {
     if (call.variant.stage == Stage::kNone) {

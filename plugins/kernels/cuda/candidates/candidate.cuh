@@ -41,7 +41,7 @@ class CandidateFor {
     return Fits(variant) && !Remembered<Device, Probe>(&device) && device.teams > 0;
   }
 
-  // With room to align it.
+  // Returns the size of the workspace, with room to align it.
   static size_t WorkspaceBytes(const Variant& variant, int64_t tokens) {
     const size_t bytes = Fits(variant) ? K::WorkspaceBytes(tokens) : 0;
     return bytes ? bytes + kVectorBytes - alignof(float) : 0;

@@ -74,7 +74,7 @@ class RingKernel : public PlainKernel {
     Events stepped, answered, queued, solved;
   };
 
-  // As many runs as the device has teams, so that each loads its weights once.
+  // Makes as many runs as the device has teams, so that each loads its weights once.
   static Runs Divide(int64_t tokens, int teams) {
     return ClusterRuns(tokens, Min(teams, kMostTeams));
   }
@@ -274,7 +274,7 @@ class RingKernel : public PlainKernel {
     return streams;
   }
 
-  // The hidden state before the norm. It is stored if there is none; else its squares go to `sums`.
+  // Returns the hidden state. With no norm it is stored, and with one its squares go to `sums`.
   MHC_DEVICE Hidden Collapse(unsigned tile, typename T::Sums& sums) const {
     Hidden hidden;
 #pragma unroll

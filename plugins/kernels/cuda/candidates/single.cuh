@@ -178,7 +178,7 @@ class SingleKernel : public PlainKernel {
             T::kSquares};
   }
 
-  // A lane for each token that this block owns.
+  // Stores the gates and C of the tokens that this block owns, one in each lane.
   MHC_DEVICE void Solve() const {
     const int index = threadIdx.x % kWarp * S::kBlocks + T::rank();
     if (index >= run_.tokens) return;

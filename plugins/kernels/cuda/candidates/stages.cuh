@@ -37,7 +37,7 @@ enum Feed {
   kBulkBoth    // the copy engine loads, and stores R' from the ring
 };
 
-// It lives in shared memory. S gives kTile, kStages, kFeed, kLoaders and kPost, and W is the
+// The ring, in shared memory. S gives kTile, kStages, kFeed, kLoaders and kPost, and W is the
 // Worker.
 template <class D, class S, class W>
 class Stages {
