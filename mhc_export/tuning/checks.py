@@ -9,7 +9,7 @@ from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, hard_cases, make_inputs
 from mhc_export.spec import NEXT_INPUT, Slot, Spec
 from mhc_export.tuning.target_gpu import Device, Tensors
-from mhc_export.tuning.workers import Outcome, SkipError
+from mhc_export.tuning.workers import NOT_ON_THIS_GPU, Outcome
 
 _GUARD = 256
 _POISON = 0xFF  # NaN in every dtype
@@ -20,7 +20,7 @@ PERIOD = 11
 def qualify(device: Device, spec: Spec, schedule: str) -> Outcome:
     """Run every check, with the op's own attributes and with ones that all differ."""
     if schedule not in device.schedules(spec):
-        raise SkipError("this GPU does not run it")
+        return NOT_ON_THIS_GPU
     faults = []
     counts = device.checked_tokens
     for first, checked in enumerate([spec, replace(spec, recipe=DISTINCT_RECIPE)]):

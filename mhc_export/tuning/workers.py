@@ -31,11 +31,15 @@ class Outcome:
     status: Literal["passed", "failed", "lost", "skipped"]
     detail: str = ""
     data: dict[str, Any] = field(default_factory=dict)
+    applies: bool = True  # false if it was skipped because no library would do that on this GPU
 
     @property
     def failed(self) -> bool:
         """Say whether something is wrong, as opposed to right or not tried."""
         return self.status in ("failed", "lost")
+
+
+NOT_ON_THIS_GPU = Outcome("skipped", "this GPU does not run it", applies=False)
 
 
 class SkipError(Exception):

@@ -7,16 +7,9 @@ import torch
 from mhc_export.runtimes import torch_kernels
 from mhc_export.spec import OPS, Spec
 from mhc_export.tuning import checks
-from mhc_export.tuning.workers import Outcome, SkipError
+from mhc_export.tuning.workers import NOT_ON_THIS_GPU, Outcome, SkipError
 from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures
 from tools.gpu.suite import Bench, label
-
-_NOT_HERE = "this GPU does not run it"
-
-
-def does_not_apply(outcome: Outcome) -> bool:
-    """Whether a check was skipped because no library would run that schedule on this GPU."""
-    return outcome.detail == _NOT_HERE
 
 
 def accuracy(bench: Bench, schedule: str) -> Outcome:
@@ -38,7 +31,7 @@ def accuracy(bench: Bench, schedule: str) -> Outcome:
 def large_offsets(bench: Bench, spec: Spec, schedule: str) -> Outcome:
     """Past unsigned 32-bit offsets where that fits in memory, and else past signed ones."""
     if schedule not in bench.schedules(spec):
-        raise SkipError(_NOT_HERE)
+        return NOT_ON_THIS_GPU
     elements = bench.suite.large_elements
     if bench.free_bytes < 4 * spec.size.dtype.itemsize * elements:
         elements //= 2
@@ -96,5 +89,5 @@ def exercise(bench: Bench, launches: Sequence[tuple[Spec, str]]) -> Outcome:
 
 def _outcome(cases: list[list[str]]) -> Outcome:
     if not cases:
-        raise SkipError(_NOT_HERE)
+        return NOT_ON_THIS_GPU
     return checks.outcome_of([fault for faults in cases for fault in faults], f"{len(cases)} cases")

@@ -102,7 +102,7 @@ class Run:
         return {
             name: outcome.detail
             for name, outcome in found.items()
-            if outcome.status == "skipped" and not checks.does_not_apply(outcome)
+            if outcome.status == "skipped" and outcome.applies
         }
 
     def rows(self) -> list[Row]:
