@@ -64,19 +64,19 @@ class Sample:
         return str(pytree.tree_unflatten(shown, self.tree))
 
     def usable(self):
-        """Whether it has dense, real inputs that are neither empty nor large."""
+        """Tell whether the sample's inputs are dense, real, and neither empty nor large."""
         return all(
             t.layout is torch.strided and not t.is_complex() and 0 < t.numel() <= LARGEST
             for t in self.tensors
         )
 
     def features(self):
-        """What tells this call from the operator's others: its settings and its inputs' ranks."""
+        """Return what tells this call from the operator's others: its settings and ranks."""
         paths = pytree.tree_flatten_with_path(pytree.tree_unflatten(self.leaves, self.tree))[0]
         return {(str(path), _kind(leaf)) for path, leaf in paths}
 
     def resized(self, growth):
-        """Inputs of other sizes that repeat the sample's values, a little shrunk to part ties."""
+        """Return inputs of other sizes that repeat the sample's values, scaled to break ties."""
         sizes = {a: max(2, int(a[1:]) + growth) for x in self.axes for a in x if isinstance(a, str)}
         tensors = []
         for tensor, axes in zip(self.tensors, self.axes, strict=True):
@@ -89,7 +89,7 @@ class Sample:
         return tensors
 
     def expected(self, tensors):
-        """PyTorch's outputs, or None if it rejects the inputs."""
+        """Return PyTorch's outputs, or None if it rejects the inputs."""
         try:
             return self(*(tensor.clone() for tensor in tensors))
         except Exception:
@@ -105,7 +105,7 @@ def _kind(leaf):
 
 
 def chosen_samples(info, count):
-    """Up to `count` samples in fp32 that differ most in their settings, and one in int64."""
+    """Yield up to `count` samples in fp32 that differ most in their settings, and one in int64."""
     supported = info.supported_dtypes("cpu")
     dtypes = [d for d in (torch.float32, torch.int64) if d in supported] or [torch.bool]
     dtypes = dtypes[:1] if info.name in ORDERING else dtypes
@@ -123,7 +123,7 @@ def chosen_samples(info, count):
 
 
 def judge(sample):
-    """The outcome, what to know about it, and at how many sizes the two sides were compared."""
+    """Return a sample's outcome, a note on it, and the number of sizes that were compared."""
     outputs = sample.expected(sample.tensors)
     if not outputs or any(output.dtype is torch.bfloat16 for output in outputs):  # numpy has none
         return "no sample", "", 0
@@ -154,7 +154,7 @@ def judge(sample):
 
 
 def check(info, count):
-    """The results of one operator's samples."""
+    """Judge the chosen samples of one operator, and return their results."""
     torch.manual_seed(0)
     results = []
     for sample in () if info.name in UNDEFINED else chosen_samples(info, count):
@@ -169,7 +169,7 @@ def check(info, count):
 
 
 def outcome_of(results):
-    """The outcome of an operator."""
+    """Return an operator's outcome: the worst among its samples."""
     return max((result["outcome"] for result in results), key=OUTCOMES.index, default=OUTCOMES[0])
 
 

@@ -15,7 +15,7 @@ import typer
 
 
 def timed(exporter: str, depth: int) -> tuple[float, float, float]:
-    """The export's seconds on the clock and of the processor; the latter for opening its file."""
+    """Return the export's seconds on the clock and of CPU, and the CPU seconds to open its file."""
     import torch
 
     from mhc_export import export

@@ -1,4 +1,4 @@
-"""`engine`: a TensorRT engine from an exported file."""
+"""`engine`: builds a TensorRT engine from an exported file."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -27,10 +27,10 @@ class EngineReport:
     archs: tuple[str, ...]
     plugin_layers: int
     shapes: Mapping[str, Span]
-    loaded: bool  # in a fresh process; that is tried only on a GPU that it was built for
+    loaded: bool  # whether a fresh process loaded it, which takes a GPU that it was built for
 
     def lines(self) -> list[str]:
-        """The report as text."""
+        """Return the report as text."""
         layers = f"{self.plugin_layers} mHC plugin layers" if self.library else "no plugins"
         return [
             f"{self.path}: {self.edition} {self.version} for {' '.join(self.archs)}, with {layers}",

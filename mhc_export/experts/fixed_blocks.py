@@ -1,4 +1,4 @@
-"""Rewrites a mixture's experts as a `Scan` over blocks of a fixed number of rows.
+"""Rewrites a mixture's experts for TensorRT, as a `Scan` over blocks of a fixed number of rows.
 
 A file has its experts in one of three forms, none of which TensorRT takes at a released size:
 
@@ -26,7 +26,7 @@ _INDEX = ir.DataType.INT64
 
 
 class _Layout(NamedTuple):
-    """Where a mixture's rows go."""
+    """How a mixture's rows are divided into blocks."""
 
     owners: ir.Value  # [blocks]: the expert of each block
     places: ir.Value  # [blocks, size]: the row in each slot. Spare slots point past the last row.
@@ -43,7 +43,7 @@ class _Step(NamedTuple):
 
 
 def rewrite_experts(model: ir.Model) -> None:
-    """Replace each of the three forms. What they leave unused is for a later pass to remove."""
+    """Replace experts in any of the three forms. The old nodes stay, unused, for a later pass."""
     layouts: dict[ir.Value, _Layout] = {}  # a mixture's projections share one
     stacks: dict[tuple[ir.Value, ...], list[ir.Value]] = {}  # and layers may share weights
     for index, node in enumerate(list(model.graph)):
@@ -84,10 +84,7 @@ def _replace_split(
     for node in inner.nodes:
         node.outputs[0].type = block.type
     step = _Step(inner.nodes, block, owner, products)
-    result = _by_blocks(b, rows, layouts[counts], step, matrices[0].shape[1])
-    ir.convenience.replace_nodes_and_values(
-        concat.graph, concat, [concat], b.nodes, concat.outputs, [result]
-    )
+    b.replace(concat, _by_blocks(b, rows, layouts[counts], step, matrices[0].shape[1]))
 
 
 def _replace_scan(b: Builder, gather: Any, layouts: dict[ir.Value, _Layout]) -> None:
@@ -97,7 +94,7 @@ def _replace_scan(b: Builder, gather: Any, layouts: dict[ir.Value, _Layout]) -> 
     joined = source(flat, ("Flatten", 0))
     scanned = source(joined, ("Concat", 0)) or joined
     rows = source(scanned, ("Scan", 1), ("Gather", 0))
-    # Each form shows how it was routed in how it finds its slots.
+    # Sorted rows find their slots from `counts`. Unsorted ones use `chosen`, `hits` and `ranks`.
     counts = source(slots, ("Add", 1), ("Gather", 0), ("CumSum", 0), ("Sub", 1))
     chosen = source(slots, ("Add", 0), ("Mul", 0), ("Gather", 1))
     ranks = source(slots, ("Add", 1))
@@ -122,13 +119,11 @@ def _replace_scan(b: Builder, gather: Any, layouts: dict[ir.Value, _Layout]) -> 
     result = _by_blocks(b, rows, layouts[routing], step, width)
     if products is not flat:
         result = b.Gather(result, products.producer().inputs[1], axis=1)
-    ir.convenience.replace_nodes_and_values(
-        gather.graph, gather, [gather], b.nodes, gather.outputs, [result]
-    )
+    b.replace(gather, result)
 
 
 def _by_blocks(b: Builder, rows: ir.Value, layout: _Layout, step: _Step, width: int) -> ir.Value:
-    """Each row's product, [rows, width]. A step reads and writes its own rows where they lie."""
+    """Return each row's product, [rows, width]. A step reads and writes its rows in place."""
     body = Builder(f"{step.block.name}_")
     places = ir.val(f"{step.block.name}.places", _INDEX, [_BLOCK_ROWS])
     last = b.Sub(layout.length, b.constant("value_int", 1))
@@ -183,4 +178,5 @@ def _unsorted_layout(
 
 
 def _past_the_end(b: Builder, length: ir.Value) -> ir.Value:
+    """Return one block of places after the last row, where spare slots may be written."""
     return b.Add(length, b.ints(*range(_BLOCK_ROWS)))

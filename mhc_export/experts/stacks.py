@@ -1,4 +1,4 @@
-"""Joins the experts' matrices into stacks, which are read only as they are written."""
+"""Joins the experts' matrices into stacks for TensorRT, and reads no weights until the save."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,11 +9,11 @@ import onnx_ir as ir
 from mhc_export.onnx import volumes
 from mhc_export.onnx.builder import Builder
 
-_ALIGNED = 64  # columns, which matrix products are fastest in multiples of
+_ALIGNED = 64  # matrix products are fastest at a multiple of this many columns
 
 
 def stacked(b: Builder, matrices: Sequence[Any]) -> list[ir.Value]:
-    """The matrices as [experts, rows, columns], in bands of columns that TensorRT can count."""
+    """Stack the matrices as [experts, rows, columns], in bands of under 2³¹ elements each."""
     if not all(matrix.is_initializer() for matrix in matrices):  # the model computes its weights
         return [b.Concat(*(b.Unsqueeze(matrix, b.ints(0)) for matrix in matrices), axis=0)]
     rows, columns = matrices[0].shape

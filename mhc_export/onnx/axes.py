@@ -9,7 +9,7 @@ from mhc_export.sizes.contract import read_contract
 
 
 class InputAxes:
-    """The inputs that a caller must feed. Raises InputError if one has no type or shape."""
+    """The inputs that a caller must feed. Creating it raises InputError if one has no shape."""
 
     def __init__(self, model: ir.Model) -> None:
         self.shapes: dict[str, list[int | str]] = {}  # a fixed size, or the name of an axis
@@ -27,18 +27,18 @@ class InputAxes:
         self.contract = read_contract(model.metadata_props)
 
     def of(self, name: str) -> list[str]:
-        """The dynamic axes of one input."""
+        """Return the names of the dynamic axes of the input `name`."""
         return [axis for axis in self.shapes[name] if isinstance(axis, str)]
 
     def shapes_at(self, sizes: Mapping[str, int]) -> dict[str, list[int]]:
-        """The shape of each input, given the size of each axis."""
+        """Return the shape of each input, given the size of each axis."""
         return {
             name: [sizes[axis] if isinstance(axis, str) else axis for axis in axes]
             for name, axes in self.shapes.items()
         }
 
     def sizes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        """The size of each axis, given the inputs' shapes. Raises InputError if they do not fit."""
+        """Read the size of each axis off `shapes`. Raises InputError if they do not fit."""
         if set(shapes) != set(self.shapes):
             raise InputError(f"Takes the inputs {list(self.shapes)}, not {list(shapes)}.")
         sizes: dict[str, int] = {}

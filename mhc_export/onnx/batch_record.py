@@ -16,12 +16,15 @@ from mhc_export.onnx.metadata import Key
 
 
 def write(model: ir.Model) -> None:
-    """Record the proof in `model`, whose graph must be final."""
+    """Record in `model` that its rows were proven independent. Its graph must be final."""
     metadata.write(model, Key.ROWS, _record(model))
 
 
 def is_proven(model: ir.Model) -> bool:
-    """Whether the proof is for this very graph. An earlier release's trial does not count."""
+    """Tell whether `model` has a proof for its present ops.
+
+    Earlier releases recorded only a trial of a few rows, which does not count.
+    """
     return metadata.holds(model, Key.ROWS, _record(model))
 
 

@@ -41,17 +41,17 @@ class Builder:
         return values
 
     def constant(self, kind: str, value: Any) -> ir.Value:
-        """A Constant with the attribute `kind`, such as value_int. Equal ones are shared."""
+        """Return a Constant with the attribute `kind`, such as value_int. Equal ones are shared."""
         if (kind, value) not in self._constants:
             self._constants[kind, value] = self.Constant(**{kind: value})
         return self._constants[kind, value]
 
     def ints(self, *values: int) -> ir.Value:
-        """A constant vector of int64."""
+        """Return a constant vector of int64."""
         return self.constant("value_ints", values)
 
     def replace(self, node: ir.Node, result: ir.Value) -> None:
-        """Put the recorded nodes in the place of `node`, and `result` in that of its output."""
+        """Put the recorded nodes in the place of `node`, and give its readers `result`."""
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(
             node.graph, node, [node], self.nodes, node.outputs, [result]

@@ -7,15 +7,18 @@ ATTENTION = ("com.microsoft", "GroupQueryAttention")
 
 
 def cache_inputs(model: ir.Model) -> list[ir.Value]:
-    """The inputs that hold the cache. There are none unless it was exported with one."""
+    """Return the inputs that hold the cache. A file without `--kv-cache` has none."""
     return [value for value in model.graph.inputs if str(value.name).startswith(PAST)]
 
 
 def present_name(past: str) -> str:
-    """The output to feed back as the input `past`."""
+    """Return the name of the output that the next call takes as its input `past`."""
     return PRESENT + past.removeprefix(PAST)
 
 
 def is_updated_in_place(value: ir.Value) -> bool:
-    """Whether only a fused attention reads this input, so that it may be a buffer with room."""
+    """Tell whether only a fused attention reads this input.
+
+    Such an input may be a buffer with room for later tokens, which the attention writes into.
+    """
     return [(node.domain, node.op_type) for node in value.consumers()] == [ATTENTION]

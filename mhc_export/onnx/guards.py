@@ -18,7 +18,8 @@ from mhc_export.sizes.terms import Term, parts
 MARK = "mhc-export: this file needs"  # starts the name of each guard
 
 _INT, _REAL = ir.DataType.INT64, ir.DataType.DOUBLE
-_NAMED_ONE_BY_ONE = 3  # inputs that share an axis. More, as in a cache, get one guard in all
+# Up to this many inputs that repeat an axis get a guard each. More, as in a cache, share one.
+_NAMED_ONE_BY_ONE = 3
 _FOLDS = {name: name.title() for name in ("add", "mul", "max", "min", "and", "or")} | {
     "eq": "Equal",
     "le": "LessOrEqual",
@@ -40,23 +41,31 @@ def add_guards(model: ir.Model, contract: Contract) -> None:
     checks = dict(_range_checks(sizes, contract.ranges, graph)) | dict(sizes.agreements())
     checks |= {text: sizes.holds(term) for text, term in contract.relations}
     if checks:
-        _enforce(graph, sizes.b, max(dynamic, key=lambda v: bool(v.uses())), checks)
+        # A runtime would drop the guards of an input that nothing reads.
+        source = next((value for value in dynamic if value.uses()), dynamic[0])
+        _enforce(graph, sizes.b, source, checks)
 
 
 def _guarded(graph: ir.Graph) -> list[ir.Value]:
-    """A fused attention checks its own cache, which may be longer than the tokens in it."""
+    """Return the inputs whose sizes the guards read.
+
+    A fused attention's cache is left out: it may be longer than the tokens in it, and that op
+    checks it.
+    """
     return [value for value in graph.inputs if not is_updated_in_place(value)]
 
 
 def _axes(value: ir.Value) -> dict[int, str]:
+    """Return the name of each dynamic axis of `value`, by its index."""
     return {i: str(size) for i, size in enumerate(value.shape or ()) if not isinstance(size, int)}
 
 
 def _range_checks(
     sizes: "SizeNodes", ranges: Mapping[str, Range], graph: ir.Graph
 ) -> Iterator[tuple[str, ir.Value]]:
+    """Yield the text of each bound on an axis, with a tensor that tells whether it holds."""
     for axis, (lower, upper) in ranges.items():
-        # An empty axis that every output has leaves nothing to be wrong.
+        # If every output has this axis, a size of 0 gives empty results, which cannot be wrong.
         harmless = lower == 1 and all(axis in _axes(value).values() for value in graph.outputs)
         if lower > 0 and not harmless:
             yield f"{axis} >= {lower}", sizes.evaluate(("ge", axis, lower))
@@ -65,6 +74,7 @@ def _range_checks(
 
 
 def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str, ir.Value]) -> None:
+    """Pass the input `source` through one guard for each check, before any node reads it."""
     uses = [use for use in source.uses() if use.node.graph is not None]
     shape, guarded = b.Shape(source), source
     longer = b.Add(shape, b.ints(*(int(not isinstance(size, int)) for size in source.shape or ())))
@@ -81,7 +91,10 @@ def _enforce(graph: ir.Graph, b: Builder, source: ir.Value, checks: Mapping[str,
 
 
 class SizeNodes:
-    """Evaluates terms on the sizes of the inputs, as tensors of one element."""
+    """Writes nodes that compute terms from the inputs' sizes, as tensors of one element.
+
+    The nodes collect in `b`, and the caller inserts them into the graph.
+    """
 
     def __init__(self, graph: ir.Graph) -> None:
         self.b = Builder("guard_")
@@ -94,15 +107,17 @@ class SizeNodes:
         self._of_buffers = {axis for v in buffers for axis in _axes(v).values()} - set(self.places)
 
     def evaluate(self, term: Term) -> ir.Value:
+        """Return the value of `term`. Each term gets its nodes only once."""
         if repr(term) not in self._known:
             self._known[repr(term)] = self._evaluate(term)
         return self._known[repr(term)]
 
     def size(self, value: ir.Value, index: int) -> ir.Value:
+        """Return the size of the axis `index` of `value`."""
         return self.b.Shape(value, start=index, end=index + 1)
 
     def agreements(self) -> Iterator[tuple[str, ir.Value]]:
-        """Runtimes do not compare axes that share a name."""
+        """Yield checks that axes of one name have one size, which runtimes do not test."""
         for axis, ((first, _), *others) in self.places.items():
             if len(others) > _NAMED_ONE_BY_ONE:
                 sizes = [self.evaluate(axis), *(self.size(*place) for place in others)]
@@ -114,13 +129,14 @@ class SizeNodes:
                 yield text, self.b.Equal(self.evaluate(axis), self.size(value, index))
 
     def holds(self, relation: Term) -> ir.Value:
-        """A relation that would divide by zero does not hold."""
+        """Return whether `relation` is true. It is false where it would divide by zero."""
         divisors = (("ne", term[2], 0) for term in parts(relation) if _may_fail(term))  # type: ignore[index]
         return self.evaluate(("and", relation, *divisors))
 
     def _evaluate(self, term: Term) -> ir.Value:
         b = self.b
-        if isinstance(term, str) and term in self._of_buffers:  # their tokens, not their room
+        if isinstance(term, str) and term in self._of_buffers:
+            # Count the tokens in such a buffer, since its axis includes the spare room.
             return self.evaluate(("add", "total", ("mul", -1, "seq")))
         if isinstance(term, str):
             return self.size(*self.places[term][0])
@@ -152,6 +168,7 @@ class SizeNodes:
 
 
 def _may_fail(term: Term) -> bool:
+    """Tell whether `term` divides by a size, which may be zero."""
     divides = isinstance(term, tuple) and term[0] in ("floordiv", "mod")
     return divides and not isinstance(term[2], int)  # type: ignore[index]
 

@@ -22,7 +22,7 @@ def inline(model: ir.Model) -> None:
 
 
 def _as_loop(scan: Any, prefix: str) -> None:
-    """OpenVINO fails to allocate the tensors of some Scans, but runs the same body as a Loop."""
+    """Rewrite a Scan as a Loop, since OpenVINO fails to allocate the tensors of some Scans."""
     body = scan.attributes.pop("body").value
     count = len(scan.inputs) - scan.attributes.get_int("num_scan_inputs")
     step, b = Builder(f"{prefix}step"), Builder(prefix)

@@ -14,7 +14,7 @@ NAME, ATTRIBUTE = "MhcMissingKernel", "op"  # as in plugins/onnxruntime/missing_
 
 
 def add_tripwire(model: ir.Model, body: ir.Function) -> None:
-    """Pass the first input of `body`, a function of `model`, through that call."""
+    """Make `body`, a function of `model`, call `MhcMissingKernel` on its first input."""
     first, graph = body.inputs[0], body.graph
     uses = list(first.uses())
     call = ir.node(NAME, [first], {ATTRIBUTE: body.name}, domain=DOMAIN, name="needs_kernel")

@@ -1,4 +1,4 @@
-"""Between a `Spec` and its ONNX node."""
+"""Writes the ONNX node of an mHC op's `Spec`, and reads a `Spec` back from a node."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ TOKENS = "tokens"
 
 
 def make_node(spec: Spec, inputs: Sequence[ir.Value], name: str | None = None) -> ir.Node:
-    """The node for `spec`, with typed outputs. Its model needs `add_functions`."""
+    """Return the node for `spec`, with typed outputs. Its model needs `add_functions`."""
     identity = {PLUGIN_NAMESPACE: spec.size.namespace, PLUGIN_VERSION: str(DOMAIN_VERSION)}
     outputs = [ir.Value(type=ir.TensorType(ONNX_DTYPES[spec.dtype(s)])) for s in spec.op.outputs]
     attributes: dict[str, Any] = {**spec.attributes, **identity}
@@ -40,7 +40,7 @@ def make_node(spec: Spec, inputs: Sequence[ir.Value], name: str | None = None) -
 
 
 def spec_of(node: ir.Node) -> Spec:
-    """What `node` computes. Its float attributes have been rounded to fp32."""
+    """Read what `node` computes. The node holds its float attributes rounded to fp32."""
     words, generated, _ = node.op_type.partition("_")
     op = OPS.get(words)
     if op is None:
@@ -73,7 +73,7 @@ def _generated(op: Op, numbers: tuple[int, ...]) -> Op:
 
 
 def mhc_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """The model's mHC nodes in execution order, those in subgraphs included."""
+    """Yield the model's mHC nodes in execution order, those in subgraphs included."""
     return (node for node in model.graph.all_nodes() if node.domain == DOMAIN)
 
 
@@ -91,7 +91,7 @@ def add_functions(model: ir.Model) -> None:
 
 
 def site_model(spec: Spec, constants: Mapping[Slot, np.ndarray] | None = None) -> ir.Model:
-    """A model of one node, whose tensors are named by slot and have one axis of tokens.
+    """Return a model of one node, whose tensors are named by slot and have one axis of tokens.
 
     `constants` become initializers; the other slots are inputs.
     """

@@ -1,4 +1,4 @@
-"""What the rewrites share: walking back through a graph, and writing a `Scan` for TensorRT."""
+"""Helpers for TensorRT's rewrites: walking back through a graph, and writing a `Scan`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,11 +25,11 @@ def source(value: Any, *steps: tuple[str, int]) -> Any:
 def rows_in_steps(
     b: Builder, body: Builder, inputs: Mapping[ir.Value, ir.Value], rows: Any, shape: ir.Value
 ) -> ir.Value:
-    """A tensor of `shape` that a Scan fills, by running the nodes of `body` at each step.
+    """Return a tensor of `shape` that a Scan fills, by running the nodes of `body` at each step.
 
     `inputs` maps each value that a step is given to the tensor that has it for all steps. The first
-    tells where that step's `rows` go. The result is the Scan's state, which the builder updates in
-    place and whose memory it reuses. It would keep each stacked output apart for the whole run.
+    tells where that step's `rows` go. The result is the Scan's state, because TensorRT updates a
+    state in place and reuses its memory, but keeps a stacked output for the whole run.
     """
     state = ir.val(f"{rows.name}.state", rows.dtype)
     after = body.ScatterND(state, body.Unsqueeze(next(iter(inputs)), body.ints(1)), rows)
@@ -42,5 +42,5 @@ def rows_in_steps(
 
 
 def length_of(b: Builder, value: ir.Value, axis: int = 0) -> ir.Value:
-    """The size of one axis, as a scalar."""
+    """Return the size of one axis of `value`, as a scalar."""
     return b.Gather(b.Shape(value), b.constant("value_int", axis))

@@ -16,18 +16,18 @@ NARROW = frozenset({ir.DataType.BFLOAT16, ir.DataType.FLOAT16})
 _FLOAT = ir.DataType.FLOAT
 LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice")
 _EXACT_OPS = ("Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_EXACT = "mhc_export.exact"
+_EXACT = "mhc_export.exact"  # in the meta of a rounded scalar: the same number in fp32
 
 
 def narrow_types(model: ir.Model) -> set[ir.DataType]:
-    """The 16-bit types that anything in `model` is rounded to."""
+    """Return the 16-bit types that any input or result in `model` is rounded to."""
     nodes = (node for node in model.graph.all_nodes() if not _only_reads_weight(node))
     values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
     return {value.dtype for value in values if value.dtype in NARROW}  # type: ignore[misc]
 
 
 def _only_reads_weight(node: Any) -> bool:
-    """Whether `node` looks up rows of a weight that are cast at once, which rounds nothing."""
+    """Tell whether `node` looks up rows of a weight that are cast at once, rounding nothing."""
     if node.op_type != "Gather" or not node.inputs[0].is_initializer():
         return False
     readers = {reader.op_type for reader in node.outputs[0].consumers()}
@@ -36,7 +36,7 @@ def _only_reads_weight(node: Any) -> bool:
 
 @contextmanager
 def exact_scalars(model: ir.Model) -> Iterator[None]:
-    """While `model` is translated, a number that 16 bits cannot hold becomes a Cast from fp32.
+    """While `model` is translated, write each number that 16 bits round as a Cast from fp32.
 
     Runtimes fold that Cast. `widen` removes it, and so leaves no rounding to blur the check.
     """
@@ -63,7 +63,7 @@ def exact_scalars(model: ir.Model) -> Iterator[None]:
 
 
 def folding_rounds(node: ir.Node) -> bool:
-    """Whether computing `node`, whose inputs are constants, may round to 16 bits."""
+    """Tell whether computing `node`, whose inputs are constants, may round to 16 bits."""
     if node.op_type == "Cast" and (dtype := ir.DataType(node.attributes["to"].as_int())) in NARROW:
         return _rounds(ir.convenience.get_const_tensor(node.inputs[0]).numpy(), dtype)  # type: ignore[arg-type,union-attr]
     return node.op_type not in _EXACT_OPS and bool(_narrow_inputs(node))
@@ -85,9 +85,8 @@ def widen(model: ir.Model, keep_mhc: bool) -> None:
         _retype(graph.inputs)
     for node, narrow in nodes.items():
         weights = [i for i in narrow if node.inputs[i].is_initializer()]  # type: ignore[union-attr]
-        if (keep_mhc and node.domain == DOMAIN) or (
-            weights and node.op_type in (*LOOKUPS, "Reshape")
-        ):
+        picks_from_weight = weights and node.op_type in (*LOOKUPS, "Reshape")
+        if picks_from_weight or (keep_mhc and node.domain == DOMAIN):  # the node stays in 16 bits
             for index in narrow.keys() - set(weights):
                 cast_input(node, index, narrow[index])
             for value in node.outputs:
@@ -95,7 +94,8 @@ def widen(model: ir.Model, keep_mhc: bool) -> None:
                     cast_output(value, inner=value.dtype, outer=_FLOAT)
         else:
             for index in weights:
-                if index == 0 or node.domain != LINEAR_DOMAIN:  # which reads a matrix as it is
+                # Our linear ops read a 16-bit matrix as it is stored.
+                if index == 0 or node.domain != LINEAR_DOMAIN:
                     cast_input(node, index, _FLOAT)
             _retype(node.outputs)
             _widen_attributes(node)
@@ -131,14 +131,17 @@ def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
 
 
 def cast_input(node: ir.Node, index: int, dtype: ir.DataType) -> None:
-    """`node` now gets its input at `index` as `dtype`."""
+    """Insert a Cast, so that `node` gets its input at `index` as `dtype`."""
     cast = _cast(node.inputs[index], dtype)  # type: ignore[arg-type]
     node.prepend(cast)
     node.replace_input_with(index, cast.outputs[0])
 
 
 def cast_output(value: ir.Value, inner: ir.DataType, outer: ir.DataType) -> None:
-    """Its node now gives `value` as `inner`, and its users get `outer`, under its name."""
+    """Retype `value` as `inner`, and cast it to `outer` for its readers.
+
+    The result of the Cast takes over the name, so that a graph's output keeps its own.
+    """
     cast = _cast(value, outer)
     result = cast.outputs[0]
     value.producer().append(cast)  # type: ignore[union-attr]

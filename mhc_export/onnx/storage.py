@@ -67,22 +67,12 @@ def staged(model: ir.Model, path: Path) -> Iterator[Path]:
         _need_room(path, weight_bytes(model), shutil.disk_usage(folder).free)
         _write(model, draft, data)
         yield draft
-        earlier = [file for file in data_files(path) if _is_own_data(file, path)]
-        if data:
-            (path.parent / data).touch(exist_ok=False)
-        try:
-            if data:
-                (folder / data).replace(path.parent / data)
-            draft.replace(path)
-        finally:
-            unpublished = [path.parent / data] if data else []
-            for file in unpublished if draft.exists() else earlier:
-                file.unlink(missing_ok=True)
+        _publish(draft, path, data)
 
 
 @contextmanager
 def variant(model: ir.Model, original: Path) -> Iterator[Path]:
-    """A temporary file for a changed `model` that shares the external data of its `original`."""
+    """Yield a temporary file of a changed `model`, which shares the data of its `original`."""
     folder = original.parent if any(_external_tensors(model)) else None
     if folder and not os.access(folder, os.W_OK):
         with scratch_dir() as scratch:
@@ -92,6 +82,21 @@ def variant(model: ir.Model, original: Path) -> Iterator[Path]:
     with scratch_file(folder or Path(tempfile.gettempdir()), ".onnx") as file:
         ir.save(model, file)
         yield file
+
+
+def _publish(draft: Path, path: Path, data: str | None) -> None:
+    """Move `draft` and its `data` file into place, and remove whichever data is left unused."""
+    old_data = [file for file in data_files(path) if _is_own_data(file, path)]
+    new_data = [path.parent / data] if data else []
+    for file in new_data:
+        file.touch(exist_ok=False)  # fails if something has taken the name meanwhile
+    try:
+        for file in new_data:
+            (draft.parent / file.name).replace(file)
+        draft.replace(path)
+    finally:
+        for file in new_data if draft.exists() else old_data:
+            file.unlink(missing_ok=True)
 
 
 def _need_room(path: Path, size: int, free: int) -> None:
@@ -105,7 +110,7 @@ def _need_room(path: Path, size: int, free: int) -> None:
 
 
 def _write(model: ir.Model, path: Path, data: str | None = None) -> None:
-    """Write in place: weights go to the file `data` beside `path`, or else into `path`."""
+    """Write `path` directly, with the weights in the file `data` beside it, or else inline."""
     if data is None and any(_external_tensors(model)):
         model = ir.external_data.load_to_model(model.clone())
     with step("Writing weights", weight_bytes(model)) as advance:
@@ -122,19 +127,19 @@ def _write(model: ir.Model, path: Path, data: str | None = None) -> None:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    """The size of all the tensors that `model` stores."""
+    """Return the size of all the tensors that `model` stores."""
     return sum(tensor.nbytes for tensor in initializers(model))
 
 
 def data_files(path: Path) -> list[Path]:
-    """The external data that the model at `path` names; none if there is no readable model."""
+    """Return the external data that the model at `path` names, or nothing if it is unreadable."""
     with suppress(InputError):
         return sorted({path.parent / t.location for t in _external_tensors(_parse(path))})
     return []
 
 
 def metadata_of(path: Path) -> dict[str, str]:
-    """The metadata of the model at `path`; none if there is no readable model."""
+    """Return the metadata of the model at `path`, or nothing if it is unreadable."""
     with suppress(InputError):
         return dict(_parse(path).metadata_props)
     return {}
@@ -157,7 +162,7 @@ def _parse(path: Path) -> ir.Model:
 
 
 def initializers(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """The stored tensors of `model`, those of its subgraphs included."""
+    """Yield the stored tensors of `model`, those of its subgraphs included."""
     for graph in model.graphs():
         yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
 
@@ -180,6 +185,6 @@ def _unused_data_name(path: Path) -> str:
 
 
 def _is_own_data(file: Path, path: Path) -> bool:
-    """Data under any other name may serve another model too."""
+    """Tell whether `file` has a name that `staged` gives. Other data may serve other models."""
     pattern = re.escape(path.name) + r"(\.[0-9a-f]{8})?\.data"
     return file.parent == path.parent and bool(re.fullmatch(pattern, file.name))

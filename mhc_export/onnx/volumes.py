@@ -19,14 +19,14 @@ _ANY_SIZE = {"MatMul", "Gemm", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Id
 
 
 class Volumes:
-    """The shapes of some tensors. An axis whose size the file does not give counts as 1."""
+    """Counts the elements of some tensors. An axis whose size the file lacks counts as 1."""
 
     def __init__(self, values: Iterable[ir.Value]) -> None:
         # Each shape, with the name of one tensor that has it.
         self.shapes = {tuple(v.shape): v.name for v in values if v.shape is not None}
 
     def too_large(self, sizes: Mapping[str, int]) -> str | None:
-        """Describes the largest tensor at these sizes of the axes, if it reaches `LIMIT`."""
+        """Describe the largest tensor at these sizes of the axes, if it reaches `LIMIT`."""
         lengths = {axis: _length(axis, sizes) for axis in set().union(*self.shapes)}
         shapes = {tuple(map(lengths.__getitem__, axes)): name for axes, name in self.shapes.items()}
         largest = max(shapes, key=math.prod, default=())
@@ -35,17 +35,29 @@ class Volumes:
         return f"the tensor {shapes[largest]!r} of shape {list(largest)} has 2³¹ elements or more"
 
     def longest(self, sizes_at: Callable[[int], Mapping[str, int]], most: int) -> int:
-        """The greatest n up to `most` at which no tensor of `sizes_at(n)` is too large."""
+        """Return the greatest n up to `most` at which no tensor of `sizes_at(n)` is too large."""
         lengths = range(1, most + 1)
         return bisect.bisect_left(lengths, True, key=lambda n: bool(self.too_large(sizes_at(n))))
 
     def guard(self, model: ir.Model) -> bool:
-        """Make `model` refuse the sizes at which a tensor is too large. Tells if there are any.
+        """Make `model` refuse the sizes at which a tensor is too large. Tell if there are any.
 
         ONNX Runtime's CUDA kernels crash or give wrong results there, and a server's config cannot
         bound an axis.
         """
         axes = {str(a) for v in model.graph.inputs for a in v.shape or () if not isinstance(a, int)}
+        if not (relations := self._limits(axes)):
+            return False
+        earlier = set(model.graph)
+        add_guards(model, Contract(relations=relations))
+        for node in set(model.graph) - earlier:  # the contract's guards have the same names
+            node.name = f"{node.name} (for CUDA)"
+            node.outputs[0].name = f"cuda_{node.outputs[0].name}"
+        NameFixPass()(model)
+        return True
+
+    def _limits(self, axes: Collection[str]) -> tuple[Relation, ...]:
+        """Return a bound on each product of dynamic sizes that a tensor has."""
         factors: dict[tuple[str, ...], int] = {}  # dynamic sizes, and their largest fixed factor
         for shape in self.shapes:
             dynamic = tuple(sorted(str(a) for a in shape if not isinstance(_term(a, axes), int)))
@@ -57,34 +69,27 @@ class Volumes:
             text, most = "*".join(s if s in axes else f"({s})" for s in sizes), (LIMIT - 1) // fixed
             product = ("mul", *(_term(size, axes) for size in sizes))
             relations.append(Relation(f"{text} <= {most}", ("le", product, most)))
-        if relations:
-            earlier = set(model.graph)
-            add_guards(model, Contract(relations=tuple(relations)))
-            for node in set(model.graph) - earlier:  # the contract's guards have the same names
-                node.name, node.outputs[0].name = (
-                    f"{node.name} (for CUDA)",
-                    f"cuda_{node.outputs[0].name}",
-                )
-            NameFixPass()(model)
-        return bool(relations)
+        return tuple(relations)
 
 
 def on_cuda(model: ir.Model, wide_gather: bool = True) -> Volumes:
-    """The tensors on which the CUDA provider's kernels would crash, or be wrong, past 2³¹.
+    """Collect the tensors on which the CUDA provider would crash, or be wrong, past 2³¹.
 
-    With `wide_gather`, its `Gather` reads a table of any size. Its ops for experts always do.
+    `wide_gather` says that its `Gather` reads a table of any size. Its ops for experts always read
+    weights of any size.
     """
     values: list[ir.Value | None] = []
     for node in model.graph.all_nodes():
         if node.domain == RUNTIME_DOMAIN:
             values += [*(v for v in node.inputs if v and not v.is_initializer()), *node.outputs]
         elif node.domain != DOMAIN and node.op_type not in _ANY_SIZE:
-            values += [*node.inputs[wide_gather and node.op_type == "Gather" :], *node.outputs]
+            skips_table = wide_gather and node.op_type == "Gather"
+            values += [*(node.inputs[1:] if skips_table else node.inputs), *node.outputs]
     return Volumes(filter(None, values))
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    """Every tensor that a node of `model` reads or writes."""
+    """Yield every tensor that a node of `model` reads or writes."""
     for node in model.graph.all_nodes():
         yield from filter(None, (*node.inputs, *node.outputs))
 
@@ -97,7 +102,7 @@ def _length(axis: int | ir.SymbolicDim, sizes: Mapping[str, int]) -> int:
 
 
 def _term(axis: int | str | ir.SymbolicDim, known: Collection[str]) -> Term:
-    """An axis's size in terms of the `known` axes, or 1 if the file does not give it."""
+    """Return an axis's size in terms of the `known` axes, or 1 if the file does not give it."""
     if isinstance(axis, int):
         return axis
     if (text := str(axis)) in known:

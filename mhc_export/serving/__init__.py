@@ -1,1 +1,1 @@
-"""Settings for serving a model with Triton Inference Server."""
+"""Prepares a model for Triton Inference Server: its stages, batching, cache and configs."""

@@ -1,4 +1,4 @@
-"""Whether, and how far, a server may join requests along a model's first axis."""
+"""Decides whether, and how far, a server may join requests along a model's first axis."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Batching(NamedTuple):
 
 
 def first_axis(model: ir.Model) -> str | None:
-    """The dynamic axis that starts every input and output, and is nowhere else in them."""
+    """Return the dynamic axis that starts every input and output, and is nowhere else in them."""
     shapes = [list(value.shape or ()) for values in interface(model).values() for value in values]
     if not all(shapes) or isinstance(shapes[0][0], int) or shapes[0][0].value is None:
         return None
@@ -33,7 +33,7 @@ def first_axis(model: ir.Model) -> str | None:
 
 
 def choose(model: ir.Model, asked: int | None, built_for: Span | None) -> Batching:
-    """The batching for `model`. `built_for` is an engine's first axis.
+    """Choose the batching for `model`. `built_for` has an engine's sizes of the first axis.
 
     Unless a size is `asked` for, requests are joined only along an axis named `batch` whose rows
     export has proven to be independent.

@@ -10,16 +10,18 @@ import onnx_ir as ir
 
 from mhc_export.codegen.plan import Plan
 from mhc_export.errors import InputError, UnavailableError
+from mhc_export.onnx.cache_inputs import cache_inputs
 from mhc_export.onnx.volumes import all_values
 from mhc_export.runtimes import Backend, UnsupportedOp, ort_session, providers
 from mhc_export.serving.batching import first_axis
+from mhc_export.serving.pbtxt import Settings, on_gpu
 from mhc_export.tensorrt import bindings, engine_file, loading
 from mhc_export.tensorrt.profile import BATCH, EngineAxes
 from mhc_export.toolchain import tensorrt_headers
 from mhc_export.toolchain.gpu import is_here, parse_archs
 
-# The first has ONNX Runtime 1.18 and the `cuda` block. The second takes bf16.
-_OLDEST_SERVER, _BF16_SERVER = "24.06", "26.03"
+_OLDEST_SERVER = "24.06"  # the first with ONNX Runtime 1.18, and with `cuda` options in a config
+_BF16_SERVER = "26.03"  # the first whose ONNX Runtime backend takes bf16
 _LONGEST = 1 << 20  # a limit beyond this is not worth a note
 
 
@@ -55,7 +57,7 @@ def require_builder(takes_engine: bool) -> None:
 
 
 def guard_sizes(model: ir.Model) -> bool:
-    """Make `model` refuse sizes that the CUDA provider cannot index. Tells if it was changed."""
+    """Make `model` refuse sizes that the CUDA provider cannot index. Tell if that changed it."""
     return ort_session.indexed_in_32_bits(model).guard(model)
 
 
@@ -85,7 +87,7 @@ def check_engine(engine: Path, library: Path | None, archs: Sequence[str]) -> li
 
 
 def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
-    """The releases of Triton that can serve `model`, or for TensorRT its `engine`."""
+    """Name the releases of Triton that can serve `model`, or for TensorRT its `engine`."""
     if backend is Backend.TENSORRT:
         return f"with TensorRT {engine_file.standard_version(engine)}"
     dtypes = {value.dtype for value in all_values(model)}
@@ -93,7 +95,10 @@ def server_needed(model: ir.Model, backend: Backend, engine: Path) -> str:
 
 
 def limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]:
-    """The CUDA provider counts elements in 32 bits, and a server's config cannot bound an axis."""
+    """Note the largest request that the CUDA provider, which counts in 32 bits, can take.
+
+    Raises InputError if even the shortest request at the largest batch is too large.
+    """
     volumes, axes = ort_session.indexed_in_32_bits(model), EngineAxes(model)
     rows = {(first_axis(model) if max_batch_size else None) or BATCH: max(max_batch_size, 1)}
     if found := volumes.too_large(axes.near(1, rows)):
@@ -109,3 +114,15 @@ def limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]
         f"Keep requests within {sizes}. The packaged file refuses those on which a tensor has 2³¹ "
         "elements, as ONNX Runtime's CUDA kernels would crash or give wrong results."
     ]
+
+
+def note_on_copies(model: ir.Model, settings: Settings, stages: int) -> str | None:
+    """Tell the user how to spare the server needless copies, if it would make any."""
+    if cache_inputs(model) and not settings.conversations:
+        return "Each request carries the whole cache. With --conversations the server keeps it."
+    if on_gpu(settings.backend) and (stages > 1 or settings.conversations):
+        return (
+            "Triton holds caches, and tensors between stages, in a pool of 64 MB on each GPU, and "
+            "the rest on the host. Raise that with --cuda-memory-pool-byte-size=GPU:BYTES."
+        )
+    return None

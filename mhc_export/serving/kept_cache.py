@@ -1,8 +1,9 @@
 """Fits a model with a KV cache to Triton's sequence batcher, which keeps the cache as its state.
 
 The server cannot start a state empty: it gives each dynamic axis the size 1. So the model cuts
-those axes to the number of earlier tokens, which is 0 in a conversation's first request. One more
-state, one longer than the conversation, lets a guard refuse a request that does not continue it.
+those axes to the number of earlier tokens, which is 0 in a conversation's first request. A further
+state, the counter, is one longer than the conversation. With it, a guard refuses a request that
+does not continue the conversation.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from mhc_export.onnx.guards import SizeNodes, add_guards
 from mhc_export.sizes.contract import Contract, Relation
 from mhc_export.tensorrt.profile import BATCH, Span
 
-# That state, and its axis. The server pairs states in the sorted order of their names.
+# The counter, and its axis. The server pairs states in the sorted order of their names.
 _COUNTER, _COUNTED = f"{PAST}length", "earlier_tokens_and_1"
 _EARLIER = ("add", "total", ("mul", -1, "seq"))
 _CONTINUES = Relation(
@@ -27,7 +28,7 @@ _CONTINUES = Relation(
 
 
 def states_of(model: ir.Model) -> dict[str, str]:
-    """For each input of the cache, the name of the output that is its next value."""
+    """Map each input of the cache to the name of the output that is its next value."""
     return {str(v.name): present_name(str(v.name)) for v in cache_inputs(model)}
 
 
@@ -55,7 +56,7 @@ def keep(model: ir.Model) -> None:
     for value in cache:
         growing = [i for i, size in enumerate(value.shape or ()) if i and not isinstance(size, int)]
         uses, cut = list(value.uses()), value
-        for axis in growing:  # none is longer than the tokens that it stands for
+        for axis in growing:  # no such axis is longer than the number of earlier tokens
             cut = b.Slice(cut, b.ints(0), sizes.evaluate(_EARLIER), b.ints(axis))
         for node, index in uses:
             node.replace_input_with(index, cut)
@@ -72,7 +73,7 @@ def keep(model: ir.Model) -> None:
 
 
 def with_counter(spans: Mapping[str, Span]) -> dict[str, Span]:
-    """An engine's `spans`, with that of the added state. Raises InputError if they do not suit."""
+    """Add the counter's axis to an engine's `spans`. Raises InputError if they do not suit."""
     earlier = Span(*(total - seq for total, seq in zip(spans["total"], spans["seq"], strict=True)))
     if earlier.min or not earlier.max or spans[BATCH].max != 1:
         raise InputError(

@@ -1,7 +1,7 @@
-"""The `config.pbtxt` of a model, and of an ensemble of stages."""
+"""Writes the `config.pbtxt` of a model, and of an ensemble of stages."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -33,33 +33,33 @@ class Settings:
 
     name: str
     backend: Backend
-    max_batch_size: int
     queue_delay_us: int
     instances: int
     gpus: tuple[int, ...]
     op_library: str | None  # ONNX Runtime's custom ops, by their path on the server
-    fixed: Mapping[str, int]  # dynamic axes that an engine has at one size
+    max_batch_size: int = 0
+    fixed: Mapping[str, int] = field(default_factory=dict)  # axes that an engine has at one size
     conversations: Conversations | None = None  # None if a cache travels in the requests
 
 
 def on_gpu(backend: Backend) -> bool:
-    """Whether the server runs this backend on its GPUs."""
+    """Tell whether the server runs this backend on its GPUs."""
     return backend in (Backend.CUDA, Backend.TENSORRT)
 
 
 def has_type(dtype: ir.DataType) -> bool:
-    """Whether Triton has a type for `dtype`."""
+    """Tell whether Triton has a type for `dtype`."""
     return dtype.name in {*_RENAMED, *_SAME}
 
 
 def interface(model: ir.Model) -> dict[str, list[ir.Value]]:
-    """The tensors of a request and of its response, under the config's names for them."""
+    """Return the tensors of a request, as "input", and those of its response, as "output"."""
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     return {"input": inputs, "output": list(model.graph.outputs)}
 
 
 def config_text(model: ir.Model, settings: Settings) -> str:
-    """The config. Raises InputError if the server could not describe one of the tensors."""
+    """Return the config of `model`. Raises InputError if Triton cannot describe a tensor."""
     config: dict[str, Any] = {
         "name": settings.name,
         "backend": "tensorrt" if settings.backend is Backend.TENSORRT else "onnxruntime",
@@ -74,8 +74,8 @@ def config_text(model: ir.Model, settings: Settings) -> str:
     if settings.max_batch_size:
         config["dynamic_batching"] = {"max_queue_delay_microseconds": settings.queue_delay_us}
     if settings.conversations and states_of(model):
-        # With no batches the server never joins two conversations. It would not compare the
-        # shapes of their states first.
+        # Batching stays off, since the server would join conversations without comparing the
+        # shapes of their states.
         config["sequence_batching"] = {
             "max_sequence_idle_microseconds": settings.conversations.idle_seconds * 1_000_000,
             "oldest": {"max_candidate_sequences": settings.conversations.most},
@@ -90,7 +90,7 @@ def config_text(model: ir.Model, settings: Settings) -> str:
 
 
 def ensemble_text(whole: ir.Model, stages: Mapping[str, ir.Model], settings: Settings) -> str:
-    """The config of a model that runs `stages`, by their names, and has the tensors of `whole`."""
+    """Return the config of an ensemble that runs the named `stages` in the place of `whole`."""
     tensors = _tensors(whole, settings)
     for tensor in (*tensors["input"], *tensors["output"]):
         tensor.pop("reshape", None)  # the stages do that
@@ -170,7 +170,7 @@ def _tensor(value: ir.Value, settings: Settings) -> dict[str, Any]:
 
 
 def _lines(message: Mapping[str, Any]) -> Iterator[str]:
-    """Protobuf's text format. A list repeats a message, and a tuple holds numbers."""
+    """Yield `message` in protobuf's text format. A list repeats a field; a tuple holds numbers."""
     for name, values in message.items():
         for value in values if isinstance(values, list) else [values]:
             match value:

@@ -20,7 +20,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")  # a repeat would draw other nu
 
 
 class Segments:
-    """The segments of `model`, whose inputs `cache` belong to one layer each."""
+    """The segments of `model`. Each of the inputs `cache` belongs to one layer, like a weight."""
 
     def __init__(self, model: ir.Model, cache: Collection[ir.Value]) -> None:
         self._graph, self._axes = model.graph, set(InputAxes(model).names)
@@ -33,11 +33,11 @@ class Segments:
         self._find_readers(self._pin(cache))
 
     def of(self, value: ir.Value) -> int:
-        """The segment that gives `value`, if it is pinned or an output of the model."""
+        """Return the segment that gives `value`, which is pinned or an output of the model."""
         return self._places.get(value.producer(), 0)  # type: ignore[arg-type]
 
     def weights(self) -> list[set[ir.Value]]:
-        """The stored tensors of each segment, those of its nodes' subgraphs included."""
+        """Return the stored tensors of each segment, those of its nodes' subgraphs included."""
         stored: list[set[ir.Value]] = [set() for _ in range(self.count)]
         for value in self._graph.initializers.values():
             for segment in _bits(self._readers[value]):
@@ -56,7 +56,7 @@ class Segments:
                     yield value, later
 
     def sizes_of(self, value: ir.Value) -> list[Term] | None:
-        """The shape of `value` in terms of the inputs' axes, or None if the file lacks that."""
+        """Return the shape of `value` in terms of the inputs' axes, or None if it is unknown."""
         if value.shape is None:
             return None
         sizes = [term for size in value.shape if (term := term_of(size, self._axes)) is not None]
@@ -127,13 +127,14 @@ class Segments:
                 self._readers[value] |= readers
 
     def _only_measures(self, node: ir.Node) -> bool:
+        """Tell whether `node` reads only sizes that can be computed from the inputs' own."""
         if not _measures(node) or node.outputs[0].is_graph_output():
             return False
         return self.sizes_of(next(_reads(node))) is not None
 
 
 def term_of(size: int | ir.SymbolicDim, axes: Collection[str]) -> Term | None:
-    """The size of one axis as arithmetic on `axes`, or None if it is not that."""
+    """Return the size of one axis as arithmetic on `axes`, or None if it is not that."""
     if isinstance(size, int):
         return size
     term = size.value if size.value is None or size.value in axes else parse(size.value)
@@ -141,7 +142,7 @@ def term_of(size: int | ir.SymbolicDim, axes: Collection[str]) -> Term | None:
 
 
 def stored_bytes(value: ir.Value) -> int:
-    """The size of the tensor that `value` stores, which is not read for this."""
+    """Return the size of the tensor that `value` stores, without reading it."""
     return 0 if value.const_value is None else value.const_value.nbytes
 
 
@@ -165,4 +166,5 @@ def _reads(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def _bits(mask: int) -> Iterator[int]:
+    """Yield the positions of the bits that are set in `mask`, the lowest first."""
     return (index for index in range(mask.bit_length()) if mask >> index & 1)

@@ -20,7 +20,7 @@ from mhc_export.tensorrt.profile import EngineAxes, Span
 
 
 def cut(whole: ir.Model, count: int) -> list[ir.Model]:
-    """`count` stages. Each reads, by name, inputs of `whole` and outputs of earlier stages.
+    """Cut `whole` into `count` stages. Each reads its inputs and earlier stages' outputs by name.
 
     They share their stored tensors with `whole`, which is left as it is. Raises InputError if the
     model has too few places to cut at.
@@ -70,7 +70,7 @@ def cut(whole: ir.Model, count: int) -> list[ir.Model]:
 
 
 def with_derived(spans: Mapping[str, Span], stages: Sequence[ir.Model]) -> dict[str, Span]:
-    """The whole model's `spans`, and those of axes such as `seq + 7` in the stages' tensors."""
+    """Add to the whole model's `spans` those of the stages' axes, such as `seq + 7`."""
     corners = [{axis: span[index] for axis, span in spans.items()} for index in range(3)]
     values = (value for stage in stages for value in (*stage.graph.inputs, *stage.graph.outputs))
     sizes = {size for value in values for size in value.shape or () if not isinstance(size, int)}
@@ -82,12 +82,12 @@ def with_derived(spans: Mapping[str, Span], stages: Sequence[ir.Model]) -> dict[
 
 
 def shape_options(stage: ir.Model, spans: Mapping[str, Span]) -> list[str]:
-    """The `--shape` options of a stage's engine, given the `spans` of `with_derived`."""
+    """Return the `--shape` options of a stage's engine, from the `spans` of `with_derived`."""
     return [f"{axis}={spans[axis]}" for axis in EngineAxes(stage).free]
 
 
 def _separate_outputs(model: ir.Model) -> None:
-    """Give each output that the graph reads on a node of its own, so that outputs never cross."""
+    """Copy each output that nodes also read, so that no output has to pass between stages."""
     graph, b = model.graph, Builder("output_")
     for index, value in enumerate(graph.outputs):
         if value.uses() and value.producer():
@@ -100,7 +100,7 @@ def _separate_outputs(model: ir.Model) -> None:
 
 
 def _drop_guards_on(model: ir.Model, cache: Collection[ir.Value]) -> bool:
-    """Remove the guards that read the cache, as no stage has all of it. Tells if there were any."""
+    """Remove the guards that read the cache, as no stage has all of it. Tell if any did."""
     reading, dropped = set(cache), False
     for node in model.graph:
         if reading.isdisjoint(node.inputs):
@@ -115,7 +115,7 @@ def _drop_guards_on(model: ir.Model, cache: Collection[ir.Value]) -> bool:
 
 
 def _contract_within(stage: ir.Model, axes: set[str]) -> Contract:
-    """What the file's contract says of `axes`, as far as the stage's inputs show it."""
+    """Return what the file's contract says of `axes`, as far as the stage's inputs show it."""
     contract, shown = read_contract(stage.metadata_props), set(InputAxes(stage).names)
     return Contract(
         {axis: allowed for axis, allowed in contract.ranges.items() if axis in axes & shown},
@@ -124,9 +124,10 @@ def _contract_within(stage: ir.Model, axes: set[str]) -> Contract:
 
 
 def _can_cross(value: ir.Value, segments: Segments) -> bool:
-    """A server needs the tensor's type and rank, and an engine its sizes.
+    """Tell whether `value` can pass from one stage to another.
 
-    A few integers may be a shape, which an engine must not take from its inputs' data.
+    A server needs the tensor's type and rank, and an engine its sizes. A short vector of integers
+    cannot pass: it may be a shape, which an engine must not take from its inputs' data.
     """
     sizes = segments.sizes_of(value)
     if not sizes or 0 in sizes or value.dtype is None or not has_type(value.dtype):
@@ -135,7 +136,7 @@ def _can_cross(value: ir.Value, segments: Segments) -> bool:
 
 
 def _balanced(weights: Sequence[set[ir.Value]], places: Sequence[int], count: int) -> list[int]:
-    """The first segment of each stage, such that the heaviest stage is as light as it can be.
+    """Choose each stage's first segment, so that the heaviest stage is as light as it can be.
 
     A weight that several segments of a stage share counts once. Ties go to the more even cut.
     """

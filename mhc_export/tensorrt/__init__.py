@@ -1,1 +1,1 @@
-"""TensorRT engines from exported files. Nothing here imports torch."""
+"""Builds and loads TensorRT engines from exported files. Nothing here imports torch."""

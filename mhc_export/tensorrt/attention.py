@@ -11,22 +11,24 @@ import onnx_ir as ir
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.patterns import length_of, rows_in_steps, source
 
-_QUERIES = 128  # in a step. A shorter input, such as one decoded token, takes one step of its size.
+# The queries in a step. A shorter input, such as one decoded token, takes one step of its size.
+_QUERIES = 128
 _ON_SCORES = ("Add", "Cast", "Softmax")
 _SEQ = 2  # the axis of [batch, heads, seq, width]
 
 
 def rewrite_attention(model: ir.Model) -> None:
-    """Replace each such attention. What it leaves unused is for a later pass to remove."""
+    """Replace each attention with a shared key. The old nodes stay, unused, for a later pass."""
     for index, node in enumerate(list(model.graph)):
         if steps := _steps_on_scores(node.outputs[0]):
             _replace(Builder(f"queries{index}_"), node, steps)
 
 
 def _steps_on_scores(result: Any) -> list[ir.Node]:
-    """The nodes between the two products, if `result` is such an attention's. Else none.
+    """Return the nodes between the two products, if `result` ends such an attention.
 
-    Each product has the heads and the queries on one axis, and a Reshape on either side of it.
+    Each product has the heads and the queries on one axis, and a Reshape on either side of it. Any
+    other graph gives an empty list.
     """
     steps: list[ir.Node] = []
     scores = source(result, ("Reshape", 0), ("MatMul", 0), ("Reshape", 0))
@@ -52,6 +54,7 @@ def _steps_on_scores(result: Any) -> list[ir.Node]:
 
 
 def _replace(b: Builder, last: Any, steps: list[Any]) -> None:
+    """Replace the attention that ends in the node `last` with a Scan over its queries."""
     result, scores = last.outputs[0], steps[0].inputs[0]
     query = source(scores, ("Reshape", 0), ("MatMul", 0), ("Reshape", 0))
     keys, values = (source(value, ("Reshape", 0), ("MatMul", 1)) for value in (scores, result))
@@ -86,8 +89,9 @@ def _replace(b: Builder, last: Any, steps: list[Any]) -> None:
     sizes = b.Unsqueeze(seq, b.ints(0)), b.Shape(query, end=2), b.Shape(values, start=2)
     joined = rows_in_steps(b, inner, {own: places}, part, b.Concat(*sizes, axis=0))
     joined = b.Transpose(joined, perm=[1, 2, 0, 3])
-    ir.convenience.replace_nodes_and_values(last.graph, last, [last], b.nodes, [result], [joined])
+    b.replace(last, joined)
 
 
 def _queries_in(addend: Any) -> int | ir.SymbolicDim:
+    """Return the size of a mask's or a bias's axis of queries, which is 1 if it broadcasts."""
     return addend.shape[-2] if len(addend.shape) > 1 else 1

@@ -1,4 +1,4 @@
-"""TensorRT's Python bindings, in whichever edition is installed, and their messages."""
+"""Imports TensorRT's Python bindings, in whichever edition fits, and collects their messages."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +13,9 @@ from mhc_export.toolchain.gpu import OLDEST_ARCH, gpu_archs
 from mhc_export.toolchain.tensorrt_headers import OLDEST_MAJOR, Version
 
 _SHOWN_ERRORS = 4
+# TensorRT's logger passes on nothing but text. These words mark the warnings that users can act on:
+# the builder's about a profile, and the one from WarnOfFallback in plugins/tensorrt/plugin.cc.
+_SHOWN_WARNINGS = ("not self-consistent", "tuned schedule")
 
 
 class Edition(StrEnum):
@@ -46,7 +49,7 @@ class Bindings:
         return Version(*map(int, self.trt.__version__.split(".")[:2]))
 
     def take_errors(self) -> str:
-        """What TensorRT has reported since the last call, as indented lines."""
+        """Return the errors that TensorRT has logged since the last call, as indented lines."""
         errors = list(dict.fromkeys(self.logger.errors))[:_SHOWN_ERRORS]
         self.logger.errors.clear()
         return "".join(f"\n  {error}" for error in errors)
@@ -71,7 +74,7 @@ def installed(edition: Edition) -> Bindings:
 
 
 def on_gpu(edition: Edition = Edition.STANDARD) -> Bindings:
-    """Bindings that can make a runtime. With no GPU they would return objects that crash."""
+    """Return an edition's bindings if there is a GPU. Without one, their runtime would crash."""
     bindings = installed(edition)
     if not gpu_archs():
         raise UnavailableError(
@@ -81,7 +84,7 @@ def on_gpu(edition: Edition = Edition.STANDARD) -> Bindings:
 
 
 def for_building(portable: bool, archs: tuple[int, ...]) -> Bindings:
-    """The edition that can build for `archs`. TensorRT builds for the GPU that it runs on."""
+    """Choose the edition to build for `archs` with. Only TensorRT-RTX builds for another GPU."""
     here = gpu_archs()
     elsewhere = bool(archs) and not set(archs) & set(here)
     if not portable:
@@ -118,8 +121,7 @@ def _logger(trt: Any) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message.strip())
-            # Other warnings are about every exported graph, and leave users nothing to do.
-            if "not self-consistent" in message or "tuned schedule" in message:
+            if any(words in message for words in _SHOWN_WARNINGS):
                 log.warning("TensorRT: %s", message.partition(" reshaping failed")[0])
             elif int(severity) <= int(trt.ILogger.Severity.INFO):
                 log.debug("TensorRT: %s", message)

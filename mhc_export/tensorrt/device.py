@@ -1,4 +1,4 @@
-"""The memory, stream and graphs that an engine runs with, through the CUDA driver."""
+"""Gives an engine the memory, stream and graphs that it runs with, through the CUDA driver."""
 
 import weakref
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from mhc_export.tensorrt.bindings import INSTALL, Edition
 
 @cache
 def driver() -> Any:
-    """The driver's Python bindings. Raises UnavailableError if they are not installed."""
+    """Import the driver's Python bindings. Raises UnavailableError if they are not installed."""
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -48,7 +48,7 @@ class Buffer:
             stream.wait()
 
     def read(self, stream: "Stream") -> np.ndarray:
-        """A copy on the host, made after the stream's earlier work."""
+        """Copy the array to the host, once the stream's earlier work has ended."""
         array = np.empty(self._shape, self._dtype)
         if array.size:
             _call("cuMemcpyDtoHAsync", array.ctypes.data, self.address, array.nbytes, stream.handle)
@@ -57,7 +57,7 @@ class Buffer:
 
 
 class Stream:
-    """A stream of the current device, or else the first, in the context that TensorRT uses."""
+    """A stream in the context that TensorRT uses, on the current device or else the first."""
 
     def __init__(self) -> None:
         _call("cuInit", 0)
@@ -72,7 +72,7 @@ class Stream:
         _call("cuStreamSynchronize", self.handle)
 
     def captured(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
-        """A function that replays `enqueue` as a CUDA graph, unless it cannot be captured."""
+        """Return a function that replays `enqueue` as a CUDA graph, or None if capture fails."""
         mode = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _call("cuStreamBeginCapture", self.handle, mode)
         enqueued = enqueue()

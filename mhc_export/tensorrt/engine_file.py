@@ -5,13 +5,16 @@ from pathlib import Path
 from mhc_export.errors import InputError
 from mhc_export.toolchain.tensorrt_headers import OLDEST_MAJOR, Version
 
-# NVIDIA does not document these. They are as engines of TensorRT 10 and TensorRT-RTX 1 have them.
+# Places in the header of an engine of TensorRT 10 or TensorRT-RTX 1. NVIDIA does not document them.
 _MARK, _MAJOR, _MINOR = slice(1, 4), 24, 25
 _FIRST_NUMBERED = 8  # TensorRT-RTX counts its versions from 1
 
 
 def standard_version(path: Path) -> Version:
-    """The version of TensorRT that built the engine. Raises InputError for any other file."""
+    """Return the version of TensorRT that built the engine.
+
+    Raises InputError if the file is no engine, or is from TensorRT-RTX or too old a TensorRT.
+    """
     try:
         with path.open("rb") as file:
             head = file.read(_MINOR + 1)

@@ -1,4 +1,4 @@
-"""The form of an exported graph that TensorRT is given. It has no functions.
+"""Prepares an exported file for TensorRT's parser, as a graph with no functions.
 
 Given a function and no plugin, the parser silently takes the function, and before 10.7 it always
 does. With no function, a missing or wrong library is an error on every version.
@@ -46,10 +46,10 @@ def load(path: Path, portable: bool = False) -> ir.Model:
 
 
 def write_copy(path: Path, folder: Path) -> Path:
-    """Write that form of the model at `path` for other tools, and return the copy's path.
+    """Write the prepared graph of the model at `path` for other tools, and return its path.
 
-    It goes into `folder`, unless the weights are in a data file. Then it shares that file, and
-    lies beside it, as parsers look nowhere else. Large stacks of experts give it a data file of
+    The copy goes into `folder`, unless the weights are in a data file. Then it shares that file,
+    and lies beside it, as parsers look nowhere else. Large stacks of experts give it a data file of
     its own.
     """
     model = load(path)
@@ -69,7 +69,7 @@ def write_copy(path: Path, folder: Path) -> Path:
 
 @contextmanager
 def parsable(model: ir.Model, path: Path) -> Iterator[Path]:
-    """A temporary file for the parser that holds `model`, which `load` read from `path`."""
+    """Yield a temporary file for the parser that holds `model`, which was read from `path`."""
     if _needs_own_data(model):
         # The temporary folder is often too small for a model, or lies in memory.
         with scratch_dir(path.parent if os.access(path.parent, os.W_OK) else None) as folder:
@@ -81,7 +81,7 @@ def parsable(model: ir.Model, path: Path) -> Iterator[Path]:
 
 
 def _needs_own_data(model: ir.Model) -> bool:
-    """Whether the weights that no data file has yet are too large to go into the model's file."""
+    """Tell whether the weights that are in no data file yet are too large to store inline."""
     held = (t for t in storage.initializers(model) if not isinstance(t, ir.ExternalTensor))
     return sum(tensor.nbytes for tensor in held) > storage.INLINE_LIMIT
 

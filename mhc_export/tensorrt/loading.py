@@ -34,7 +34,7 @@ def load_engine(
 
 
 def deserialize(bindings: Bindings, content: Any, library: Path | None, source: Path) -> Any:
-    """The `ICudaEngine` in the bytes `content`. Errors name `source`."""
+    """Return the `ICudaEngine` in the bytes `content`. Errors name `source`."""
     runtime = bindings.trt.Runtime(bindings.logger)  # the engine keeps it alive
     if library:
         plugins.load(runtime.get_plugin_registry(), library, bindings.version.major)
@@ -48,7 +48,10 @@ def deserialize(bindings: Bindings, content: Any, library: Path | None, source: 
 
 
 def fresh_process_problem(engine: Path, library: Path | None, edition: Edition) -> str | None:
-    """Why a new process cannot load the engine, if it cannot. This one may hold other plugins."""
+    """Load the engine in a new process, and return why that failed, or None if it did not.
+
+    This process would not show it, as it may hold other plugins already.
+    """
     command = [sys.executable, "-P", "-m", __name__]
     command += [str(engine.absolute()), str(library.absolute()) if library else "", edition]
     with step("Loading the engine in a fresh process"):

@@ -53,7 +53,7 @@ class Network:
     def build(
         self, spans: Mapping[str, Span], archs: Sequence[int] = (), tf32: bool = False
     ) -> Any:
-        """The serialised engine for these sizes of the axes, as a buffer."""
+        """Build an engine for these sizes of the axes, and return it serialised, as a buffer."""
         largest = {axis: span.max for axis, span in spans.items()}
         self._check_volumes(largest, "Lower the sizes of --shape, or use a later TensorRT.")
         trt, config = self._bindings.trt, self._builder.create_builder_config()

@@ -21,7 +21,10 @@ def library_for(
     archs: Sequence[str] = (),
     include: Path | None = None,
 ) -> Path | None:
-    """The `given` library, or else a cached one, for these ops on this machine's GPU."""
+    """Return a library that has these ops: the `given` one, or else one built in the cache.
+
+    Returns None if there are no ops. Raises InputError if the `given` library lacks one.
+    """
     if not specs:
         return None
     if given is not None:

@@ -1,4 +1,4 @@
-"""The sizes that an engine is built for."""
+"""Chooses the sizes that an engine is built for, from `--shape` and the file's valid sizes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -49,7 +49,10 @@ def parse(texts: Iterable[str]) -> dict[str, Span]:
 
 
 class EngineAxes(InputAxes):
-    """The dynamic axes of a model's inputs, and the sizes to build an engine for."""
+    """The dynamic axes of a model's inputs.
+
+    Users set those in `free`. With a cache the others are tied to them, and follow.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
@@ -60,7 +63,10 @@ class EngineAxes(InputAxes):
         self.free = list(dict.fromkeys([*free, *[_PAST] * has_cache]))
 
     def choose(self, given: Mapping[str, Span]) -> dict[str, Span]:
-        """`given`, and for the other axes defaults that lie within the file's ranges."""
+        """Return the spans of all axes: those `given`, and defaults within the file's ranges.
+
+        Raises InputError if the file does not take them.
+        """
         for axis in given:
             if axis not in self.free:
                 raise InputError(
@@ -79,7 +85,7 @@ class EngineAxes(InputAxes):
         return spans
 
     def around(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Span]:
-        """The default sizes, widened to hold these input shapes, and tuned for them."""
+        """Return the default spans, widened to hold these input shapes and tuned for them."""
         sizes = self.sizes(shapes)
         if self._tied:
             sizes[_PAST] = sizes[_TOTAL] - sizes[_SEQ]
@@ -89,13 +95,13 @@ class EngineAxes(InputAxes):
         )
 
     def near(self, length: int, given: Mapping[str, int]) -> dict[str, int]:
-        """One allowed size for each axis: as near as it can be to `given`, or else to `length`."""
+        """Return an allowed size for each axis, as near as can be to `given` or else `length`."""
         sizes = {axis: self._within(axis, given.get(axis, length)) for axis in self.free}
         spans = self._with_tied({axis: Span(n, n, n) for axis, n in sizes.items()})
         return {axis: span.opt for axis, span in spans.items()}
 
     def corners(self, spans: Mapping[str, Span]) -> dict[str, list[list[int]]]:
-        """The least, optimal and largest shape of each dynamic input."""
+        """Return the least, optimal and largest shape of each dynamic input."""
         at = [self.shapes_at({axis: span[i] for axis, span in spans.items()}) for i in range(3)]
         return {name: [shapes[name] for shapes in at] for name in self.shapes if self.of(name)}
 
@@ -103,12 +109,14 @@ class EngineAxes(InputAxes):
         return Span(*(self._within(axis, size) for size in _DEFAULTS.get(axis, _OTHER_AXES)))
 
     def _within(self, axis: str, size: int) -> int:
+        """Return the allowed size of `axis` that is nearest to `size`."""
         total = self.contract.range_of(_TOTAL).upper
         if self._tied and axis in (_SEQ, _PAST) and total:
             size = min(size, total // 2)
         return next(self.contract.around(axis, size), size)
 
     def _with_tied(self, spans: dict[str, Span]) -> dict[str, Span]:
+        """Add the spans of the tied axes to those of the free ones."""
         for axis in self._tied:
             if groups := _GROUPS.fullmatch(axis):
                 spans[axis] = Span(*(-(-past // int(groups[1])) for past in spans[_PAST]))

@@ -1,4 +1,4 @@
-"""Every change that fits an exported graph to TensorRT. The result is still standard ONNX."""
+"""Lists the rewrites that fit an exported graph to TensorRT. The result is standard ONNX."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass

@@ -20,7 +20,7 @@ _Fact = TypeVar("_Fact")
 
 
 def rewrite_scatters(model: ir.Model) -> None:
-    """Needs opset 18, and the types and ranks that shape inference gives."""
+    """Replace the scatters that TensorRT rejects. `model` must give their types and ranks."""
     rewrites = {"ScatterElements": _elements, "ScatterND": _nd}
     for count, node in enumerate(list(model.graph.all_nodes())):
         if node.domain or node.op_type not in rewrites:
@@ -29,18 +29,13 @@ def rewrite_scatters(model: ir.Model) -> None:
         attribute = node.attributes.pop("reduction", None)
         b = Builder(f"scatter{count}_")
         if attribute is not None and attribute.value != "none":
-            result = rewrites[node.op_type](b, node, attribute.value)
+            b.replace(node, rewrites[node.op_type](b, node, attribute.value))
         elif node.op_type == "ScatterElements" and _may_lack_places(node):
-            result = _with_spare_places(b, node)
-        else:
-            continue
-        assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(
-            node.graph, node, [node], b.nodes, node.outputs, [result]
-        )
+            b.replace(node, _with_spare_places(b, node))
 
 
 def _may_lack_places(node: ir.Node) -> bool:
+    """Tell whether a scatter may have more updates than places along its axis."""
     data, indices, _ = _operands(node)
     if data.shape is None or indices.shape is None:
         return False
@@ -50,7 +45,7 @@ def _may_lack_places(node: ir.Node) -> bool:
 
 
 def _with_spare_places(b: Builder, node: ir.Node) -> ir.Value:
-    """The same scatter into a copy that is longer by the number of updates.
+    """Write the same scatter into a copy that is longer by the number of updates.
 
     The builder refuses more updates than places, which a top 512 of a short sequence has. It also
     fails an internal check where it writes in place and cannot prove two lengths equal.
@@ -65,6 +60,7 @@ def _with_spare_places(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _elements(b: Builder, node: ir.Node, reduction: str) -> ir.Value:
+    """Write a ScatterElements with a reduction as a masked reduction."""
     data, indices, updates = _operands(node)
     rank = _known(node, data.shape or indices.shape, "rank").rank()
     axis = node.attributes.get_int("axis", 0) % rank
@@ -82,6 +78,7 @@ def _elements(b: Builder, node: ir.Node, reduction: str) -> ir.Value:
 
 
 def _nd(b: Builder, node: ir.Node, reduction: str) -> ir.Value:
+    """Write a ScatterND with a reduction as a masked reduction."""
     data, indices, updates = _operands(node)
     depth = _known(node, indices.shape, "shape")[-1]
     depth = _known(node, depth if isinstance(depth, int) else None, "index depth")
@@ -112,12 +109,13 @@ def _places(b: Builder, length: ir.Value) -> ir.Value:
 
 
 def _wrapped(b: Builder, indices: ir.Value, lengths: ir.Value) -> ir.Value:
-    """Negative indices count from the end."""
+    """Return `indices` as int64, with the negative ones counted from the end."""
     wide = b.Cast(indices, to=_INDEX)
     return b.Where(b.Less(wide, b.ints(0)), b.Add(wide, lengths), wide)
 
 
 def _identity(b: Builder, node: ir.Node, reduction: str) -> ir.Value:
+    """Return the constant that leaves `reduction` unchanged, in the type of the node's data."""
     data, _, updates = _operands(node)
     dtype = _known(node, data.dtype or updates.dtype, "dtype")
     if dtype is ir.DataType.BOOL:

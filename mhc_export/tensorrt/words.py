@@ -34,16 +34,16 @@ def store_words(model: ir.Model) -> None:
             words = _as_words(weight, shape[0])
             for gather, b in builders.items():
                 own = b.Gather(words, gather.inputs[1])
-                _replace(b, gather.outputs[0].consumers()[0], _bytes(b, own, shape[1:]))
+                b.replace(gather.outputs[0].consumers()[0], _bytes(b, own, shape[1:]))
         elif all(node in anchors for node in readers):
             words = _as_words(weight, 1)
             for cast, b in builders.items():
                 own = b.Add(words, _unknown_zero(b, anchors[cast]))
-                _replace(b, cast, _bytes(b, own, shape))
+                b.replace(cast, _bytes(b, own, shape))
 
 
 def _anchors(graph: ir.Graph) -> dict[ir.Node, ir.Value]:
-    """For each cast to int32, the latest tensor before it whose values come from the inputs."""
+    """Map each cast to int32 to the latest tensor before it that depends on the inputs' values."""
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     varying, anchors = set(inputs), {}
     latest = next(filter(_has_elements, inputs), None)
@@ -58,19 +58,19 @@ def _anchors(graph: ir.Graph) -> dict[ir.Node, ir.Value]:
 
 
 def _unknown_zero(b: Builder, anchor: Any) -> ir.Value:
-    """A zero that the builder cannot foresee: whether an element of `anchor` is below 0 in size.
+    """Return a zero that the builder cannot foresee: whether |anchor[0]| is below 0.
 
     Without it the builder would widen the weight once, and store that. With it, the weight is
     widened at each run, and not before the model has got as far as `anchor`.
     """
     rank = len(anchor.shape)
     first = b.Cast(b.Slice(anchor, b.ints(*[0] * rank), b.ints(*[1] * rank)), to=ir.DataType.FLOAT)
-    size = b.ReduceSum(b.Abs(first), keepdims=0)  # which has a value even if `anchor` is empty
+    size = b.ReduceSum(b.Abs(first), keepdims=0)  # a sum is 0 even if `anchor` is empty
     return b.Cast(b.Less(size, b.constant("value_float", 0.0)), to=_WORD)
 
 
 def _as_words(weight: Any, rows: int) -> ir.Value:
-    """A new initializer [rows, words] with the bytes of `weight`. Each row is padded to a word."""
+    """Add an initializer [rows, words] with the bytes of `weight`, each row padded to a word."""
     stored, name = weight.const_value, f"{weight.name}.words"
     shape = ir.Shape([rows, math.ceil(stored.size // rows / 4)])
     tensor: ir.TensorProtocol = _Words(stored, shape, name)
@@ -98,7 +98,7 @@ class _Words(ir.LazyTensor):
 
 
 def _bytes(b: Builder, words: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """The bytes of `words` as numbers from 0 to 255, in `shape`.
+    """Take `words` apart into their bytes, as numbers from 0 to 255, in `shape`.
 
     The sign bit is set aside first, so that no negative number is divided.
     """
@@ -117,14 +117,8 @@ def _bytes(b: Builder, words: ir.Value, shape: Sequence[int]) -> ir.Value:
     return b.Reshape(result, b.ints(*shape))
 
 
-def _replace(b: Builder, cast: Any, result: ir.Value) -> None:
-    ir.convenience.replace_nodes_and_values(
-        cast.graph, cast, [cast], b.nodes, cast.outputs, [result]
-    )
-
-
 def _picks_one(node: Any, weight: ir.Value) -> bool:
-    """Whether `node` takes one expert's bytes from `weight`, for a single cast to int32."""
+    """Tell whether `node` takes one expert's bytes from `weight`, for a single cast to int32."""
     if node.op_type != "Gather" or node.inputs[0] is not weight or node.attributes.get_int("axis"):
         return False
     index, (picked,) = node.inputs[1], node.outputs

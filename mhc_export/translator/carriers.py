@@ -24,13 +24,13 @@ TAKE_BF16 = frozenset(
     Trilu Unsqueeze Where
     """.split()  # noqa: SIM905
 )
-# For other types: a wider one, which holds the same values.
+# Ops that lack another type, each with a wider type that holds the same values.
 CARRIERS = {
     ("Clip", _Type.INT32): _Type.INT64,
     ("GatherND", _Type.INT32): _Type.INT64,
     ("Tile", _Type.BOOL): _Type.INT32,
     ("Where", _Type.BOOL): _Type.INT32,
-    ("DFT", _Type.FLOAT): _Type.DOUBLE,  # in fp32 ONNX Runtime's loses digits at odd lengths
+    ("DFT", _Type.FLOAT): _Type.DOUBLE,  # ONNX Runtime's fp32 DFT loses digits at odd lengths
 }
 _NO_ARITHMETIC = ("CastLike", "If", "Loop", "Scan")
 
@@ -42,7 +42,7 @@ def infer_missing_types(model: ir.Model) -> None:
 
 
 def carry(model: ir.Model) -> None:
-    """Put casts around each such node. Its inputs and outputs must have known types."""
+    """Put casts around each node that lacks a kernel for its types, which must be known."""
     if _Type.BFLOAT16 in narrow_types(model):
         _keep_norms_apart(model)
     for node in list(model.graph.all_nodes()):
@@ -77,12 +77,13 @@ def _keep_norms_apart(model: ir.Model) -> None:
 
 
 def _lacks_type(node: ir.Node) -> bool:
-    """Whether `node` may need casts, and the type of an input is still unknown."""
+    """Tell whether `node` may need casts, while the type of an input is still unknown."""
     listed = any(op == node.op_type for op, _ in CARRIERS)
     return listed and any(value and value.dtype is None for value in node.inputs)
 
 
 def _carrier(op: str, dtype: _Type, formal: onnx.defs.OpSchema.FormalParameter) -> _Type | None:
+    """Return the type in which `op` must take an input of `dtype`, or None if that will do."""
     if dtype in (_Type.BFLOAT16, _Type.FLOAT16):
         defined = f"tensor({dtype.name.lower()})" in formal.types
         return None if defined and (dtype is _Type.FLOAT16 or op in TAKE_BF16) else _Type.FLOAT

@@ -13,20 +13,21 @@ from torch.fx.node import map_arg
 
 from mhc_export.torch_internals.dispatch import HigherOrderOperator, OpOverload
 
-FOLDED = "mhc_export.folded"  # the key of a `Folded` in the meta of the input that stands for it
+FOLDED = "mhc_export.folded"  # in the meta of each new input: its `Folded`
 
 
 class Folded(NamedTuple):
-    """The result of such a step, to be stored as a weight."""
+    """The result of a step that was computed at export. It is stored as a weight."""
 
-    name: str  # starts with that of a weight that it is made from, so that `verify` compares it
+    name: str  # starts with a source weight's name, so that `verify` compares the tensor
     tensor: Tensor
 
 
 def fold(graph: Graph, program: ExportedProgram, lacks_form: Callable[[Node], bool]) -> None:
-    """Replace such steps with new inputs, which follow those of `program`.
+    """Replace each step that `lacks_form` and needs only weights with a new input of `graph`.
 
-    `graph` is a functional copy of the program's. Only the weights that those steps need are read.
+    `graph` is a functional copy of the program's, and the new inputs follow the program's own. Only
+    the weights that those steps need are read.
     """
     inputs = graph.find_nodes(op="placeholder")
     stored = {**program.state_dict, **program.constants}
@@ -69,7 +70,7 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _evaluate(wanted: list[Node], values: dict[Node, Any]) -> None:
-    """Add to `values` those of the `wanted` nodes, and of all that they are made from."""
+    """Compute the `wanted` nodes, and all that they are made from, into `values`."""
     needed, pending = set(), list(wanted)
     while pending:
         if (node := pending.pop()) not in needed and node not in values:

@@ -54,11 +54,11 @@ _CASTS = {aten.to, aten.type_as}
 def lowered(
     program: ExportedProgram, registry: ONNXRegistry
 ) -> tuple[ExportedProgram, GraphModule]:
-    """A functional, type-promoted graph, and the program whose signature and weights it has."""
+    """Return `program`, traced again if need be, and a functional, type-promoted graph of it."""
     with size_oblivious(), general_sizes():
         lowering = _Lowering(registry)
         module = GraphModule(program.graph_module, copy_of(program.graph))
-        obstacle = lowering.rewrite(module, program)
+        obstacle = lowering.lower(module, program)
         if obstacle and (mutates(obstacle) or isinstance(obstacle.target, HigherOrderOperator)):
             log.debug("Tracing again, which is slower, to make %s functional.", obstacle.target)
             with _refusing(obstacle):
@@ -84,17 +84,20 @@ def _parts(module: GraphModule) -> list[GraphModule]:
 
 
 class _Lowering:
+    """Takes nodes apart until each one has a translation in `registry`."""
+
     def __init__(self, registry: ONNXRegistry) -> None:
         self.registry = registry
         self.expansions: dict[Hashable, GraphModule | None] = {}  # layers repeat the same calls
 
     @cached_property
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
-        """torch's rules for the operators that have neither a translation nor a rewrite."""
+        """Return torch's rules for the ops that have neither a translation nor a rewrite."""
         return {op: rule for op, rule in self.stock_rules.items() if op not in REWRITES}
 
     @cached_property
     def stock_rules(self) -> dict[Any, Callable[..., Any]]:
+        """Return torch's rules for the ops that have no translation."""
         return decompositions_for(self.registry)
 
     def apply_rewrites(self, module: GraphModule) -> None:
@@ -107,8 +110,8 @@ class _Lowering:
                     if not self.expand(node, module):
                         raise NotImplementedError("torch defines this call by writes in place")
 
-    def rewrite(self, module: GraphModule, program: ExportedProgram) -> Node | None:
-        """Rewrite in place, or return a node that cannot be rewritten by itself."""
+    def lower(self, module: GraphModule, program: ExportedProgram) -> Node | None:
+        """Lower `module` node by node, or return a node that takes a new trace."""
         _remove_assertions(module)
         blocks = (n for n in module.graph.nodes if isinstance(n.target, HigherOrderOperator))
         if obstacle := remove_mutation(module.graph) or next(blocks, None):
@@ -125,7 +128,7 @@ class _Lowering:
             raise InputError(f"fails on its own weights: {first_line(error)}.") from error
 
     def lacks_form(self, module: GraphModule, node: Node) -> bool:
-        """Whether `node` has no translation, and cannot be taken apart into nodes that have."""
+        """Tell whether `node` has no translation, and no parts that all have one."""
         op = node.target
         if not isinstance(op, OpOverload) or op.overloadpacket in _CASTS:
             return False
@@ -144,7 +147,7 @@ class _Lowering:
         )
 
     def decompose(self, module: GraphModule) -> Node | None:
-        """The same for a functional graph."""
+        """Take apart the nodes of a functional graph, or return one that takes a new trace."""
         _remove_assertions(module)
         for node in list(module.graph.nodes):
             if not isinstance(node.target, OpOverload):
@@ -159,6 +162,7 @@ class _Lowering:
         return None
 
     def needs_expanding(self, op: OpOverload) -> bool:
+        """Tell whether `op` must be taken apart before it is translated."""
         if not self.registry.is_registered(op):
             return True
         # torch.onnx.export always decomposes composite views, so their translations go unused.
@@ -167,7 +171,7 @@ class _Lowering:
         return composite and view and op not in (aten.reshape.default, aten.contiguous.default)
 
     def expand(self, node: Node, module: GraphModule) -> bool:
-        """Replace `node` with its rewrite or its decomposition. False if that takes a new trace."""
+        """Replace `node` with its parts. Return False if that would take a new trace."""
         if node.meta.get("unbacked_bindings") and node.target not in REWRITES:
             return False
         if (traced := self.expansion(node, module)) is None:
@@ -193,7 +197,7 @@ class _Lowering:
         return True
 
     def expansion(self, node: Node, module: GraphModule) -> GraphModule | None:
-        """As `trace`, which it calls once for all nodes that are alike."""
+        """Return the result of `trace`, which runs once for all nodes that are alike."""
         sources = node.all_input_nodes
         key = (
             node.target,
@@ -205,7 +209,7 @@ class _Lowering:
         return self.expansions[key]
 
     def trace(self, node: Node, module: GraphModule) -> GraphModule | None:
-        """What `node` is made of. None if it can be translated as it is."""
+        """Trace the ops that `node` is made of. Return None if it can be translated as it is."""
         sources, op, kept = node.all_input_nodes, node.target, False
         assert isinstance(op, OpOverload)
         rewrite = _rewrite_of(node)
@@ -242,7 +246,7 @@ def _refusing(node: Node) -> Iterator[None]:
 
 
 def untranslatable(node: Node, cause: BaseException) -> InputError:
-    """The refusal of one step of a model."""
+    """Return the error that refuses one step of a model, under the name of its op."""
     name = (
         node.target
         if isinstance(node.target, OpOverload)
@@ -255,6 +259,8 @@ def untranslatable(node: Node, cause: BaseException) -> InputError:
 
 
 def _geometry(value: Any) -> str:
+    """Describe the dtypes, shapes and strides in `value`, as a key for the cache of expansions."""
+
     def describe(item: Any) -> Any:
         return (item.dtype, item.shape, item.stride()) if isinstance(item, torch.Tensor) else item
 
@@ -267,7 +273,7 @@ def _fake_mode(module: GraphModule) -> FakeTensorMode:
 
 
 def _remove_assertions(module: GraphModule) -> None:
-    """ONNX has no assertions. Those about the inputs' sizes are enforced later, by guards."""
+    """Drop the assertions, which ONNX lacks. Guards later enforce those on the inputs' sizes."""
     for node in list(module.graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _ASSERTIONS:
             module.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""Rewrites in-place ATen ops whose effect only their own result shows."""
+"""Replaces in-place ATen ops with pure ones, wherever nothing else can see the write."""
 
 import torch
 from torch.fx import Graph, Node
@@ -25,7 +25,7 @@ def remove_mutation(graph: Graph) -> Node | None:
 
 
 def _out_of_place(op: OpOverload) -> OpOverload | None:
-    """The op with the same arguments that returns what `op` writes to its first."""
+    """Find the pure op that takes the arguments of `op`, and returns what `op` writes."""
     name = op.overloadpacket.__name__
     if not name.endswith("_") or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
@@ -39,7 +39,7 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
 
 
 def _promotes(node: Node) -> bool:
-    """Whether, out of place, a wider operand would change the result's dtype."""
+    """Tell whether a wider operand would give the pure op a result of another dtype."""
     dtype = node.meta["val"].dtype
     operands = (source.meta.get("val") for source in node.all_input_nodes)
     return torch.Tag.pointwise in node.target.tags and any(  # type: ignore[union-attr]
@@ -49,7 +49,7 @@ def _promotes(node: Node) -> bool:
 
 
 def _is_observed(node: Node, aliases: Aliases, position: dict[Node, int]) -> bool:
-    """Whether the memory that `node` writes is the caller's, or is later read by another name."""
+    """Tell whether `node` writes to the caller's memory, or to some that an alias later reads."""
     return any(
         alias.op != "call_function" or any(position[user] > position[node] for user in alias.users)
         for alias in aliases.of(node)

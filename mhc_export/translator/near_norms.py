@@ -12,7 +12,7 @@ from mhc_export.onnx.builder import Builder
 
 
 def protect(model: ir.Model) -> None:
-    """Rewrite the root of each chain that the runtime could take for a norm, and that is none."""
+    """Rewrite the square root of each chain that the runtime could mistake for a norm."""
     for index, root in enumerate([n for n in model.graph.all_nodes() if n.op_type == "Sqrt"]):
         add = _source(root.inputs[0], "Add")
         means = [_source(value, "ReduceMean") for value in add.inputs] if add else []
@@ -26,7 +26,7 @@ def protect(model: ir.Model) -> None:
 
 
 def _is_norm(mean: ir.Node, add: ir.Node, root: ir.Node) -> bool:
-    """Whether the chain is an RMSNorm or a LayerNorm of the last axis, or cannot be fused."""
+    """Tell whether the chain is an RMSNorm or LayerNorm of the last axis, or cannot be fused."""
     divisions = [node for node in _readers(root) if node.op_type == "Div"]
     if not divisions:
         return True
@@ -36,28 +36,33 @@ def _is_norm(mean: ir.Node, add: ir.Node, root: ir.Node) -> bool:
     x, power = _uncast(square.inputs[0]), _numbers(square.inputs[1])
     if power is None or power.ravel().tolist() != [2] or not (x and x.shape):
         return False
-    if centring := _source(x, "Sub"):
-        centres = [_source(value, "ReduceMean") for value in centring.inputs]
-        if any(centres) and not (
-            (centre := centres[1])
-            and _is_last_axis(centre)
-            and _uncast(centre.inputs[0]) is _uncast(centring.inputs[0])
-        ):
-            return False
+    if (centring := _source(x, "Sub")) and _miscentres(centring):
+        return False
     return all(_uncast(node.inputs[0]) is x and _has_weights(node, x) for node in divisions)
 
 
+def _miscentres(sub: ir.Node) -> bool:
+    """Tell whether `sub` involves a mean, and is not x minus its own mean over the last axis."""
+    first, second = (_source(value, "ReduceMean") for value in sub.inputs)
+    if second is None:
+        return first is not None
+    return not (_is_last_axis(second) and _uncast(second.inputs[0]) is _uncast(sub.inputs[0]))
+
+
 def _has_weights(node: ir.Node, x: ir.Value, steps: tuple[str, ...] = ("Mul", "Add")) -> bool:
-    """Whether what scales and shifts the result of `node` is stored, and as long as `x` is wide."""
+    """Tell whether the scale and shift after `node` are stored vectors of the width of `x`."""
     assert x.shape is not None
-    return all(
-        (weight := reader.inputs[_uncast(reader.inputs[0]) is node.outputs[0]]) is not None
-        and weight.const_value is not None
-        and list(weight.const_value.shape) == [x.shape[-1]]
-        and _has_weights(reader, x, steps[1:])
-        for reader in _readers(node)
-        if reader.op_type in steps[:1]
-    )
+    for reader in _readers(node):
+        if reader.op_type not in steps[:1]:
+            continue
+        first, second = reader.inputs
+        weight = second if _uncast(first) is node.outputs[0] else first
+        stored = None if weight is None else weight.const_value
+        if stored is None or list(stored.shape) != [x.shape[-1]]:
+            return False
+        if not _has_weights(reader, x, steps[1:]):
+            return False
+    return True
 
 
 def _is_last_axis(mean: ir.Node) -> bool:
@@ -69,6 +74,7 @@ def _is_last_axis(mean: ir.Node) -> bool:
 
 
 def _numbers(value: ir.Value | None) -> np.ndarray | None:
+    """Return the content of a constant of one element, or None for any other value."""
     tensor = ir.convenience.get_const_tensor(source) if (source := _uncast(value)) else None
     return None if tensor is None or tensor.size > 1 else tensor.numpy()
 
@@ -80,12 +86,13 @@ def _uncast(value: ir.Value | None) -> ir.Value | None:
 
 
 def _source(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """Return the node that gives `value`, directly or through casts, if it is an `op_type`."""
     node = (source := _uncast(value)) and source.producer()
     return node if node and node.op_type == op_type else None
 
 
 def _readers(node: ir.Node) -> list[ir.Node]:
-    """The nodes that read the result of `node`, directly or through casts."""
+    """Return the nodes that read the result of `node`, directly or through casts."""
     found = node.outputs[0].consumers()
     return [
         n for reader in found for n in (_readers(reader) if reader.op_type == "Cast" else [reader])

@@ -29,7 +29,7 @@ def take_shortcuts(graph: ir.Graph, weights: Collection[ir.Value]) -> None:
 
 
 class _Shortcuts:
-    """Each rule changes its node in place, or returns a value that can stand for its result."""
+    """The rules. Each changes its node in place, or returns a value to use for its result."""
 
     def __init__(self, graph: ir.Graph, weights: Collection[ir.Value]) -> None:
         self.graph, self.weights = graph, weights
@@ -54,7 +54,7 @@ class _Shortcuts:
             result.replace_all_uses_with(same)
 
     def known_sizes(self, node: Any) -> ir.Value | None:
-        """An earlier tensor that holds the same sizes as the result of `node`."""
+        """Find an earlier tensor that holds the same sizes as the result of `node`."""
         (result,), first = node.outputs, node.inputs[0] if node.inputs else None
         scalar = _dims(result) == ()
         content: tuple[int | str, ...] | None = None
@@ -92,33 +92,28 @@ class _Shortcuts:
             if given is not None and (axes := _new_axes(given, wanted)):
                 _become(node, "Unsqueeze", source, self.constant(axes))
                 return None
-            # In a Reshape of an input, a wrong size must still show.
+            # An input keeps its computed shape, so that a wrong size still fails.
             if not source.is_graph_input() and (shape := _constant_shape(given or (), wanted)):
                 _become(node, "Reshape", source, self.constant(shape))
                 return None
         return None
 
     def transpose(self, node: Any) -> ir.Value | None:
-        """Moving only axes of size 1 moves no element."""
+        """Turn a Transpose that moves only axes of size 1 into a view."""
         source, order = node.inputs[0], list(node.attributes.get_ints("perm", ()))
         if order and order == sorted(order):
             return source
         given, wanted = _dims(source), _dims(node.outputs[0])
-        if (
-            order
-            and given
-            and wanted
-            and source not in self.weights
-            and not source.is_graph_input()
-        ):
-            moved = [axis for axis in order if given[axis] != 1]
-            if moved == sorted(moved) and (shape := _constant_shape(given, wanted)):
-                _become(node, "Reshape", source, self.constant(shape))
-                return self.view(node)
+        if not (order and given and wanted) or source in self.weights or source.is_graph_input():
+            return None
+        moved = [axis for axis in order if given[axis] != 1]
+        if moved == sorted(moved) and (shape := _constant_shape(given, wanted)):
+            _become(node, "Reshape", source, self.constant(shape))
+            return self.view(node)
         return None
 
     def expand(self, node: Any) -> ir.Value | None:
-        """An axis that keeps its size need not be named."""
+        """Give an Expand a constant shape, in which 1 stands for each axis that keeps its size."""
         source = node.inputs[0]
         given, wanted = _dims(source), _dims(node.outputs[0])
         if given is None or wanted is None:
@@ -132,7 +127,7 @@ class _Shortcuts:
         return None
 
     def cast(self, node: Any) -> ir.Value | None:
-        """Widening a 16-bit value loses nothing, so a further cast can start from the value."""
+        """Drop a Cast that changes nothing, and skip a widening from 16 bits before it."""
         source, dtype = node.inputs[0], node.attributes.get_int("to")
         maker = source.producer()
         widened = maker and maker.op_type == "Cast" and source.dtype is ir.DataType.FLOAT
@@ -141,6 +136,7 @@ class _Shortcuts:
         return source if source.dtype == dtype else None
 
     def arithmetic(self, node: Any) -> ir.Value | None:
+        """Drop a neutral operand, such as a factor of 1, or write the node in a cheaper form."""
         kind, (a, b) = node.op_type, node.inputs
         for x, y in ((a, b),) if kind in ("Sub", "Div") else ((a, b), (b, a)):
             maker = x.producer()
@@ -157,7 +153,7 @@ class _Shortcuts:
         return self.joined_offsets(node) if kind in ("Add", "Sub") else None
 
     def joined_offsets(self, node: Any) -> ir.Value | None:
-        """n + 4 - 1 is n + 3."""
+        """Join two constant offsets, so that n + 4 - 1 becomes n + 3."""
         maker = node.inputs[0].producer()
         outer, inner = self.offset(node), maker and self.offset(maker)
         if outer is None or inner is None:
@@ -171,10 +167,15 @@ class _Shortcuts:
         if node.op_type not in ("Add", "Sub") or node.inputs[1].dtype is not _INT:
             return None
         number = self.numbers(node.inputs[1])
-        return None if type(number) is not int else number if node.op_type == "Add" else -number
+        if type(number) is not int:
+            return None
+        return number if node.op_type == "Add" else -number
 
     def shifted_range(self, node: Any, counter: Any, shift: ir.Value) -> None:
-        """A `Range` reads its ends on the host, where an `Add` would have the size copied over."""
+        """Turn Range + size into a Range with shifted ends.
+
+        A Range reads its ends on the host, where an Add would have the size copied to the GPU.
+        """
         ends = []
         for index, end in enumerate(counter.inputs[:2]):
             if self.numbers(end) != 0:
@@ -187,13 +188,14 @@ class _Shortcuts:
         return value in self.contents and _dims(value) == ()
 
     def numbers(self, value: ir.Value) -> Any:
-        """The value of a small constant, as a Python number or list. Weights are not constants."""
+        """Return a small constant as a Python number or list. Weights give None."""
         tensor = value.const_value
         if tensor is None or tensor.size > 8 or value in self.weights:
             return None
         return tensor.numpy().tolist()
 
     def constant(self, numbers: Any) -> ir.Value:
+        """Return an int64 initializer that holds `numbers`. Equal ones are shared."""
         key = repr(numbers)
         if key not in self.constants:
             tensor = ir.tensor(np.array(numbers, np.int64), name=f"sizes_{len(self.constants)}")
@@ -206,7 +208,7 @@ class _Shortcuts:
 
 
 def _dims(value: ir.Value | None) -> Dims | None:
-    """None unless every axis is known."""
+    """Return the shape of `value`, or None unless every axis is known."""
     if value is None or value.shape is None or value.shape.has_unknown_dim():
         return None
     return tuple(size if isinstance(size, int) else str(size) for size in value.shape)
@@ -221,7 +223,7 @@ def _become(node: ir.Node, kind: str, *inputs: ir.Value) -> None:
 
 
 def _checks_input(node: Any) -> bool:
-    """A Reshape of an input may be there to refuse other shapes, as that of a cache is."""
+    """Tell whether `node` reshapes an input, which may be how the file refuses other shapes."""
     return node.op_type == "Reshape" and node.inputs[0].is_graph_input()
 
 
@@ -233,7 +235,7 @@ def _is_inverse_root(value: Any) -> bool:
 
 
 def _new_axes(given: Dims, wanted: Dims) -> list[int] | None:
-    """Where axes of size 1 must go in for `given` to become `wanted`, if that does it."""
+    """Return where axes of size 1 turn `given` into `wanted`, or None if they cannot."""
     left, axes = list(given), []
     for axis, size in enumerate(wanted):
         if left and left[0] == size:
@@ -246,12 +248,14 @@ def _new_axes(given: Dims, wanted: Dims) -> list[int] | None:
 
 
 def _constant_shape(given: Dims, wanted: Dims) -> Sequence[int] | None:
-    """`wanted`, with 0 for a size to keep or else -1 for the one to work out.
+    """Write `wanted` for a Reshape, with 0 to keep a size or -1 to work one out.
 
-    Never both, since a size cannot be worked out beside an axis that is empty.
+    The two are never mixed, since a size cannot be worked out beside an empty axis. Returns None if
+    neither will do.
     """
     dynamic = [axis for axis, size in enumerate(wanted) if isinstance(size, str)]
     kept = all(given[axis : axis + 1] == wanted[axis : axis + 1] for axis in dynamic)
     if 0 in wanted or not (kept or len(dynamic) == 1):
         return None
-    return [size if isinstance(size, int) else 0 if kept else -1 for size in wanted]
+    stand_in = 0 if kept else -1
+    return [size if isinstance(size, int) else stand_in for size in wanted]

@@ -1,4 +1,4 @@
-"""From a captured program to an ONNX model that still refers to the program's own weights."""
+"""Writes a captured program as ONNX nodes, which still refer to the program's own weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -35,7 +35,7 @@ _SUBGRAPH_DOMAIN = "pkg.torch.__subgraph__"
 
 
 def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]) -> ir.Model:
-    """The ONNX graph of a captured program, before any clean-up.
+    """Return the ONNX graph of a captured program, before any clean-up.
 
     `translations` gives onnxscript functions for further ops, as torch.onnx.export takes.
     """
@@ -47,6 +47,7 @@ def translate(captured: Captured, translations: Mapping[Any, Callable[..., Any]]
     _refuse_unknown_ops(module, registry)
     spare_softmax_shifts(module.graph)
     for node, site in zip(_site_calls(module), captured.sites, strict=True):
+        # torch hands this keyword on to `_site_node`.
         node.kwargs = {"site": lambda site=site: site}  # type: ignore[dict-item]
 
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=IR_VERSION)
@@ -62,6 +63,7 @@ def _site_calls(module: GraphModule) -> list[Node]:
 
 
 def _site_node(*inputs: ir.Value, site: Callable[[], Site]) -> Any:
+    """Translate one call of an mHC op. `site` returns what capture found there."""
     node = make_node(site().spec, inputs, site().node)
     # The translator renames whichever node gives the result, so that is an Identity.
     results = [onnxscript.opset18.Identity(value) for value in record(node)]
@@ -85,7 +87,7 @@ def _refuse_unknown_ops(module: GraphModule, registry: ONNXRegistry) -> None:
 def _translate_module(
     module: GraphModule, graph: ir.Graph | ir.Function, model: ir.Model, registry: ONNXRegistry
 ) -> None:
-    """The branches and bodies of control flow become functions, to be inlined later."""
+    """Translate `module` into `graph`. Branches and loop bodies become functions of `model`."""
     owned = {}
     for name, child in module.named_children():
         body = ir.Graph([], [], nodes=[])

@@ -80,5 +80,5 @@ MHC_EXPORT nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count)
   return list;
 }
 
-// The major version of the headers. Interfaces differ between them, which TensorRT does not check.
+// Returns the headers' major version. Interfaces differ between majors, which TensorRT ignores.
 MHC_EXPORT int32_t MhcTensorRtMajor() { return NV_TENSORRT_MAJOR; }

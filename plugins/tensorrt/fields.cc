@@ -14,7 +14,7 @@ using nvinfer1::PluginFieldType;
 
 constexpr char kFormatName[] = "format";
 
-// Stored fields need not be aligned.
+// Reads a number through a copy, since stored fields need not be aligned.
 template <class T>
 double Load(const void* data) {
   T value;
@@ -22,7 +22,7 @@ double Load(const void* data) {
   return static_cast<double>(value);
 }
 
-// A float that was written as `2` reaches us as an integer.
+// Reads a field of any numeric type, since a float that was written as `2` arrives as an integer.
 std::optional<double> Number(const PluginField& field) {
   if (!field.data || field.length != 1) return {};
   switch (field.type) {

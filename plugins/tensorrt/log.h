@@ -1,4 +1,4 @@
-// How failures leave the library: as a message to TensorRT's logger, and never as an exception.
+// Reports failures to TensorRT's logger, so that no exception leaves the library.
 #pragma once
 
 #include <NvInferRuntime.h>

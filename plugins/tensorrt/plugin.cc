@@ -27,7 +27,7 @@ DataType TypeOf(DType dtype) {
 
 Shape ShapeOf(const Dims& dims) { return {dims.d, static_cast<size_t>(std::max(dims.nbDims, 0))}; }
 
-// Extents that are not known until run time become -1.
+// Returns the constant extents, with -1 for each one that is not known until run time.
 Dims KnownExtents(const DimsExprs& expressions) {
   Dims dims{};
   dims.nbDims = expressions.nbDims;
@@ -38,7 +38,8 @@ Dims KnownExtents(const DimsExprs& expressions) {
   return dims;
 }
 
-// Once for each process: every layer of an engine would say the same, at every run.
+// Warns once in each process, as every layer would say the same at every run. The Python logger in
+// tensorrt/bindings.py picks this warning out by the words "tuned schedule".
 void WarnOfFallback(const char* schedule) {
   static std::atomic_flag warned = ATOMIC_FLAG_INIT;
   if (warned.test_and_set()) return;

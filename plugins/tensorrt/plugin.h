@@ -11,13 +11,13 @@
 
 namespace mhc::trt {
 
-// What TensorRT finds a plugin by, with its version.
+// An op at one size. TensorRT finds a plugin by the op's name, this namespace and the version.
 struct Identity {
   const Op& op;
   const cuda::Kernel& kernel;
   std::string plugin_namespace = Namespace(kernel.size);
 
-  // `error`, after the op's name and size.
+  // Puts the op's name and size before `error`, unless that is empty.
   Error Explain(const Error& error) const;
   // Refuses a GPU that the library was not built for, or a driver older than its CUDA runtime.
   // The first call for a device allocates, which `enqueue` must not do.

@@ -9,7 +9,8 @@ extern "C" nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count)
 namespace mhc::trt {
 namespace {
 
-// TensorRT is not linked, as pip's lies outside the loader's path, and the lean runtime serves too.
+// Looks up TensorRT's `getPluginRegistry` at run time. We do not link TensorRT, as pip's copy lies
+// outside the loader's path, and the lean runtime serves too.
 void* FindRegistryGetter() {
   constexpr char kGetter[] = "getPluginRegistry";
   if (void* getter = dlsym(RTLD_DEFAULT, kGetter)) return getter;

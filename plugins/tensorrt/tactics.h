@@ -1,4 +1,4 @@
-// Schedules as TensorRT's tactics. Engines store these numbers.
+// Numbers our schedules as TensorRT's tactics. Engines store these numbers.
 //
 // TensorRT times tactics at a profile's optimal shape, and keeps the winner for the whole profile.
 // The best schedule for one token is a poor one for thousands, so a tactic also records how many
@@ -11,7 +11,7 @@
 
 namespace mhc::trt {
 
-// 0, TensorRT's default, means the same, but a plugin may not offer it.
+// Lets the kernels choose. TensorRT's default of 0 means that too, but a plugin may not offer 0.
 constexpr int32_t kAutoTactic = 1;
 constexpr int32_t kTacticsPerOctave = 256;
 

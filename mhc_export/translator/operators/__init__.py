@@ -3,7 +3,7 @@
 `python -m tools.check_operators` finds such operators. There are four ways to mend one:
 
 - TRANSLATIONS: a function that writes ONNX nodes.
-- WRAPPERS: the same, for a function that is first given onnxscript's translation to build on.
+- WRAPPERS: a function that writes ONNX nodes around onnxscript's translation, its argument `stock`.
 - REWRITES: the same operator in terms of other PyTorch ones. It returns NotImplemented to leave
   a call as it is, and raises NotImplementedError, with the reason, to refuse it.
 - DECOMPOSED: PyTorch's own definition in simpler operators takes the translation's place.

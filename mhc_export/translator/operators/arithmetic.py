@@ -1,4 +1,4 @@
-"""Elementwise operators and reductions."""
+"""Mends the translations of elementwise operators and reductions."""
 
 import math
 import string
@@ -24,7 +24,7 @@ def _promoted(a: Any, b: Any) -> list[Tensor]:
 
 
 def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
-    """onnxscript divides integers in fp32, and finds 1 // 0.1 to be 10 where PyTorch has 9."""
+    """Divide with rounding. onnxscript does it in fp32, and makes 1 // 0.1 be 10, not 9."""
     if rounding_mode is None:
         return a / b
     a, b = _promoted(a, b)
@@ -43,7 +43,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    """a - floor(a / b) · b is off by b wherever the quotient rounds up to a whole number."""
+    """Take the remainder from fmod, since a - floor(a / b) · b is off where a / b rounds up."""
     if not torch.result_type(a, b).is_floating_point:
         tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
         return NotImplemented if tensors else torch.remainder(*_promoted(a, b))
@@ -53,7 +53,7 @@ def _remainder(a: Any, b: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Runtimes raise integers to a power in floating point, which loses their last digits."""
+    """Raise integers to a power by squaring. Runtimes use floats, and lose the last digits."""
     if torch.result_type(base, exponent) not in (torch.int32, torch.int64):
         return NotImplemented
     if isinstance(exponent, int):
@@ -68,7 +68,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """onnxscript's gives -π on the negative axis."""
+    """Compute atan2 from atan, since onnxscript gives -π on the negative axis."""
     y, x = (value * 1.0 for value in _promoted(y, x))
     y_sign, x_sign = (torch.where(value + 1 / value < 0, -1, 1) for value in (y, x))
     ratio = torch.where(x.abs() == y.abs(), x.sign() * y.sign(), y / x)
@@ -76,23 +76,24 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _on_integers(result: Callable[[Tensor], Tensor], x: Tensor) -> Any:
-    """For operators that ONNX defines on floats alone."""
+    """Give integers the `result` of an operator that ONNX defines on floats alone."""
     return NotImplemented if x.is_floating_point() or x.is_complex() else result(x)
 
 
 def _softmax(target: Any, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    """The cast comes first. onnxscript rounds to the input's type, and casts afterwards."""
+    """Cast to `dtype` before the softmax. onnxscript casts afterwards, and so rounds first."""
     return NotImplemented if dtype in (None, x.dtype) else target(x.to(dtype), dim)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
-    """With one axis there is no other to sum over, which torch's own rule takes for all."""
+    """Normalise a vector element by element. torch's own rule would sum over all of it."""
     return v * (g / v.abs()) if v.ndim == 1 and dim == 0 else NotImplemented
 
 
 def _vector_norm(
     x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, **rest: Any
 ) -> Any:
+    """Mend the norm of a scalar, the infinite orders, and `keepdim` with no axes."""
     if not x.ndim:
         return aten.linalg_vector_norm(x[None], ord, **rest)
     if abs(ord) == math.inf:  # as amax and amin, which keep a NaN
@@ -104,7 +105,7 @@ def _vector_norm(
 
 
 def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
-    """For integers PyTorch truncates both ends first, and counts from the nearer one in fp64."""
+    """Space integers as PyTorch does: truncate both ends, and count from the nearer in fp64."""
     if dtype is None or dtype.is_floating_point or dtype.is_complex:
         return NotImplemented
     first, last = (
@@ -119,7 +120,10 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) 
 
 
 def _einsum(stock: Any, equation: str, tensors: Any, path: Any = None) -> Any:
-    """In ONNX an ellipsis has one length in all operands, and is never summed. Else use letters."""
+    """Spell an ellipsis in letters where ONNX cannot take it.
+
+    In ONNX an ellipsis has one length in all operands, and is never summed.
+    """
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     spans = [len(x.shape) - len(term) + 3 for term, x in zip(terms, tensors, strict=True)]

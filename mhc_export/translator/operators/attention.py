@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` in ONNX, at any rank.
+"""Writes `scaled_dot_product_attention` in ONNX, at any rank.
 
 onnxscript's translation takes only four axes, and where a mask hides a whole row, as left padding
 does, it gives the mean of the values or NaN. PyTorch gives zeros.
@@ -54,7 +54,7 @@ def _attention(
 
 
 def _with_heads(tensor: Any, heads: int) -> Any:
-    """Each head of `tensor`, repeated for the query heads that share it."""
+    """Repeat each head of `tensor` for the query heads that share it."""
     sharing = heads // tensor.shape[-3]
     if sharing == 1:
         return tensor

@@ -1,4 +1,4 @@
-"""Views and lookups of complex tensors, which ONNX holds as pairs of reals on a last axis."""
+"""Rewrites views and lookups of complex tensors, which ONNX holds as pairs of reals."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _MOVES = {
 
 
 def moves_complex(node: Node) -> bool:
-    """Whether `node` is to be replaced by `by_parts`."""
+    """Tell whether `node` moves the elements of a complex tensor, and so needs `by_parts`."""
     if getattr(node.target, "overloadpacket", None) not in _MOVES:
         return False
     return node.args[0].meta["val"].is_complex()  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """Makes maxima, minima and sorts treat NaN as PyTorch does.
 
 In PyTorch a NaN wins every maximum and minimum, and sorts above all numbers. ONNX leaves that
-open, and runtimes mostly pass over it. Where a function takes `stock`, that is onnxscript's.
+open, and runtimes mostly pass over it. The argument `stock` is onnxscript's translation.
 """
 
 import math
@@ -23,13 +23,17 @@ _SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 
 
 def spare_softmax_shifts(graph: Graph) -> None:
-    """Mark the maximum in `softmax(x - max(x))`. The softmax spreads a NaN over its row anyway."""
+    """Mark each maximum in `softmax(x - max(x))`, so that it gets no test for NaN.
+
+    The softmax spreads a NaN over its row anyway.
+    """
     for node in graph.nodes:
         if node.target in (aten.amax.default, aten.max.dim) and _only_shifts(node):
             node.kwargs = {**node.kwargs, "spread_later": True}
 
 
 def _only_shifts(node: Node) -> bool:
+    """Tell whether the maximum `node` is only subtracted from its input, before a softmax."""
     if len(node.args) != 3 or node.args[2] is not True:
         return False
     x, dim, _ = node.args
@@ -50,7 +54,7 @@ def _constant(value: float, x: Any) -> Any:
 
 
 def _like(x: Any, value: Any) -> Any:
-    """onnxscript's translations read the type and the shape of what they are given."""
+    """Give `value` the type and the shape of `x`, which onnxscript's translations read."""
     value.dtype, value.shape = x.dtype, x.shape
     return value
 
@@ -66,12 +70,12 @@ def _axes(x: Any, dim: Any) -> Any:
 
 
 def _holds_nan(x: Any, dim: Any, keepdim: bool) -> Any:
-    """A sum of magnitudes is NaN only if a term is, and is quicker than a test of each."""
+    """Find where `x` has a NaN along `dim`, from a sum of magnitudes, which is the quickest."""
     return op.IsNaN(op.ReduceSum(op.Abs(_widened(x)), _axes(x, dim), keepdims=int(keepdim)))
 
 
 def _widened(x: Any) -> Any:
-    """ONNX has few ops for bf16. Choosing among values gives the same results in fp32."""
+    """Cast bf16, for which ONNX has few ops, to fp32. That changes no comparison."""
     if x.dtype is not ir.DataType.BFLOAT16:
         return x
     wide = op.Cast(x, to=ir.DataType.FLOAT)
@@ -88,6 +92,8 @@ def _with_nan(values: Any, where: Any, x: Any) -> Any:
 
 
 def _of_floats(mend: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a wrapper that uses `mend` only where a NaN could be lost."""
+
     def either(stock: Any, x: Any, *args: Any, spread_later: bool = False, **kwargs: Any) -> Any:
         if spread_later or not x.dtype.is_floating_point():
             return stock(x, *args, **kwargs)
@@ -99,7 +105,7 @@ def _of_floats(mend: Callable[..., Any]) -> Callable[..., Any]:
 def _extreme(
     name: str, x: Any, dim: Any = None, keepdim: bool = False, spread_later: bool = False
 ) -> Any:
-    """onnxscript's amax and amin insist on axes."""
+    """Write amax or amin. onnxscript's translations fail if no axes are given."""
     result = getattr(op, name)(x, _axes(x, dim), keepdims=int(keepdim))
     if spread_later or not x.dtype.is_floating_point():
         return result
@@ -107,11 +113,12 @@ def _extreme(
 
 
 def _of_all(stock: Any, x: Any) -> Any:
+    """Write the maximum or minimum of a whole tensor."""
     return _with_nan(stock(x), _holds_nan(x, None, False), x)
 
 
 def _place(stock: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-    """argmax and argmin give the place of the first NaN."""
+    """Write argmax or argmin, which give the place of the first NaN if there is one."""
     first = stock(_winning(stock, x), dim, keepdim)
     return op.Where(_holds_nan(x, dim, keepdim), first, stock(x, dim, keepdim))
 
@@ -168,7 +175,7 @@ def _scatter(
 
 
 def _sign(stock: Any, x: Any) -> Any:
-    """Here it is PyTorch that drops the NaN."""
+    """Write sign. PyTorch gives 0 for a NaN, where ONNX keeps it."""
     return op.Where(op.IsNaN(x), _constant(0, x), stock(x))
 
 

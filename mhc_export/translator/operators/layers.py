@@ -1,4 +1,4 @@
-"""Pooling, convolution, normalisation and losses."""
+"""Mends the translations of pooling, convolution, normalisation and losses."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """onnxscript ignores `divisor_override`."""
+    """Apply `divisor_override`, which onnxscript ignores."""
     if divisor_override is None:
         return NotImplemented
     if ceil_mode:
@@ -32,7 +32,7 @@ def _average_pool(
 
 
 def _adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Any:
-    """torch's rule writes out the windows of one length. Here each output gathers its own."""
+    """Gather each output's window, at any length. torch's rule holds for one length only."""
     axes = range(x.ndim - len(sizes), x.ndim)
     if all(isinstance(size, int) and size == 1 for size in sizes):
         return x.mean(list(axes), keepdim=True)
@@ -59,6 +59,7 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
+    """Refuse a transposed convolution that ONNX Runtime cannot run."""
     if transposed and any(
         extra >= step for extra, step in zip(output_padding, stride, strict=False)
     ):
@@ -67,7 +68,7 @@ def _convolution(
 
 
 def _batch_norm(x: Tensor, *settings: Any) -> Any:
-    """With running statistics, PyTorch returns no statistics of the batch."""
+    """Normalise by the running statistics, and return empty ones of the batch, as torch does."""
     weight, bias, mean, variance, training, momentum, eps = settings
     if training:
         return NotImplemented
@@ -79,7 +80,7 @@ def _batch_norm(x: Tensor, *settings: Any) -> Any:
 
 
 def _cross_entropy(x: Tensor, target: Tensor, *settings: Any) -> Any:
-    """ONNX's op takes no probabilities, no smoothed labels, and no input without a batch."""
+    """Take the loss apart where ONNX's op cannot: probabilities, smoothing, or no batch."""
     plain = x.ndim > 1 and not target.is_floating_point() and not any(settings[3:])
     return NotImplemented if plain else aten.cross_entropy_loss(x, target, *settings)
 
@@ -95,7 +96,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _cross_entropy,
 }
 
-# onnxscript's read the running statistics even where those of the batch are asked for.
+# onnxscript reads the running statistics even where the batch's own are asked for.
 DECOMPOSED = {
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default,

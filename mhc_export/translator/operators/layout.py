@@ -1,4 +1,4 @@
-"""Operators that only move elements."""
+"""Mends the translations of operators that only move elements."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
-    """Whether an axis goes depends on its size, so asking about that size records a guard."""
+    """Squeeze the axes that have size 1. Asking for each size records a guard on it."""
     if not x.ndim:
         return aten.alias(x)
     asked = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
@@ -33,7 +33,7 @@ def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
 
 
 def _split_evenly(x: Tensor, size: int, dim: int = 0) -> Any:
-    """The number of parts is fixed by the trace, so that no ONNX sequence is needed."""
+    """Split into the number of parts that the trace saw, so that no ONNX sequence is needed."""
     length = x.shape[dim]
     before = max(int((length + size - 1) // size) - 1, 0)
     return x.split_with_sizes([*[size] * before, length - before * size], dim)
@@ -45,7 +45,7 @@ def _split(x: Any, sizes: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _vector(sizes: Sequence[Any]) -> Any:
-    """Fixed and dynamic sizes as one tensor."""
+    """Join fixed and dynamic sizes into one tensor."""
     if all(isinstance(size, int) for size in sizes):
         return op.Constant(value=ir.tensor(sizes, dtype=ir.DataType.INT64))
     parts = (_vector([n]) if isinstance(n, int) else op.Unsqueeze(n, [0]) for n in sizes)
@@ -53,12 +53,12 @@ def _vector(sizes: Sequence[Any]) -> Any:
 
 
 def _reshape(x: Any, shape: Sequence[Any]) -> Any:
-    """Without `allowzero`, an empty axis would take the size of the input's."""
+    """Reshape with `allowzero`, without which an empty axis would take the input's size."""
     return op.Reshape(x, _vector(shape), allowzero=1)
 
 
 def _index(x: Any, indices: Sequence[Any]) -> Any:
-    """With one index this is a `Gather`, where onnxscript transposes twice."""
+    """Write a single index as a `Gather`. onnxscript would transpose twice."""
     (axis, index), *others = ((i, index) for i, index in enumerate(indices) if index is not None)
     if others or index.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         return aten_index(x, indices)
@@ -66,7 +66,7 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """PyTorch passes over a tensor of shape [0], whatever the rank of the others."""
+    """Leave out tensors of shape [0], which PyTorch accepts beside others of any rank."""
     rank = max(tensor.ndim for tensor in tensors)
     kept = [tensor for tensor in tensors if tensor.ndim == rank]
     if len(kept) == len(tensors):
@@ -75,12 +75,12 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """onnxscript's does not broadcast."""
+    """Broadcast `source` to the shape of `x`, which onnxscript omits."""
     return source.to(x.dtype).expand(x.shape).clone()
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """onnxscript's takes no shift that depends on a size."""
+    """Roll by a shift that depends on a size, which onnxscript cannot."""
     if all(isinstance(shift, int) for shift in shifts):
         return NotImplemented
     if not dims:
@@ -91,7 +91,7 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
 
 
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    """With a negative width PyTorch still copies from what it cuts off. ONNX cuts first."""
+    """Pad before cutting where a width is negative, as PyTorch does. ONNX cuts first."""
     if mode == "constant":
         return _pad_integers(x, pad, value or 0)
     if mode == "circular":
@@ -103,7 +103,7 @@ def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = Non
 
 
 def _pad_around(x: Tensor, pad: Sequence[int]) -> Tensor:
-    """At our opset `Pad` cannot wrap. Here PyTorch does cut first."""
+    """Pad circularly by indexing, as `Pad` cannot wrap at our opset. Negative widths cut first."""
     x = functional.pad(x, [torch.sym_min(width, 0) for width in pad])
     for place in range(len(pad) // 2):
         before, after = (torch.sym_max(width, 0) for width in pad[2 * place : 2 * place + 2])
@@ -113,7 +113,7 @@ def _pad_around(x: Tensor, pad: Sequence[int]) -> Tensor:
 
 
 def _pad_integers(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
-    """The CUDA provider's `Pad` takes no integers, but its `Concat` does."""
+    """Pad integers with `Concat`, since the CUDA provider's `Pad` takes none."""
     if x.dtype not in (torch.int32, torch.int64) or not all(map(is_never_negative, pad)):
         return NotImplemented
     for place, width in enumerate(pad):
@@ -127,7 +127,7 @@ def _pad_integers(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
 def _scatter(
     target: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *rest: Any, **options: Any
 ) -> Any:
-    """ONNX needs at least one axis, and as many values as indices. It has no mean."""
+    """Fit a scatter to ONNX, which needs an axis and one value for each index, and has no mean."""
     if not x.ndim:
         flat = (x.view(1), 0, index.view(-1), source.view(-1))
         return target(*flat, *rest, **options).view(())

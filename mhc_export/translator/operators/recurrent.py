@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain recurrent layers as ONNX's own ops, which take any length."""
+"""Writes LSTM, GRU and plain recurrent layers as ONNX's own ops, which take any length."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -41,7 +41,7 @@ def _layers(
     places = op.Constant(value=ir.tensor([order], dtype=ir.DataType.INT64))
 
     def stacked(layer: int, place: int) -> Any:
-        """One kind of weight for both directions, with its gates in ONNX's order."""
+        """Stack one kind of weight for both directions, with its gates in ONNX's order."""
         own = params[layer * directions * each + place :: each][:directions]
         return op.Concat(*(op.Gather(weight, places) for weight in own), axis=0)
 
@@ -62,7 +62,7 @@ def _layers(
 
 
 def _projected(rows: torch.Tensor, hx: Sequence[torch.Tensor], *settings: Any) -> Any:
-    """ONNX's LSTM has no projections, so torch unrolls one that has them."""
+    """Let torch unroll an LSTM that has projections, which ONNX's LSTM lacks."""
     return (
         NotImplemented if hx[0].shape[2] == hx[1].shape[2] else aten.lstm.input(rows, hx, *settings)
     )

@@ -1,4 +1,4 @@
-"""`F.interpolate`, where ONNX's `Resize` would read other elements than PyTorch does."""
+"""Rewrites `F.interpolate` where ONNX's `Resize` would read other elements than PyTorch does."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _CUBIC = -0.75  # the coefficient of PyTorch's cubic kernel
 
 
 def _nearest(offset: float, x: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
-    """PyTorch picks floor((i + offset) · step) in fp32, and the rounding of that step shows."""
+    """Pick element floor((i + offset) · step), in fp32, so that it rounds as in PyTorch."""
     for axis, size, scale in _by_axis(sizes, scales):
         step = 1 / scale if scale else _number(x.shape[axis]) / _number(size)
         x = _taken(x, axis, (torch.arange(size).float() + offset) * step)
@@ -26,7 +26,7 @@ def _nearest(offset: float, x: Tensor, sizes: Sequence[int], *scales: float | No
 def _smooth(
     taps: int, x: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
 ) -> Tensor:
-    """Linear (2 taps) or cubic (4 taps) interpolation, one axis at a time."""
+    """Interpolate linearly (2 taps) or cubically (4 taps), one axis at a time."""
     dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))
     for axis, size, scale in _by_axis(sizes, scales):
         length, outputs = _number(x.shape[axis]), torch.arange(size).float()
@@ -57,7 +57,10 @@ def _kernel(taps: int, distance: Tensor) -> Tensor:
 def _smooth_by_factor(
     taps: int, x: Tensor, sizes: Sequence[int] | None, align_corners: bool, scales: Scales | None
 ) -> Any:
-    """`Resize` holds a factor in fp32, which can change the length, and aligns corners by it."""
+    """Interpolate by a factor that is not a whole number above 1.
+
+    `Resize` holds a factor in fp32, which can change the length, and aligns corners by it.
+    """
     if not scales or all(map(_is_exact, scales)):
         return NotImplemented
     return _smooth(taps, x, _scaled(x, scales), align_corners, *scales)
@@ -84,7 +87,7 @@ def _antialiased(
     scales_w: float | None = None,
     scales_h: float | None = None,
 ) -> Any:
-    """`Resize` takes its step from the two lengths, so a factor must give a whole length."""
+    """Turn factors into lengths, since `Resize` takes its step from those. They must be whole."""
     scales = scale_factors if output_size is None else [scale_factors or scales_h, scales_w]
     sizes = output_size or _scaled(x, scales)
     whole = all(not s or x.shape[axis] * s == size for axis, size, s in _by_axis(sizes, scales))

@@ -1,4 +1,4 @@
-"""Running results along an axis, for which ONNX has no op of its own."""
+"""Writes running results along an axis as a `Scan`, where ONNX has no op of its own."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _running(step: Callable[..., ir.Value], first: float, x: Any, dim: int, dtyp
 
 
 def _log_of_sum(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """onnxscript subtracts one maximum for the whole axis, and so loses early, small terms."""
+    """Return log(eˣ + eʸ). onnxscript subtracts one maximum for all, and loses small terms."""
     gap = b.Where(b.Equal(x, y), b.CastLike(b.Constant(value_int=0), x), b.Abs(b.Sub(x, y)))
     return b.Add(b.Max(x, y), b.Softplus(b.Neg(gap)))
 

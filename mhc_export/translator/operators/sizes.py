@@ -1,6 +1,6 @@
-"""Python's arithmetic on sizes, in ONNX.
+"""Writes Python's arithmetic on sizes in ONNX.
 
-onnxscript's rounds `//` towards zero and holds Python's floats in fp32, so that `-(-n // 4)` and
+onnxscript rounds `//` towards zero and holds Python's floats in fp32, so that `-(-n // 4)` and
 `int(n * 0.29)` come out differently. Here integers are int64 and floats are fp64.
 """
 
@@ -22,7 +22,7 @@ _UNROUNDED = "mhc_export.unrounded"
 
 
 def floor_divide(a: Any, b: Any) -> Any:
-    """`a // b` for integer tensors of one type. `Div` alone rounds towards zero."""
+    """Return `a // b` for integer tensors of one type. `Div` alone rounds towards zero."""
     return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 
@@ -40,14 +40,14 @@ def _as(dtype: ir.DataType, number: Any) -> Any:
 
 
 def _float(exact: Any) -> Any:
-    """The translator takes every Python float for fp32, so the fp64 value rides along."""
+    """Round to fp32, as the translator expects of a float, and keep the fp64 value for `_as`."""
     rounded = op.Cast(exact, to=ir.DataType.FLOAT)
     rounded.meta[_UNROUNDED] = exact
     return rounded
 
 
 def _arithmetic(on_integers: Any, on_reals: Any) -> Callable[..., Any]:
-    """An operator that gives a float if any operand is one, or if it has no integer form."""
+    """Make a translation that uses `on_reals` for floats, or always if `on_integers` is None."""
 
     def translation(*numbers: Any) -> Any:
         if on_integers is None or any(map(_is_real, numbers)):
@@ -85,7 +85,7 @@ def _bitwise(on_booleans: Any, on_integers: Any) -> Callable[..., Any]:
 
 
 def _floordiv(a: Any, b: Any) -> Any:
-    """Most sizes cannot be negative, and then one node does."""
+    """Write `a // b`, as a single `Div` if neither size can be negative."""
 
     def natural(number: Any) -> bool:
         if not isinstance(number, ir.Value):
