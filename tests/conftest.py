@@ -2,6 +2,7 @@ import logging
 import os
 import sys
 
+import pytest
 import torch  # noqa: F401  (it configures the logger below)
 from hypothesis import HealthCheck, Phase, settings
 
@@ -21,3 +22,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """Give shared_files.py one folder for all workers. Each worker's own lies inside it."""
+    own = tmp_path_factory.getbasetemp()
+    in_worker = "PYTEST_XDIST_WORKER" in os.environ
+    os.environ["MHC_TEST_SHARED_FOLDER"] = str(own.parent if in_worker else own)

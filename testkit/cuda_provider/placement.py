@@ -28,11 +28,15 @@ class Placement:
     mhc_nodes: int = 0  # that the library runs
 
 
-def of(files, version="installed", library=None):
-    """The `Placement` of each file, from one process over the stand-ins."""
+def of(files, version="installed", library=None, try_graph=True):
+    """Return the `Placement` of each file, from one process over the stand-ins.
+
+    Without `try_graph` each file is opened once, not twice, and `graph_refusal` says so.
+    """
     from testkit.cuda_provider import rig
 
     arguments = ["--inside", *(["--library", library] if library else [])]
+    arguments += [] if try_graph else ["--no-graph"]
     result = rig.run(
         ["-m", __spec__.name, *arguments, *(Path(f).resolve() for f in files)], version
     )
@@ -43,7 +47,7 @@ def of(files, version="installed", library=None):
     return [Placement(**found) for found in json.loads(result.stdout)]
 
 
-def _place(file, library):
+def _place(file, library, try_graph):
     import onnx_ir as ir
 
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +57,9 @@ def _place(file, library):
         nodes = list(ir.load(placed).graph.all_nodes())
     copies = [node for node in nodes if node.op_type.startswith("Memcpy")]
     return Placement(
-        graph_refusal=_refusal(file, library, {"enable_cuda_graph": "1"}),
+        graph_refusal=_refusal(file, library, {"enable_cuda_graph": "1"})
+        if try_graph
+        else "not tried",
         copies=[_described(node) for node in copies],
         large_copies=[_described(node) for node in copies if not _is_small(_copied(node))],
         mhc_nodes=sum(node.domain == "mhc" for node in nodes),
@@ -106,9 +112,11 @@ def main():
     parser.add_argument("--library")
     parser.add_argument("--oldest", action="store_true", help="use the oldest ONNX Runtime")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--no-graph", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.inside:
-        return json.dump([asdict(_place(file, given.library)) for file in given.files], sys.stdout)
+        placed = [_place(file, given.library, not given.no_graph) for file in given.files]
+        return json.dump(list(map(asdict, placed)), sys.stdout)
     version = "oldest" if given.oldest else "installed"
     for file, found in zip(given.files, of(given.files, version, given.library), strict=True):
         print(f"{file}: {found.error or 'loads'}")

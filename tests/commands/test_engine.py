@@ -22,6 +22,7 @@ from mhc_export.tensorrt.profile import parse
 from mhc_export.toolchain.tensorrt_headers import Version
 from testkit import programs
 from testkit.problems import FAMILIES
+from tests import shared_files
 from tests import tensorrt_needs as needs
 from tests.tensorrt_models import exported, with_data_file, written
 
@@ -62,19 +63,10 @@ def test_the_command_builds_from_another_folder_and_imports_no_torch(tmp_path):
     assert len(list(model.parent.iterdir())) == len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize(
-    "family, settings",
-    [
-        ("deepseek_v4", {"n_routed_experts": 256, "num_experts_per_tok": 6, "index_topk": 512}),
-        ("hy_v4", {"n_routed_experts": 64}),
-        ("glm5_next", {}),
-    ],
-)
-def test_each_family_builds_with_a_cache(family, settings, tmp_path, caplog):
-    model = getattr(pytest.importorskip("testkit.tiny_hf"), family)(depth=2, **settings)
-    cached = mhc_export.LoadOptions(kv_cache=True)
-    mhc_export.export(model, None, tmp_path / "m.onnx", cached, check=False)
-    report = portable(tmp_path / "m.onnx", tmp_path / "m.engine")
+@pytest.mark.parametrize("family", shared_files.FAMILIES)
+def test_each_family_builds_with_a_cache(family, tmp_path, caplog):
+    pytest.importorskip("transformers")
+    report = portable(shared_files.family_with_cache(family), tmp_path / "m.engine")
     assert "past" in report.shapes
     assert report.path.stat().st_size and not report.loaded
     assert "not self-consistent" not in caplog.text

@@ -16,10 +16,12 @@ from testkit.packed_hf import write_packed
 from tests import tensorrt_needs as needs
 from tests.hf.folders import saved
 from tests.runtimes.provider_client import GENERATED, SIZES
+from tests.shared_files import family_with_cache
 from tests.tensorrt_models import exported, written
 
 # Each export takes seconds, so only the released dtype goes both with and without a cache.
-FORMS = [("bfloat16", False), ("bfloat16", True), ("float16", False), ("float32", True)]
+# The file in fp32 with a cache is the one that the tests of `engine` build.
+FORMS = [("bfloat16", False), ("bfloat16", True), ("float16", False)]
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +34,15 @@ def library():
 
 @pytest.mark.parametrize("family", tiny_hf.FAMILIES)
 def test_a_family_stays_on_the_device(family, library, tmp_path):
-    files = []
+    files = [family_with_cache(family)]
     for dtype, cache in FORMS:
         model = tiny_hf.FAMILIES[family](2, dtype=getattr(torch, dtype), hc_sinkhorn_iters=1)
         folder = saved(model, tmp_path / f"{dtype}{'-cache' * cache}")
         options = LoadOptions(kv_cache=cache)
         files.append(mhc_export.export(folder, None, f"{folder}.onnx", options, check=False).path)
     for version in rig.VERSIONS:
-        for file, found in zip(files, placement.of(files, version, library), strict=True):
+        placed = placement.of(files, version, library, try_graph=False)
+        for file, found in zip(files, placed, strict=True):
             assert (found.error, found.large_copies) == (None, []), (version, file.name)
             assert found.mhc_nodes >= 5
 
@@ -50,7 +53,7 @@ def test_packed_weights_are_widened_on_the_device(library, tmp_path):
     folder = write_packed(tmp_path / "m", type(model), model.config, block=(4, 8))
     path = mhc_export.export(folder, None, tmp_path / "m.onnx", check=False).path
     for version in rig.VERSIONS:
-        (found,) = placement.of([path], version, library)
+        (found,) = placement.of([path], version, library, try_graph=False)
         assert (found.error, found.large_copies) == (None, []), version
 
 

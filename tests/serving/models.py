@@ -1,12 +1,7 @@
 """ONNX files with a KV cache, for the tests of serving."""
 
-from functools import cache
-
-import mhc_export
-from mhc_export.options import LoadOptions
 from testkit import tiny_hf
-from tests.hf.folders import saved
-from tests.tensorrt_models import exported
+from tests.shared_files import export_with_cache
 
 # Its "logits" are the sum of all tokens so far, and the length of a cache that grows by one entry
 # for each four tokens. The sum is kept in a part of the cache that has a fixed shape.
@@ -38,10 +33,6 @@ COUNTING = """(
 }"""
 
 
-@cache
 def with_cache():
-    """An HY V4, exported once for each process. Its layers share an indexer and some sizes."""
-    folder = exported().parent
-    model = saved(tiny_hf.hy_v4(3, hc_sinkhorn_iters=3), folder / "hy")
-    options = LoadOptions(kv_cache=True)
-    return mhc_export.export(model, None, folder / "hy.onnx", options, check=False).path
+    """Return the file of an HY V4, whose layers share an indexer and some sizes."""
+    return export_with_cache("hy", lambda: tiny_hf.hy_v4(3, hc_sinkhorn_iters=3))
