@@ -25,16 +25,14 @@ from mhc_export.torch_internals.dispatch import (
     tree_map_only,
 )
 from mhc_export.torch_internals.module_tables import outside_modes
+from mhc_export.torch_internals.symbolic import expression, plain_type, traced_value
 
 
 class Aliases:
-    """The groups of values in `graph` that may share memory, at any size of its inputs.
+    """The groups of values in `graph` that may share memory, at any size of its inputs."""
 
-    `shared` names inputs that a later call may give overlapping tensors, whatever was traced.
-    """
-
-    def __init__(self, graph: Graph, shared: Iterable[Node] = ()) -> None:
-        self._graph, self._shared = graph, set(shared)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._groups: dict[Node, frozenset[Node]] = {}
         self._viewed = functools.cache(viewed)
 
@@ -67,8 +65,6 @@ class Aliases:
         yield from (user for user in node.users if node in self._viewed(user))
         for storage in _storages(node.meta.get("val")):
             yield from self._holders.get(storage, ())
-        if node in self._shared:
-            yield from self._shared
 
 
 def mutates(node: Node) -> bool:
@@ -139,8 +135,13 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return all arguments of an operator's call by name, defaults included."""
-    defaults = {argument.name: argument.default_value for argument in schema_of(op).arguments}
+    defaults = _defaults(op)
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+@functools.cache
+def _defaults(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in schema_of(op).arguments}
 
 
 @functools.cache
@@ -164,10 +165,10 @@ def _returned_when_tried(node: Node, least: bool) -> set[Node] | None:
     """
 
     def number(size: Any) -> Any:
-        node = size.node
+        formula, traced = expression(size), traced_value(size)
         if least:
-            return node.pytype(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 1)))
-        return node.pytype(2) if node.hint is None else node.hint
+            return plain_type(size)(formula.subs(dict.fromkeys(formula.free_symbols, 1)))
+        return plain_type(size)(2) if traced is None else traced
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, Tensor):

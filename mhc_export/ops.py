@@ -70,15 +70,6 @@ def needs_derivatives(tensors: Sequence[Tensor]) -> bool:
     return (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or has_tangents()
 
 
-def run_reference(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-    """The reference maths, in fp32 like the kernels even where autocast is on."""
-    device = inputs[Slot.RESIDUAL].device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            return reference.run(op, recipe, inputs)
-    return reference.run(op, recipe, inputs)
-
-
 def run_recorded(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
     """The op on checked inputs, for training.
 
@@ -86,13 +77,13 @@ def run_recorded(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[
     fifth longer. POST has a derivative of its own, except under compilers and `torch.func`.
     """
     if not op.has_post or not _is_eager(inputs):
-        return run_reference(op, recipe, inputs)
+        return reference.run(op, recipe, inputs)
     mix, rest = _stages(op)
     streams = _Post.apply(mix, *(inputs[slot] for slot in mix.inputs))
     results = {Slot.RESIDUAL_OUT: streams}
     if rest:
         given = {slot: inputs[slot] for slot in rest.inputs} | {Slot.RESIDUAL: streams}
-        results |= run_reference(rest, recipe, given)
+        results |= reference.run(rest, recipe, given)
     return {slot: results[slot] for slot in op.outputs}
 
 
@@ -170,7 +161,7 @@ def _differentiable(op: Op, *tensors: Tensor, **attributes: Any) -> Tensor | tup
 
 
 def _chosen(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
-    return (kernels or run_reference)(op, recipe, inputs)
+    return (kernels or reference.run)(op, recipe, inputs)
 
 
 def _shapes_only(op: Op, _: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:

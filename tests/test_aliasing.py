@@ -64,13 +64,12 @@ def test_a_write_in_a_block_reaches_its_operand():
     assert "sin" in {node.name for node in Aliases(graph).written()}
 
 
-def test_inputs_alias_if_they_share_memory_or_are_said_to():
+def test_inputs_alias_if_they_share_memory():
     base = torch.ones(2, 3)
     trace = make_fx(lambda a, b, c: (a.add_(1), b + c), tracing_mode="fake", pre_dispatch=True)
     graph = trace(base[0], base, torch.ones(3)).graph
     a, b, c = graph.find_nodes(op="placeholder")
     assert Aliases(graph).written() & {a, b, c} == {a, b}
-    assert c in Aliases(graph, shared=(a, c)).written()
 
 
 @pytest.mark.parametrize("name", ["einsum", "type_as", "broadcast_tensors", "autocast"])

@@ -15,11 +15,11 @@ from mhc_export.capture.match import (
     Constant,
     Input,
     Match,
-    Result,
+    OutputOf,
     axis_orders,
     make_spec,
     module_of,
-    settle,
+    output_for,
     token_axes,
 )
 from mhc_export.capture.named import Named, read_gates
@@ -36,7 +36,7 @@ class IncompleteError(NoMatchError):
 
 
 @dataclass
-class _Site:
+class _Parts:
     """The parts of a site as they are found."""
 
     hidden: Node | None = None  # the collapse
@@ -54,41 +54,41 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
     """
     region, post = reading.region, sums.own.get(reading)
     facts, geometry = region.facts, region.geometry
-    site = _parts(reading, sums, gates)
-    has_pre = site.weights is not None or any(slot in site.gates for slot in _GATE_SLOTS[1:])
-    slots = _GATE_SLOTS[: 3 if Slot.COMB_OUT in site.gates else 2 if has_pre else 1]
-    kind, gate = Kind.PRE if has_pre else Kind.HEAD, Gate.DELAYED if site.weights else Gate.OWN
+    parts = _find_parts(reading, sums, gates)
+    has_pre = parts.weights is not None or any(slot in parts.gates for slot in _GATE_SLOTS[1:])
+    slots = _GATE_SLOTS[: 3 if Slot.COMB_OUT in parts.gates else 2 if has_pre else 1]
+    kind, gate = Kind.PRE if has_pre else Kind.HEAD, Gate.DELAYED if parts.weights else Gate.OWN
 
-    if named := _named(reading, site, slots):
+    if named := _named(reading, parts, slots):
         op = Op(kind, named.mix if has_pre else Mix.DEEPSEEK, gate)
         recipe, values = named.recipe, named.parameters
     else:
-        mixed = post or Slot.COMB_OUT in slots or site.nodes.get(Slot.POST_OUT) in sums.by_gate
+        mixed = post or Slot.COMB_OUT in slots or parts.nodes.get(Slot.POST_OUT) in sums.by_gate
         if not mixed and aten.origin(reading.root, sums.outputs) not in sums.outputs:
             raise IncompleteError("no post · x + Cᵀ · R was found before or after this sum")
         zeros = [number(0)] * geometry.m
-        program, fn, base = region.recorder.finish([site.gates.get(s, zeros) for s in slots])
+        program, fn, base = region.recorder.finish([parts.gates.get(s, zeros) for s in slots])
         op = Op(kind, Mix.IDENTITY if len(slots) == 2 else Mix.DEEPSEEK, gate, program=program)
         recipe, values = Recipe(), {Slot.FN: fn, Slot.BASE: base}
 
     whole = post.region if post else region
     inputs: dict[Slot, Input] = {Slot.RESIDUAL: reading.root}
-    inputs |= {Slot.PRE: site.weights} if site.weights else {}
+    inputs |= {Slot.PRE: parts.weights} if parts.weights else {}
     inputs |= {slot: Constant.made_from(facts, v, whole.constants) for slot, v in values.items()}
-    outputs, compared, dtype = dict(site.nodes), dict(site.nodes), geometry.dtype
-    if site.hidden:
-        compared[op.outputs[-1]] = site.hidden
-        outputs[op.outputs[-1]], dtype = settle(facts, site.hidden, dtype)
-    last = post.cone.anchor if post else site.mixed
+    outputs, compared, dtype = dict(parts.nodes), dict(parts.nodes), geometry.dtype
+    if parts.hidden:
+        compared[op.outputs[-1]] = parts.hidden
+        outputs[op.outputs[-1]], dtype = output_for(facts, parts.hidden, dtype)
+    last = post.cone.anchor if post else parts.mixed
     tokens = post.tokens if post else token_axes(region, facts.views[reading.root])
-    moved = {Slot.RESIDUAL: reading.root} | ({op.outputs[-1]: site.hidden} if site.hidden else {})
+    moved = {Slot.RESIDUAL: reading.root} | ({op.outputs[-1]: parts.hidden} if parts.hidden else {})
     pre = Match(
         make_spec(op, recipe, geometry, dtype),
         tokens,
         inputs,
         outputs,
         compared,
-        frozenset([Slot.COMB_OUT] if site.transposed else []),
+        frozenset([Slot.COMB_OUT] if parts.transposed else []),
         module_of(next(iter(compared.values()), last or reading.root)),
         orders=axis_orders(region, {s: n for s, n in moved.items() if n in region.values}, tokens),
         before=last,
@@ -96,11 +96,11 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
     matches = [pre]
     if post:
         pairs = {Slot.POST: Slot.POST_OUT} | ({Slot.COMB: Slot.COMB_OUT} if post.comb else {})
-        matches.append(post.match({slot: Result(pre, given) for slot, given in pairs.items()}))
-    elif site.mixed:
-        matches.append(_mix_alone(reading, site.mixed, pre))
+        matches.append(post.match({slot: OutputOf(pre, given) for slot, given in pairs.items()}))
+    elif parts.mixed:
+        matches.append(_mix_alone(reading, parts.mixed, pre))
     probe(whole, matches)
-    if site.hidden in whole.given:  # with no sublayer between them, it is also the POST's x
+    if parts.hidden in whole.given:  # with no sublayer between them, it is also the POST's x
         probe(region, [pre])
     if not pre.is_placeable(facts):
         raise NoMatchError("the gate of the collapse is computed after the other gates")
@@ -110,12 +110,12 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
 def _mix_alone(reading: Reading, node: Node, pre: Match) -> Match:
     """A POST that adds nothing, and so gives Cᵀ · R."""
     region, geometry = reading.region, reading.region.geometry
-    output, dtype = settle(region.facts, node, geometry.dtype)
+    output, dtype = output_for(region.facts, node, geometry.dtype)
     inputs: dict[Slot, Input] = {
         Slot.X: Constant(torch.zeros(geometry.h), ()),
         Slot.RESIDUAL: reading.root,
         Slot.POST: Constant(torch.zeros(geometry.m, 1), ()),
-        Slot.COMB: Result(pre, Slot.COMB_OUT),
+        Slot.COMB: OutputOf(pre, Slot.COMB_OUT),
     }
     return Match(
         make_spec(Op(Kind.POST), Recipe(), geometry, dtype),
@@ -128,57 +128,57 @@ def _mix_alone(reading: Reading, node: Node, pre: Match) -> Match:
     )
 
 
-def _named(reading: Reading, site: _Site, slots: Sequence[Slot]) -> Named | None:
+def _named(reading: Reading, parts: _Parts, slots: Sequence[Slot]) -> Named | None:
     recorder = reading.region.recorder
-    named = read_gates(recorder, [site.gates.get(slot) for slot in slots])
-    if not named and site.weights and all(slot in site.nodes for slot in slots[:2]):
+    named = read_gates(recorder, [parts.gates.get(slot) for slot in slots])
+    if not named and parts.weights and all(slot in parts.nodes for slot in slots[:2]):
         # Two gates that only leave the graph can take each other's place.
         order = [slots[1], slots[0], *slots[2:]]
-        if named := read_gates(recorder, [site.gates.get(slot) for slot in order]):
-            if any(aten.name(user) for s in slots[:2] for user in aten.final_users(site.nodes[s])):
+        if named := read_gates(recorder, [parts.gates.get(slot) for slot in order]):
+            if any(aten.name(user) for s in slots[:2] for user in aten.final_users(parts.nodes[s])):
                 return None
-            site.nodes |= {slots[0]: site.nodes[slots[1]], slots[1]: site.nodes[slots[0]]}
+            parts.nodes |= {slots[0]: parts.nodes[slots[1]], slots[1]: parts.nodes[slots[0]]}
     return named
 
 
-def _parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Site:
-    region, post, site = reading.region, sums.own.get(reading), _Site()
-    site.hidden = next((node for node in reading.gated if node not in sums.inside), None)
-    if site.hidden:
-        site.gates[Slot.PRE_OUT] = reading.gated[site.hidden]
+def _find_parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Parts:
+    region, post, parts = reading.region, sums.own.get(reading), _Parts()
+    parts.hidden = next((node for node in reading.gated if node not in sums.inside), None)
+    if parts.hidden:
+        parts.gates[Slot.PRE_OUT] = reading.gated[parts.hidden]
     if post:
-        site.gates[Slot.POST_OUT] = post.post
+        parts.gates[Slot.POST_OUT] = post.post
         if node := reading.holder(post.post, Slot.POST):
-            site.nodes[Slot.POST_OUT] = node
+            parts.nodes[Slot.POST_OUT] = node
     if post and post.comb:
-        site.gates[Slot.COMB_OUT] = post.comb
+        parts.gates[Slot.COMB_OUT] = post.comb
         for transposed, comb in enumerate((post.comb, region.geometry.transposed(post.comb))):
-            node, other = reading.holder(comb, Slot.COMB), site.nodes.get(Slot.COMB_OUT)
+            node, other = reading.holder(comb, Slot.COMB), parts.nodes.get(Slot.COMB_OUT)
             if node and (not other or region.facts.order[node] < region.facts.order[other]):
-                site.nodes[Slot.COMB_OUT], site.transposed = node, bool(transposed)
+                parts.nodes[Slot.COMB_OUT], parts.transposed = node, bool(transposed)
 
-    spare = _other_exits(reading, sums, site)
+    spare = _other_exits(reading, sums, parts)
     # One product may give the collapse and Cᵀ · R, and then no tensor holds C.
     if (
-        site.hidden
-        and Slot.COMB_OUT not in site.gates
+        parts.hidden
+        and Slot.COMB_OUT not in parts.gates
         and not post
         and (mix := reading.returned_mix())
     ):
-        site.mixed, site.gates[Slot.COMB_OUT] = mix
-    if not site.hidden:
+        parts.mixed, parts.gates[Slot.COMB_OUT] = mix
+    if not parts.hidden:
         later = [node for node in spare if node in sums.by_gate]
         if node := next(iter(later or spare), None):
-            site.nodes[Slot.PRE_OUT] = node
-            site.gates[Slot.PRE_OUT] = list(region.values[node].cells.flat)
-        _other_collapse(reading, sums, gates, site)
-    return site
+            parts.nodes[Slot.PRE_OUT] = node
+            parts.gates[Slot.PRE_OUT] = list(region.values[node].cells.flat)
+        _other_collapse(reading, sums, gates, parts)
+    return parts
 
 
-def _other_exits(reading: Reading, sums: Sums, site: _Site) -> list[Node]:
+def _other_exits(reading: Reading, sums: Sums, parts: _Parts) -> list[Node]:
     """Without a POST of its own, the site's post and C are what leaves it. Returns spare gates."""
     region, own = reading.region, reading in sums.own
-    on_the_way = region.interior([site.hidden] if site.hidden else [])
+    on_the_way = region.interior([parts.hidden] if parts.hidden else [])
     exits = [
         one
         for one in reading.exits
@@ -198,34 +198,36 @@ def _other_exits(reading: Reading, sums: Sums, site: _Site) -> list[Node]:
     posts += [n for n in spare if n not in sums.by_gate]
     for slot, node in ((Slot.POST_OUT, next(iter(posts), None)), (Slot.COMB_OUT, [*comb, None][0])):
         if node:
-            site.nodes[slot], site.gates[slot] = node, list(region.values[node].cells.flat)
+            parts.nodes[slot], parts.gates[slot] = node, list(region.values[node].cells.flat)
     return [node for node in spare if node not in posts[:1]]
 
 
-def _other_collapse(reading: Reading, sums: Sums, gates: Mapping[Node, Node], site: _Site) -> None:
+def _other_collapse(
+    reading: Reading, sums: Sums, gates: Mapping[Node, Node], parts: _Parts
+) -> None:
     """Find the collapse of streams that do not use a gate from their own projection."""
     root, recorder = reading.root, reading.region.recorder
     missing = IncompleteError("the streams are not summed into one input for the sublayer")
-    passes_on = site.nodes.get(Slot.PRE_OUT) in sums.by_gate or len(site.gates) == 3
-    if not site.gates:
+    passes_on = parts.nodes.get(Slot.PRE_OUT) in sums.by_gate or len(parts.gates) == 3
+    if not parts.gates:
         raise missing
     if collapse := sums.collapses.get(root):
         given = collapse.node(Slot.PRE)
-        is_input = aten.origin(given).op == "placeholder" and len(site.gates) > 1
+        is_input = aten.origin(given).op == "placeholder" and len(parts.gates) > 1
         if not (passes_on or is_input or gates.get(given, root) is not root):
             raise missing
-        site.hidden, site.weights = collapse.outputs[Slot.HIDDEN], given
+        parts.hidden, parts.weights = collapse.outputs[Slot.HIDDEN], given
         return
-    site.hidden = _fixed_collapse(
-        reading, sums.inside | reading.region.interior(site.nodes.values())
+    parts.hidden = _fixed_collapse(
+        reading, sums.inside | reading.region.interior(parts.nodes.values())
     )
-    if passes_on and (site.hidden or reading in sums.own):
+    if passes_on and (parts.hidden or reading in sums.own):
         first = torch.eye(recorder.m, 1, dtype=torch.float64)
-        weights = recorder.constants(reading.fixed[site.hidden]) if site.hidden else first
-        site.weights = Constant(weights, ())
-    elif site.hidden and reading in sums.own:
-        site.nodes.pop(Slot.PRE_OUT, None)
-        site.gates[Slot.PRE_OUT] = reading.fixed[site.hidden]
+        weights = recorder.static_gate(reading.fixed[parts.hidden]) if parts.hidden else first
+        parts.weights = Constant(weights, ())
+    elif parts.hidden and reading in sums.own:
+        parts.nodes.pop(Slot.PRE_OUT, None)
+        parts.gates[Slot.PRE_OUT] = reading.fixed[parts.hidden]
     else:
         raise missing
 
@@ -252,13 +254,13 @@ def match_fixed_head(post: Post, match: Match) -> Match | None:
     node = _fixed_collapse(reading, set())
     if not node or not all(weight.terms for weight in reading.fixed[node]):
         return None
-    weights: Tensor = reading.region.recorder.constants(reading.fixed[node])
+    weights: Tensor = reading.region.recorder.static_gate(reading.fixed[node])
     mean = not is_live(weights) and bool((weights == 1 / geometry.m).all())
-    inputs: dict[Slot, Input] = {Slot.RESIDUAL: Result(match, Slot.RESIDUAL_OUT, geometry.dtype)}
+    inputs: dict[Slot, Input] = {Slot.RESIDUAL: OutputOf(match, Slot.RESIDUAL_OUT, geometry.dtype)}
     inputs |= (
         {} if mean else {Slot.PRE: Constant.made_from(facts, weights, reading.region.constants)}
     )
-    output, dtype = settle(facts, node, geometry.dtype)
+    output, dtype = output_for(facts, node, geometry.dtype)
     op = Op(Kind.HEAD, gate=Gate.MEAN if mean else Gate.DELAYED)
     spec = make_spec(op, Recipe(), geometry, dtype)
     head = Match(

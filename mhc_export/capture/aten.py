@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from mhc_export.aliasing import named_arguments
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of
 
 CASTS = frozenset({"to", "_to_copy", "type_as"})
@@ -62,18 +63,12 @@ def name(node: Node) -> str:
     return _name(node.target) if node.op == "call_function" else ""
 
 
-@cache
-def _parameters(target: OpOverload) -> tuple[tuple[str, Any], ...]:
-    return tuple((a.name, a.default_value) for a in schema_of(target).arguments)
-
-
 def arguments(node: Node) -> dict[str, Any]:
     """The node's arguments by their names in the schema, with defaults; `self` is `input`."""
     if not isinstance(node.target, OpOverload):
         return dict(zip(("input", "index"), node.args, strict=False))
-    parameters = _parameters(node.target)
-    given = dict(parameters) | dict(zip((p for p, _ in parameters), node.args, strict=False))
-    return {"input" if key == "self" else key: item for key, item in (given | node.kwargs).items()}
+    given = named_arguments(node.target, node.args, node.kwargs)
+    return {"input" if key == "self" else key: item for key, item in given.items()}
 
 
 def is_idle_dropout(node: Node) -> bool:

@@ -39,7 +39,7 @@ def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Lo
 
     traced = loaded if isinstance(loaded, Traced) else trace_loaded(loaded)
     with step("Converting"):
-        program = retyped(capture(traced.program).program, source, target)
+        program = retyped(capture(traced.program), source, target)
     result = replace(_with_inputs(traced, target), program=program)
     program.example_inputs = (result.example, {})
 

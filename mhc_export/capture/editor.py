@@ -13,12 +13,12 @@ from torch.fx import Graph, Node
 from mhc_export import ops
 from mhc_export.capture import aten
 from mhc_export.capture.facts import Facts
-from mhc_export.capture.match import Constant, Match, Result
-from mhc_export.capture.tidy import size_providers
+from mhc_export.capture.match import Constant, Match, OutputOf
+from mhc_export.capture.tidy import size_providers, tidied_graph
 from mhc_export.spec import Slot
 from mhc_export.tensors import TORCH_DTYPES
 from mhc_export.torch_internals.dispatch import HigherOrderOperator
-from mhc_export.torch_internals.symbolic import detect_fake_mode
+from mhc_export.torch_internals.symbolic import expression, fake_mode_of
 
 _ATEN = torch.ops.aten
 MODULE = "mhc_module"  # the key, in an op's `meta`, of the module that it came from
@@ -29,7 +29,7 @@ class GraphEditor:
 
     def __init__(self, graph: Graph, stored: dict[Node, tuple[str, torch.Tensor]]) -> None:
         self.graph, self.stored = graph, stored
-        self.fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+        self.fake_mode = fake_mode_of(node.meta.get("val") for node in graph.nodes)
         self._origins: set[Node] = set()
         self._copies: dict[Node, Node] = {}  # new parameters that only differ in dtype or shape
 
@@ -86,7 +86,7 @@ class GraphEditor:
             return self._call(
                 _ATEN.expand.default, (node, self._sizes(shape)), self._fake(shape, dtype)
             )
-        if isinstance(source, Result):
+        if isinstance(source, OutputOf):
             node = self._cast(self._results[source.match][source.slot], source.dtype)
             return self._conform(node, shape, dtype)
         source = self._facts.root(source)
@@ -170,13 +170,13 @@ class GraphEditor:
 
     def _sizes(self, shape: Sequence[Any], infer: bool = False) -> list[Any]:
         """`shape` as arguments. With `infer`, a size is -1 if it is hard to get or alone."""
-        dynamic = [s for s in shape if isinstance(s, torch.SymInt) and not s.node.expr.is_Integer]
+        dynamic = [s for s in shape if not expression(s).is_Integer]
         sizes: list[Any] = []
         for size in shape:
             if not any(size is other for other in dynamic):
                 sizes.append(int(size))
                 continue
-            node, dim = self._providers[size.node.expr]
+            node, dim = self._providers[expression(size)]
             late = self._facts.order[node] >= self._facts.order[self._at]
             if infer and (late or len(dynamic) == 1):
                 sizes.append(-1)
@@ -185,7 +185,6 @@ class GraphEditor:
         return sizes
 
     def _fake(self, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
-        assert self.fake_mode
         with self.fake_mode:
             return torch.empty(tuple(shape), dtype=dtype, device=self._device)
 
@@ -198,10 +197,11 @@ class GraphEditor:
         return node
 
 
-class Editor(GraphEditor):
+class ProgramEditor(GraphEditor):
     """Edits a copy of a program's graph, and makes a program of it again."""
 
-    def __init__(self, program: ExportedProgram, graph: Graph) -> None:
+    def __init__(self, program: ExportedProgram) -> None:
+        graph = tidied_graph(program.graph_module)
         signature, values = program.graph_signature, {**program.state_dict, **program.constants}
         changed = {spec.target for spec in signature.output_specs if spec.target}
         inputs = graph.find_nodes(op="placeholder")

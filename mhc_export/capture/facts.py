@@ -17,7 +17,7 @@ from mhc_export.capture.live import LiveTensor, Picks, is_live, picks_of
 from mhc_export.gates.program import MAX_STEP_CELLS
 from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
-from mhc_export.torch_internals.symbolic import FloorDiv
+from mhc_export.torch_internals.symbolic import FloorDiv, expression
 
 _MAX_ANCESTORS = 8192  # between some streams and their gates
 
@@ -114,12 +114,12 @@ class Facts:
         """A size, with a large prime for each dynamic axis so that none coincide; else None."""
         if not isinstance(size, torch.SymInt):
             return size if isinstance(size, int) else None
-        expression = size.node.expr
-        if expression not in self._numbers:
-            symbols = sorted(expression.free_symbols, key=str)
-            value = expression.subs({symbol: self._stand_ins[symbol] for symbol in symbols})
-            self._numbers[expression] = int(value) if value.is_Integer else None
-        return self._numbers[expression]
+        formula = expression(size)
+        if formula not in self._numbers:
+            symbols = sorted(formula.free_symbols, key=str)
+            value = formula.subs({symbol: self._stand_ins[symbol] for symbol in symbols})
+            self._numbers[formula] = int(value) if value.is_Integer else None
+        return self._numbers[formula]
 
     def shape(self, node: Node) -> Any:
         """The node's shape in terms of `number`; a list of shapes if it has several results."""
@@ -197,7 +197,7 @@ def _divisors(graph: Graph) -> Iterator[tuple[sympy.Symbol, int]]:
 
     def sizes(node: Node) -> set[sympy.Expr]:
         shape = getattr(node.meta.get("val"), "shape", ())
-        return {size.node.expr for size in shape if isinstance(size, torch.SymInt)}
+        return {expression(size) for size in shape if isinstance(size, torch.SymInt)}
 
     for node in graph.nodes:
         if aten.name(node) in aten.RESHAPES and (after := sizes(node)):

@@ -11,7 +11,7 @@ from mhc_export.capture.algebra import NoMatchError, Term
 from mhc_export.capture.editor import MODULE
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.finite import refuse_broken_weights
-from mhc_export.capture.match import Constant, Input, Match, module_of, settle
+from mhc_export.capture.match import Constant, Input, Match, module_of, output_for
 from mhc_export.capture.named import read_rms_norm
 from mhc_export.capture.probe import probe_norm
 from mhc_export.capture.region import Geometry, Region
@@ -94,11 +94,11 @@ def _with_norm(facts: Facts, match: Match) -> Match:
     region = Region(facts, geometry, {Slot.RESIDUAL: hidden}, until=is_weighted)
     norms = [(node, found) for node, _ in region.grids() if (found := read(region, node))]
     for node, (term, gain, eps) in sorted(norms, key=lambda item: not item[1][0].weights):
-        output, dtype = settle(facts, node, geometry.dtype)
+        output, dtype = output_for(facts, node, geometry.dtype)
         inside = region.interior([node]) | set(facts.views[hidden])
         private = all(user in inside for n in inside - {node} for user in aten.data_users(n))
         if private and dtype is geometry.dtype:
-            weight = region.recorder.vector(term.weights, gain)
+            weight = region.recorder.product(term.weights, gain)
             with suppress(NoMatchError):
                 probe_norm(region, node, weight, eps)
                 recipe = replace(match.spec.recipe, norm_eps=eps)
@@ -123,7 +123,7 @@ def _with_source(facts: Facts, match: Match) -> Match:
         if len(sources) != 1 or facts.is_fixed(source := sources.pop()):
             break
         equal = facts.numel(source) * geometry.m == facts.numel(streams) and not op.has_head
-        if equal or (_is_result(source) and facts.numel(source) == facts.numel(streams)):
+        if equal or (_is_op_output(source) and facts.numel(source) == facts.numel(streams)):
             slot = Slot.X if equal else Slot.RESIDUAL
             region = Region(facts, geometry, {slot: source}, between)
             copies = region.symbols[slot] * (geometry.m if equal else 1)
@@ -133,7 +133,7 @@ def _with_source(facts: Facts, match: Match) -> Match:
     return match
 
 
-def _is_result(node: Node) -> bool:
+def _is_op_output(node: Node) -> bool:
     """Whether it is an output of one of our ops."""
     return (
         node.all_input_nodes[0] if aten.name(node) == "getitem" else node

@@ -19,7 +19,7 @@ from mhc_export.capture.algebra import AxesError, Expr, NoMatchError
 from mhc_export.capture.live import is_uniform
 from mhc_export.capture.recorder import Recorder, expression_array
 
-_ACROSS_TOKENS = "it mixes values across tokens"
+ACROSS_TOKENS = "it mixes values across tokens"
 
 
 class Axis(Enum):
@@ -149,7 +149,7 @@ class Grid:
         dim = self.dims[d]
         unit = dim[1:] if dim and dim[0].axis is Axis.SMALL else dim
         if extent(unit, Axis.TOKEN) > 1:
-            raise AxesError(_ACROSS_TOKENS)
+            raise AxesError(ACROSS_TOKENS)
         if len(unit) > 1:
             raise NoMatchError("it regroups the streams' elements")
         return unit
@@ -174,7 +174,7 @@ class Grid:
         chosen = sorted({d % len(self.dims) for d in dims})
         factors = tuple(factor for d in chosen for factor in self.dims[d])
         if extent(factors, Axis.TOKEN) > 1:
-            raise AxesError(_ACROSS_TOKENS)
+            raise AxesError(ACROSS_TOKENS)
         return chosen, extent(factors, Axis.WIDTH) > 1
 
     def reduced(self, chosen: Sequence[int], cells: np.ndarray) -> "Grid":
@@ -219,7 +219,7 @@ def broadcast_dims(operands: Sequence[Operand], width: int | None = None) -> tup
         dims.append(found[0] if found else small(size))
     factors = tuple(factor for dim in dims for factor in dim)
     if extent(factors, Axis.TOKEN) != grids[0].size(Axis.TOKEN):
-        raise AxesError(_ACROSS_TOKENS)
+        raise AxesError(ACROSS_TOKENS)
     if extent(factors, Axis.WIDTH) > widest:
         raise NoMatchError("it mixes values along the width")
     return tuple(dims)
@@ -254,7 +254,7 @@ def _stored(tensor: torch.Tensor, dims: Sequence[Dim], recorder: Recorder) -> np
     widths = [d for d, factor in enumerate(factors) if factor.axis is Axis.WIDTH]
     if widths:
         rows = tensor.movedim(widths[0], -1).reshape(-1, factors[widths[0]].size)
-        cells = expression_array(recorder.weights(rows))
+        cells = expression_array(recorder.vectors(rows))
     else:
         cells = recorder.stored(tensor)
     return cells.reshape([extent(dim, Axis.SMALL) for dim in present])

@@ -30,7 +30,7 @@ class Constant:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class OutputOf:
     """An output of another match, rounded to `dtype` if the model does that."""
 
     match: "Match"
@@ -39,7 +39,7 @@ class Result:
 
 
 # A node has the slot's elements in row-major order, unless the match has an order for it.
-Input = Node | Constant | Result
+Input = Node | Constant | OutputOf
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ def _order(facts: Facts, streams: Grid, tokens: tuple[Any, ...]) -> tuple[int, .
     return tuple(order)
 
 
-def settle(facts: Facts, node: Node, dtype: torch.dtype) -> tuple[Node, torch.dtype]:
+def output_for(facts: Facts, node: Node, dtype: torch.dtype) -> tuple[Node, torch.dtype]:
     """The node that an op's output replaces, and the dtype that the op's streams must have.
 
     The op may round its output to `dtype` only if the model does so for every consumer.

@@ -5,11 +5,11 @@ of their own in a library, and `diagnose` knows their rounds.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +23,7 @@ from mhc_export.spec import MAX_ROUNDS, SINKHORN, Mix, Recipe, Slot
 
 _ROWS, _COLUMNS = 1, 0  # the axis that a normalisation sums over
 _MAX_DEPTH = 32  # of the arithmetic between two functions
+_Item = TypeVar("_Item")
 
 
 class Named(NamedTuple):
@@ -68,7 +69,7 @@ def _require(condition: object) -> None:
         raise NoMatchError("it is not a named op's formula")
 
 
-def _exactly(count: int, items):  # type: ignore[no-untyped-def]
+def _exactly(count: int, items: Collection[_Item]) -> Collection[_Item]:
     _require(len(items) == count)
     return items
 

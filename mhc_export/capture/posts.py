@@ -25,7 +25,7 @@ from mhc_export.capture.match import (
     axis_orders,
     make_spec,
     module_of,
-    settle,
+    output_for,
     token_axes,
 )
 from mhc_export.capture.probe import probe
@@ -71,7 +71,7 @@ class Post:
     def match(self, gates: Mapping[Slot, Input], transposed: bool = False) -> Match:
         """The op, given where its gates come from. It has not been probed."""
         facts, anchor, seeds = self.region.facts, self.cone.anchor, self.region.seeds
-        output, dtype = settle(facts, anchor, _dtype(seeds))
+        output, dtype = output_for(facts, anchor, _stream_dtype(seeds))
         op = Op(Kind.POST, Mix.DEEPSEEK if self.comb else Mix.IDENTITY)
         return Match(
             make_spec(op, Recipe(), self.region.geometry, dtype),
@@ -120,7 +120,7 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
             else:
                 sums.own[source] = post
             anchor = post.cone.anchor
-            outputs = {anchor, settle(facts, anchor, _dtype(post.region.seeds))[0]}
+            outputs = {anchor, output_for(facts, anchor, _stream_dtype(post.region.seeds))[0]}
             streams |= {n: replace(post.region.geometry, dtype=aten.dtype(n)) for n in outputs}
             sums.posts.append(post)
             sums.outputs |= outputs
@@ -171,8 +171,7 @@ def _cone(
     floats = [n for n in operands if facts.numel(n) and aten.dtype(n).is_floating_point]
     if len(floats) < 2 or not multiplies:
         return None
-    ordered = sorted(floats, key=facts.order.__getitem__)
-    return Cone(anchor, {node for node, _ in seen}, leaves, ordered)
+    return Cone(anchor, {node for node, _ in seen}, leaves, facts.in_order(floats))
 
 
 def _only_scales(facts: Facts, node: Node) -> bool:
@@ -235,7 +234,7 @@ def _own_post(
     """`layout` is that of `x`."""
     parent, facts = reading.region, reading.region.facts
     seeds, layouts = {**parent.seeds, Slot.X: x}, {**parent.layouts, Slot.X: layout}
-    geometry = replace(parent.geometry, dtype=_dtype(seeds))
+    geometry = replace(parent.geometry, dtype=_stream_dtype(seeds))
     try:
         region = Region(
             facts, geometry, seeds, cone.nodes, layouts=layouts, parent=parent, kept=cone.leaves
@@ -264,7 +263,7 @@ def match_alone(facts: Facts, cone: Cone, gates: Container[Node]) -> tuple[Post,
                     continue
                 with suppress(NoMatchError):
                     region = Region(
-                        facts, replace(geometry, dtype=_dtype(seeds)), seeds, cone.nodes
+                        facts, replace(geometry, dtype=_stream_dtype(seeds)), seeds, cone.nodes
                     )
                     post, given = _read_post(cone, region), region.symbols.get(Slot.COMB)
                     turned = given and region.geometry.transposed(given)
@@ -290,7 +289,7 @@ def _read_post(cone: Cone, region: Region) -> Post:
         weights = next(term.weights for rest in rests for term in rest.terms)
         if not weights or list(rests) != [x * Expr({Term(weights=weights): 1.0}) for x in post]:
             raise NoMatchError("it adds something other than the sublayer's bias")
-        bias = Constant.made_from(facts, region.recorder.vector(weights), region.constants)
+        bias = Constant.made_from(facts, region.recorder.product(weights), region.constants)
     identity = comb == [algebra.number(i == j) for i in range(m) for j in range(m)]
     shaped = [*facts.views[region.seeds[Slot.RESIDUAL]], *facts.in_order(cone.nodes)]
     tokens = token_axes(region, shaped)
@@ -310,10 +309,10 @@ def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) 
             if seeds[Slot.RESIDUAL] is not root:
                 continue
             region = Region(facts, geometry, seeds, cone.nodes)
-            if region.weights(anchor) != region.symbols[Slot.PRE]:
+            if region.stream_weights(anchor) != region.symbols[Slot.PRE]:
                 continue
             with suppress(NoMatchError):
-                output, dtype = settle(facts, anchor, geometry.dtype)
+                output, dtype = output_for(facts, anchor, geometry.dtype)
                 match = Match(
                     make_spec(op, Recipe(), geometry, dtype),
                     token_axes(region, [*facts.views[root], *facts.in_order(cone.nodes)]),
@@ -338,7 +337,7 @@ def _assignments(
 ) -> Iterator[dict[Slot, Node]]:
     choices = []
     for slot in slots:
-        cells, width = geometry.layout(slot)
+        cells, width = geometry.sizes(slot)
         numel = geometry.tokens * cells * width
         choices.append([node for node in cone.operands if facts.numel(node) == numel])
     distinct = (nodes for nodes in itertools.product(*choices) if len(set(nodes)) == len(nodes))
@@ -346,7 +345,7 @@ def _assignments(
         yield dict(zip(slots, nodes, strict=True))
 
 
-def _dtype(seeds: Mapping[Slot, Node]) -> torch.dtype:
+def _stream_dtype(seeds: Mapping[Slot, Node]) -> torch.dtype:
     """That of the op's streams: fp32, unless all that it is given have the same."""
     dtypes = {aten.dtype(node) for slot, node in seeds.items() if slot.is_stream}
     if len(dtypes) == 1:

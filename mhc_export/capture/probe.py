@@ -14,7 +14,7 @@ from mhc_export.capture import aten
 from mhc_export.capture.algebra import NoMatchError
 from mhc_export.capture.grid import Axis, Grid, extent
 from mhc_export.capture.live import sampled
-from mhc_export.capture.match import Constant, Match, Result
+from mhc_export.capture.match import Constant, Match, OutputOf
 from mhc_export.capture.region import Region
 from mhc_export.spec import Slot
 
@@ -36,7 +36,7 @@ def probe(region: Region, matches: Sequence[Match]) -> None:
                 shape, given = match.spec.shape(slot, (len(magnitudes),)), match.inputs[slot]
                 if isinstance(given, Constant):
                     inputs[slot] = sampled(given.value).double().expand(shape)
-                elif isinstance(given, Result) and given.match in results:
+                elif isinstance(given, OutputOf) and given.match in results:
                     inputs[slot] = results[given.match][given.slot]
                 else:
                     if slot not in seeds:

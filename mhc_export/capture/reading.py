@@ -56,7 +56,7 @@ class Reading:
     def _sums(self) -> dict[Node, list[Expr]]:
         region = self.region
         roots = (node for node, _ in region.grids() if region.facts.root(node) is node)
-        return {node: weights for node in roots if (weights := region.weights(node))}
+        return {node: weights for node in roots if (weights := region.stream_weights(node))}
 
     @cached_property
     def projected(self) -> dict[Node, None]:
@@ -150,7 +150,7 @@ def read_streams(facts: Facts, root: Node, geometry: Geometry, layout: Dim = ())
 
 
 def _is_gated_sum(region: Region, node: Node) -> bool:
-    weights = region.weights(node) or []
+    weights = region.stream_weights(node) or []
     return all(w.terms for w in weights) and any(map(region.recorder.is_projected, weights))
 
 

@@ -56,7 +56,7 @@ class Recorder:
         self.live: dict[int, Row | tuple[int, ...]] = {}
         self._live_cells: dict[int | tuple[int, ...], Cells] = {}
 
-    def weights(self, table: Tensor) -> list[Expr]:
+    def vectors(self, table: Tensor) -> list[Expr]:
         """Return the value at h of each row of a stored matrix [n, H]."""
         found = []
         for index in range(len(table)):
@@ -95,11 +95,11 @@ class Recorder:
         """Values of a token that no program can compute, such as gates from elsewhere."""
         return list(self.expressions(self.tape.products(count, projected=False)))
 
-    def vector(self, weights: Sequence[int], factor: float = 1.0) -> Tensor:
+    def product(self, weights: Sequence[int], factor: float = 1.0) -> Tensor:
         """The product of these stored vectors and a number."""
-        return sums_of_products([[self._product(weights, factor)]], self.h).reshape(-1)
+        return sums_of_products([[self._factors(weights, factor)]], self.h).reshape(-1)
 
-    def _product(self, weights: Sequence[int], factor: float = 1.0) -> Product:
+    def _factors(self, weights: Sequence[int], factor: float = 1.0) -> Product:
         return Product(factor, tuple(self._weights[weight] for weight in weights))
 
     def fn(self, rows: Sequence[Sequence[Part]], source: Source = Source.STREAM) -> Tensor:
@@ -108,7 +108,7 @@ class Recorder:
         for index, parts in enumerate(rows):
             for (kind, stream), weights, coefficient in parts:
                 if weights or kind is not Source.LESS_OWN_MEAN:  # else its sum over h is 0
-                    sums[index * self.m + stream].append(self._product(weights, coefficient))
+                    sums[index * self.m + stream].append(self._factors(weights, coefficient))
         fn = sums_of_products(sums, self.h, source is Source.LESS_OWN_MEAN).reshape(len(rows), -1)
         if source is Source.LESS_MEAN:
             fn = torch.cat([fn[:1], fn[1:] - fn[1:].mean(-1, keepdim=True)])  # the first is the sum
@@ -119,7 +119,7 @@ class Recorder:
         sources = {c: self.live[c] for x in polynomials for term in x.terms for c in term.cells}
         rows = {cell: source for cell, source in sources.items() if isinstance(source, Row)}
         if summed := {c: source for c, source in sources.items() if isinstance(source, tuple)}:
-            vectors = sums_of_products([[self._product(w)] for w in summed.values()], self.h)
+            vectors = sums_of_products([[self._factors(w)] for w in summed.values()], self.h)
             table = vectors.sum(-1, keepdim=True)
             rows |= {cell: Row(table, index) for index, cell in enumerate(summed)}
         sums = [
@@ -139,7 +139,7 @@ class Recorder:
         """Whether it is the same for every token and h."""
         return all(not t.streams and all(map(self.tape.is_constant, t.cells)) for t in x.terms)
 
-    def constants(self, gate: Sequence[Expr]) -> Tensor:
+    def static_gate(self, gate: Sequence[Expr]) -> Tensor:
         """The values, as [M, 1], of a gate that `is_constant`."""
         program, _, base = self.finish([gate])
         unused = torch.zeros(1, dtype=base.dtype)
@@ -167,7 +167,7 @@ class Recorder:
         """Return the sum over h of the product of these stored vectors."""
         if any(is_live(self._weights[weight].table) for weight in weights):
             return self._live_values(weights, [weights])[0]
-        return self.stored(self.vector(weights).sum()[None])[0]
+        return self.stored(self.product(weights).sum()[None])[0]
 
     def less_mean(self, stream: Expr, other: Expr) -> Expr | None:
         """`stream` + `other` as one factor, if that is a stream less a mean, as in a LayerNorm."""
@@ -195,7 +195,7 @@ class Recorder:
         if min(known := [x.cell for x in flat]) >= 0:
             return np.reshape(known, shape)
         # All elements are computed together, so shorter formulas are padded with 0 and 1.
-        sums = [list(self._products(x)) for x in flat]
+        sums = [list(self._summands(x)) for x in flat]
         result = None
         for place in range(max(1, *map(len, sums))):
             products = [one[place] if place < len(one) else (0.0, []) for one in sums]
@@ -214,7 +214,7 @@ class Recorder:
         assert result is not None
         return result
 
-    def _products(self, x: Expr) -> Iterator[tuple[float, list[int]]]:
+    def _summands(self, x: Expr) -> Iterator[tuple[float, list[int]]]:
         """`x` as a sum of numbers times cells. Sums over h with the same factors are one row."""
         rows: dict[tuple[int, ...], list[Part]] = defaultdict(list)
         squares: dict[tuple[tuple[int, ...], Source, float], list[int]] = defaultdict(list)

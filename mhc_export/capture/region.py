@@ -21,6 +21,7 @@ from mhc_export.capture.semantics.call import TOO_MANY
 from mhc_export.capture.semantics.elementwise import COMPARISONS
 from mhc_export.gates.program import MAX_ROWS, MAX_STEP_CELLS
 from mhc_export.spec import Slot
+from mhc_export.torch_internals.symbolic import expression
 
 _ODD_SHAPE = "its shape is not that of streams or gates"
 
@@ -39,14 +40,14 @@ class Geometry:
         """Room for four times mHC's rows of fn on every stream. A sublayer has far more."""
         return min(max(4 * self.m * self.m * (self.m + 2), 256), self.m * MAX_ROWS)
 
-    def layout(self, slot: Slot) -> tuple[int, int]:
+    def sizes(self, slot: Slot) -> tuple[int, int]:
         """How many cells a tensor of this role has, and its width."""
         cells = {Slot.RESIDUAL: self.m, Slot.PRE: self.m, Slot.POST: self.m, Slot.COMB: self.m**2}
         return cells.get(slot, 1), self.h if slot.is_stream else 1
 
     def fits(self, grid: Grid, slot: Slot, dense: bool = True) -> bool:
         """Whether the grid has this role's sizes, and, if `dense`, in row-major order."""
-        cells, width = self.layout(slot)
+        cells, width = self.sizes(slot)
         sized = grid.cells.size == cells and grid.size(Axis.WIDTH) == width
         return sized and (not dense or grid.is_dense)
 
@@ -88,7 +89,7 @@ class Region:
             stale = within or ()
             self.values = {n: v for n, v in parent.values.items() if n in kept or n not in stale}
         for slot, root in seeds.items():
-            cells, width = self.symbols[slot], geometry.layout(slot)[1]
+            cells, width = self.symbols[slot], geometry.sizes(slot)[1]
             layout = self.layouts.get(slot)
             whole = Grid(expression_array(cells), (layout,)) if layout else None
             whole = whole or Grid.dense(cells, geometry.tokens, width)
@@ -109,7 +110,7 @@ class Region:
         facts.touched |= seen
 
     def _symbols(self, slot: Slot) -> list[Expr]:
-        count = self.geometry.layout(slot)[0]
+        count = self.geometry.sizes(slot)[0]
         if not slot.is_stream:
             return self.recorder.unknown(count)
         source = Source.SUBLAYER if slot is Slot.X else Source.STREAM
@@ -125,7 +126,7 @@ class Region:
             return None
         return list(grid.cells.flat)
 
-    def weights(self, node: Node) -> list[Expr] | None:
+    def stream_weights(self, node: Node) -> list[Expr] | None:
         """w, if the node is Σ_i w[i] · R[i] with weights that do not depend on h."""
         if cells := self.holds(node, Slot.HIDDEN):
             streams = ((Source.STREAM, index) for index in range(self.geometry.m))
@@ -220,7 +221,7 @@ class Region:
                 raise AxesError(TOO_MANY)
             return self.facts.value(node, self.constants)
         size = node.meta.get("val")
-        if isinstance(size, torch.SymInt) and size.node.expr.is_Integer:
+        if isinstance(size, torch.SymInt) and expression(size).is_Integer:
             size = int(size)
         if not isinstance(size, int):
             raise NoMatchError("it depends on a size that varies")

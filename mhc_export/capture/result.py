@@ -38,6 +38,10 @@ class Captured:
     near_misses: tuple[NearMiss, ...]
 
 
+class SearchedProgram(ExportedProgram):
+    """A program in which every site is a `torch.ops.mhc` node already, with no near miss."""
+
+
 def source_of(node: Node) -> str:
     """The line of the model's code that made the node, as "file:line: code"; "" if unknown."""
     trace = node.meta.get("stack_trace") or ""

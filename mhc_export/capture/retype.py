@@ -11,10 +11,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from mhc_export.capture.result import Captured, SearchedProgram
 from mhc_export.checkpoint.weights import converted_tensor
 from mhc_export.graphs import copy_of
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of, tree_leaves, tree_map_only
+from mhc_export.torch_internals.symbolic import fake_mode_of
 
 aten = torch.ops.aten
 
@@ -24,8 +26,9 @@ _MATRIX_PRODUCTS = (
 )
 
 
-def retyped(program: ExportedProgram, source: torch.dtype, target: torch.dtype) -> ExportedProgram:
+def retyped(captured: Captured, source: torch.dtype, target: torch.dtype) -> ExportedProgram:
     """`source` is the dtype that the model ran in. Casts to fp32 that it wrote are kept."""
+    program = captured.program
     graph = copy_of(program.graph)
     retyper = _Retyper(source, target)
     state, constants = dict(program.state_dict), dict(program.constants)
@@ -51,7 +54,9 @@ def retyped(program: ExportedProgram, source: torch.dtype, target: torch.dtype) 
         results.append(value)
         outputs.append(spec)
     output.args = (tuple(results),)
-    return ExportedProgram(
+    # What the old dtype kept from being captured may be a site now, and needs another search.
+    searched = not captured.near_misses and source is not torch.float64
+    return (SearchedProgram if searched else ExportedProgram)(
         root=program.graph_module,
         graph=graph,
         graph_signature=ExportGraphSignature(signature.input_specs, outputs),
@@ -70,7 +75,7 @@ class _Retyper:
         self._before: dict[Node, torch.dtype] = {}  # the dtypes that have changed
 
     def input_dtype(self, node: Node, kind: InputKind) -> torch.dtype:
-        if any(node in _wide_inputs(user) for user in node.users):
+        if _feeds_fp32_slot(node):
             return torch.float32
         # Tables such as rotary frequencies are small, and lose too much when rounded.
         matrix = kind is InputKind.BUFFER and node.meta["val"].ndim > 1
@@ -156,10 +161,17 @@ class _Retyper:
         return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def _wide_inputs(node: Node) -> list[Any]:
-    """The inputs of an mHC op that are fp32 whatever the streams' dtype."""
-    op = OP_OF_TARGET.get(node.target)
-    return [a for s, a in zip(op.inputs, node.args, strict=True) if not s.is_stream] if op else []
+def _feeds_fp32_slot(node: Node) -> bool:
+    """Whether an mHC op takes `node` as a parameter or a gate, which are fp32 in every dtype."""
+    for user in node.users:
+        if op := OP_OF_TARGET.get(user.target):
+            if any(
+                a is node and not s.is_stream for s, a in zip(op.inputs, user.args, strict=True)
+            ):
+                return True
+        elif user.target is aten.expand.default and _feeds_fp32_slot(user):  # a stored gate
+            return True
+    return False
 
 
 def _needs_own_dtypes(node: Node) -> bool:
@@ -184,7 +196,7 @@ def _dtype(node: Any) -> torch.dtype:
 def _like(value: Any, dtype: torch.dtype) -> Tensor:
     if value.dtype == dtype:
         return value
-    with value.fake_mode:
+    with fake_mode_of([value]):
         return torch.empty_strided(value.shape, value.stride(), dtype=dtype)
 
 

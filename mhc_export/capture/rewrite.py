@@ -6,17 +6,16 @@ from contextlib import contextmanager
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from mhc_export import aliasing
 from mhc_export.capture import aten
-from mhc_export.capture.editor import MODULE, Editor, GraphEditor
+from mhc_export.capture.editor import MODULE, GraphEditor, ProgramEditor
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.fuse import fuse, spec_of
 from mhc_export.capture.match import Match, module_of
-from mhc_export.capture.result import Captured, NearMiss, Site, source_of
+from mhc_export.capture.result import Captured, NearMiss, SearchedProgram, Site, source_of
 from mhc_export.capture.search import search
-from mhc_export.capture.tidy import tidied_graph
 from mhc_export.graphs import made_functional
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.progress import step
@@ -28,6 +27,8 @@ def capture(program: ExportedProgram) -> Captured:
 
     Raises InputError if a weight of a site holds NaN or infinite values.
     """
+    if isinstance(program, SearchedProgram):
+        return Captured(program, _sites(program.graph), ())
     with step("Finding mHC"), torch.no_grad(), _no_collection():
         captured = _capture(program)
         if captured is None:
@@ -50,7 +51,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _capture(program: ExportedProgram) -> Captured | None:
-    editor = Editor(program, tidied_graph(program))
+    editor = ProgramEditor(program)
     found = replace_sites(editor)
     return found and Captured(editor.finish(), *found)
 
@@ -87,7 +88,8 @@ def replace_sites(
     if is_unsafe(facts, matches):
         return None
     near_misses = tuple(
-        _near_miss(node, misses[node]) for node in sorted(misses, key=facts.order.__getitem__)
+        NearMiss(module_of(node), node.name, source_of(node), misses[node])
+        for node in facts.in_order(misses)
     )
     editor.apply(facts, matches)
 
@@ -97,12 +99,11 @@ def replace_sites(
         return None
     editor.apply(facts, matches)
 
-    sites = []
     for index, node in enumerate(node for node in graph.nodes if node.target in OP_OF_TARGET):
         rename_node(node, f"mhc_{index}")
-        sites.append(Site(node.name, node.meta[MODULE], spec_of(node)))
-    return tuple(sites), near_misses
+    return _sites(graph), near_misses
 
 
-def _near_miss(node: Node, reason: str) -> NearMiss:
-    return NearMiss(module_of(node), node.name, source_of(node), reason)
+def _sites(graph: Graph) -> tuple[Site, ...]:
+    ops = (node for node in graph.nodes if node.target in OP_OF_TARGET)
+    return tuple(Site(node.name, node.meta[MODULE], spec_of(node)) for node in ops)

@@ -5,17 +5,16 @@ import sys
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from mhc_export import aliasing
 from mhc_export.capture import aten
 from mhc_export.graphs import copy_of
+from mhc_export.torch_internals.symbolic import expression
 
 
-def tidied_graph(program: ExportedProgram | GraphModule) -> Graph:
+def tidied_graph(module: GraphModule) -> Graph:
     """A copy of the program's graph, with the same behaviour for inference."""
-    module = program if isinstance(program, GraphModule) else program.graph_module
     graph = copy_of(module.graph)
     pending, magnitudes = list(graph.nodes), []
     for node in pending:
@@ -98,7 +97,7 @@ def size_providers(graph: Graph) -> dict[Any, tuple[Node, int]]:
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt):
-                    providers.setdefault(size.node.expr, (node, dim))
+                    providers.setdefault(expression(size), (node, dim))
     return providers
 
 
@@ -107,5 +106,5 @@ def _read_sizes_early(graph: Graph) -> None:
     providers = size_providers(graph)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
         size = node.meta.get("val")
-        if isinstance(size, torch.SymInt) and size.node.expr in providers:
-            node.args = providers[size.node.expr]
+        if isinstance(size, torch.SymInt) and expression(size) in providers:
+            node.args = providers[expression(size)]

@@ -19,7 +19,6 @@ from mhc_export.capture.tidy import tidied_graph
 from mhc_export.compiling import GraphReport
 from mhc_export.compiling.retracing import autocast_off
 from mhc_export.spec import Slot
-from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
 _ATEN = torch.ops.aten
@@ -95,7 +94,6 @@ class _LiveEditor(GraphEditor):
 
     def __init__(self, graph: Graph, stored: dict[Node, tuple[str, Tensor]]) -> None:
         super().__init__(graph, stored)
-        self.fake_mode = dynamo.fake_mode_of(node.meta.get("val") for node in graph.nodes)
         self._constants: list[Node] = []
 
     def _parameter(self, constant: Constant, fallback: str) -> Node:
@@ -131,7 +129,6 @@ class _LiveEditor(GraphEditor):
             outline = formula.outline
             op, args = _ATEN.as_strided.default, (args[0], [*outline.shape], [*outline.stride()])
         fakes, named = tree_map_only(Node, lambda node: node.meta["val"], (args, kwargs))
-        assert self.fake_mode
         with self.fake_mode:
             node = self._call(op, args, op(*fakes, **named))
         node.kwargs = kwargs

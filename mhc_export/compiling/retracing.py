@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node, traceback
 
 from mhc_export.torch_internals import dynamo
-from mhc_export.torch_internals.symbolic import make_fx
+from mhc_export.torch_internals.symbolic import fake_mode_of, make_fx, traced_value
 
 DEVICES = ("cpu", "cuda")
 
@@ -30,7 +30,7 @@ class Retracer:
         """
         inputs = self.module.graph.find_nodes(op="placeholder")
         values = [dynamo.recorded_value(node) for node in inputs]
-        with dynamo.fake_mode_of(values), traceback.preserve_node_meta(), torch.no_grad():
+        with fake_mode_of(values), traceback.preserve_node_meta(), torch.no_grad():
             traced = make_fx(lambda *given: self._run(given), pre_dispatch=not functional)(*values)
             if not functional:
                 return traced
@@ -61,9 +61,10 @@ class _Runner(Interpreter):
     def run_node(self, node: Node) -> Any:
         self.tracer.autocasts.update(filter(torch.is_autocast_enabled, DEVICES))
         number = dynamo.recorded_value(node)
-        if node.target == "item" and (value := dynamo.present_value(number)) is not None:
+        reads_float = node.target == "item" and isinstance(number, torch.SymFloat)
+        if reads_float and (value := traced_value(number)) is not None:
             self.tracer.floats.append(number)
-            return value
+            return float(value)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

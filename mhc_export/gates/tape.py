@@ -204,13 +204,15 @@ class Tape:
                 add(Step(Code.SUM, (1,), (len(steps) - 1,)), total)
         if stored:
             add(Step(Code.VALUES, (len(stored),)), stored)
-        live = [
+        needed = [
             number
             for number, step in enumerate(self.steps)
             if step.code not in _INPUTS and needs[self._cells(number)].any()
         ]
         # Constants go first, where they do not interrupt the rounds of a loop.
-        for number in sorted(live, key=lambda number: self.steps[number].code is not Code.NUMBERS):
+        for number in sorted(
+            needed, key=lambda number: self.steps[number].code is not Code.NUMBERS
+        ):
             step, cells = self.steps[number], self._cells(number).ravel().tolist()
             if step.code is Code.TAKE:
                 # A cell that nothing needs may come from a step that is gone.

@@ -7,7 +7,7 @@ on the kernels, except for PRE and HEAD in training.
 import torch
 from torch import Tensor, nn
 
-from mhc_export import ops
+from mhc_export import ops, reference
 from mhc_export.spec import OPS, Op, Recipe, Slot
 
 INITIAL_SCALE = 0.01
@@ -22,7 +22,7 @@ def expand_streams(x: Tensor, streams: int) -> Tensor:
 def _evaluate(op: Op, recipe: Recipe, inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
     residual, training = inputs[Slot.RESIDUAL], ops.needs_derivatives(list(inputs.values()))
     if ops.kernels is None or torch.compiler.is_exporting() or (training and op is not _POST):
-        return ops.run_reference(op, recipe, inputs)
+        return reference.run(op, recipe, inputs)
     if inputs.get(Slot.X, residual).dtype is not residual.dtype:
         # As under autocast. The op takes one dtype, and must round no more than the reference.
         wide = torch.promote_types(inputs[Slot.X].dtype, residual.dtype)

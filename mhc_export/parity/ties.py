@@ -15,10 +15,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from mhc_export.aliasing import named_arguments
 from mhc_export.onnx.builder import Builder
 from mhc_export.parity.distance import typical_size
 from mhc_export.tensors import to_torch
-from mhc_export.torch_internals.dispatch import TorchDispatchMode, schema_of
+from mhc_export.torch_internals.dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
@@ -105,9 +106,7 @@ class Following(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func not in _CHOOSERS or not (args[0].is_floating_point() and args[0].numel() > 1):
             return result
-        schema = schema_of(func).arguments
-        given = {a.name: a.default_value for a in schema}
-        given |= dict(zip((a.name for a in schema), args, strict=False)) | (kwargs or {})
+        given = named_arguments(func, args, kwargs or {})
         scores, axis = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])
         own = result if isinstance(result, Tensor) else result[1]
         if not own.numel():

@@ -100,7 +100,7 @@ def _first_call(
 ) -> dict[Slot, Tensor]:
     residual = inputs[Slot.RESIDUAL]
     if residual.dtype not in STREAM_DTYPES or not (residual.is_cpu or residual.is_cuda):
-        return ops.run_reference(op, recipe, inputs)
+        return reference.run(op, recipe, inputs)
     m = reference.stream_count(op, inputs)
     spec = Spec(op, Size(m, residual.shape[-1], STREAM_DTYPES[residual.dtype]), recipe)
     return run(_attached(namespace, spec, residual.device), spec, inputs)

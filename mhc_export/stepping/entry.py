@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.aliasing import mutates
-from mhc_export.capture.editor import Editor
-from mhc_export.capture.tidy import tidied_graph
+from mhc_export.capture.editor import ProgramEditor
 from mhc_export.errors import InputError
 from mhc_export.failures import quiet
 from mhc_export.graphs import made_functional, op_name
@@ -50,7 +49,7 @@ def with_cache(whole: Traced) -> Loaded:
         log.info(
             "With --kv-cache the logits are %s, and other outputs are left out.", names[output]
         )
-    program = Editor(whole.program, tidied_graph(whole.program)).finish()
+    program = ProgramEditor(whole.program).finish()
     if any(mutates(node) or op_name(node) in BLOCKS for node in program.graph.nodes):
         with quiet():
             program = made_functional(program)

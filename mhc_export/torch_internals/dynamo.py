@@ -1,12 +1,11 @@
 """What a backend of `torch.compile` needs of Dynamo's graphs, and of Inductor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.source import is_from_closure_source, is_from_global_source
-from torch._subclasses import FakeTensor
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, GraphModule, Node
 
@@ -31,11 +30,6 @@ def recorded_value(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def fake_mode_of(values: Iterable[Any]) -> Any:
-    """Return the mode of these recorded values. The one that a backend runs under is another."""
-    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
-
-
 def plain_call(target: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
     """Return the subgraph and its arguments, if without gradients a node only calls that.
 
@@ -46,12 +40,6 @@ def plain_call(target: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]] | 
     if target is torch.ops.higher_order.invoke_subgraph:
         return args[0], args[2:]
     return None
-
-
-def present_value(number: Any) -> float | None:
-    """Return the value that a symbolic float has in the call that is being compiled, if known."""
-    known = isinstance(number, torch.SymFloat) and number.node.has_hint()
-    return float(number.node.hint) if known else None
 
 
 def switch_off_autocast(graph: Graph, devices: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from traceback import StackSummary
 from types import FrameType
@@ -41,7 +41,6 @@ __all__ = [
     "bound_sympy",
     "detect_fake_mode",
     "enable_python_dispatcher",
-    "int_oo",
     "make_fx",
     "size_functions",
     "statically_known_true",
@@ -54,6 +53,34 @@ _DERIVED = (
     size_functions.PythonMod,
     FloorDiv,
 )
+
+
+def expression(number: Any) -> Any:
+    """Return a symbolic number, or a plain integer, as a sympy expression."""
+    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
+
+
+def traced_value(number: Any) -> Any:
+    """Return the value that a number had in the traced call, or None if that depended on data."""
+    return number if isinstance(number, int | float) else number.node.hint
+
+
+def plain_type(number: Any) -> type:
+    """Return int, float or bool: the type that a symbolic number stands for."""
+    return number.node.pytype
+
+
+def shape_env_of(number: Any) -> ShapeEnv:
+    """Return torch's record of the symbols and guards that a symbolic number belongs to."""
+    return number.node.shape_env
+
+
+def fake_mode_of(values: Iterable[Any]) -> Any:
+    """Return the mode that made the first fake tensor among `values`, or None if there is none.
+
+    Unlike `detect_fake_mode`, this ignores any mode that is active, as under `torch.compile`.
+    """
+    return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
 
 
 def assume(condition: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mhc_export import nn, ops
+from mhc_export import nn, ops, reference
 from mhc_export.parity.cases import DISTINCT_RECIPE, make_inputs
 from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.torch_kernels import kernel_overload, kernels_in_use
@@ -60,7 +60,7 @@ def test_any_strides_and_a_pending_negation():
 
 def test_the_switch_holds_for_the_ops_but_not_for_those_of_compiled_graphs():
     inputs = make_inputs(SPEC, (40,))
-    exact = ops.run_reference(SPEC.op, SPEC.recipe, inputs)
+    exact = reference.run(SPEC.op, SPEC.recipe, inputs)
     with kernels_in_use():
         fast = ops.call(SPEC.op, SPEC.recipe, inputs)
     assert not same_bits(fast, exact)

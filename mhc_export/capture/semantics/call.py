@@ -62,7 +62,7 @@ class Call:
             if all(cell is not None for cell in centred.flat):
                 return Grid(centred, dims)
         if "wide" in kinds:
-            x, y = self._settled(x), self._settled(y)
+            x, y = self._sums_on_tape(x), self._sums_on_tape(y)
         return Grid(_each(Expr.__add__, x, y), dims)
 
     def sub(self, a: Operand, b: Operand) -> Grid:
@@ -74,11 +74,11 @@ class Call:
         if isinstance(b, int | float) and b == 1:
             return a
         if not isinstance(a, Grid) and not isinstance(b, Grid):
-            return _wide(a) * _wide(b)
+            return _in_fp64(a) * _in_fp64(b)
         dims, (x, y) = self._aligned([a, b])
         kinds = {_kind(x), _kind(y)}
         if "wide" in kinds:
-            x, y = self._settled(x), self._settled(y)
+            x, y = self._sums_on_tape(x), self._sums_on_tape(y)
         elif not (kinds & {"zero", "one"} or kinds in ({"number"}, {"number", "sum"})):
             return self._recorded(Code.MUL, dims, [x, y])
         return Grid(_each(Expr.__mul__, x, y), dims)
@@ -94,7 +94,7 @@ class Call:
             return self.mul(a, self.apply(Code.DIV, 1.0, b))
         if kind == "cell":
             return self.apply(Code.DIV, a, b)
-        return self.mul(a, 1 / _wide(b))
+        return self.mul(a, 1 / _in_fp64(b))
 
     def power(self, x: Operand, exponent: float) -> Any:
         """x to a fixed power, also of a constant."""
@@ -160,7 +160,7 @@ class Call:
         cells = self.recorder.tape.apply(code, *map(self.recorder.cells, arrays))
         return Grid(self.recorder.expressions(cells), dims)
 
-    def _settled(self, x: np.ndarray) -> np.ndarray:
+    def _sums_on_tape(self, x: np.ndarray) -> np.ndarray:
         """With its sums over the width on the tape, where they can be factors."""
         if any(cell.is_sum for cell in x.flat) and _kind(x) != "wide":
             return self.recorder.expressions(self.recorder.cells(x))
@@ -183,7 +183,7 @@ def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     return expression_array([function(*cells) for cells in together]).reshape(together.shape)
 
 
-def _wide(x: Any) -> Any:
+def _in_fp64(x: Any) -> Any:
     return x.double() if isinstance(x, torch.Tensor) else x
 
 

@@ -6,7 +6,7 @@ from functools import cache, reduce
 from typing import Any
 
 from mhc_export.capture.algebra import AxesError, NoMatchError
-from mhc_export.capture.grid import Grid
+from mhc_export.capture.grid import ACROSS_TOKENS, Grid
 from mhc_export.capture.semantics.call import Call, rule
 
 
@@ -77,7 +77,7 @@ def _pointwise_convolution(call: Call) -> Grid:
     same_size = call.shape[-places:] == call.grid().shape[-places:]
     padded = not isinstance(args["padding"], str) and any(args["padding"])
     if set(weight.shape[2:]) != {1} or padded or not same_size:
-        raise AxesError("it mixes values across tokens")
+        raise AxesError(ACROSS_TOKENS)
     if args["groups"] != 1 or args.get("transposed"):
         raise NoMatchError("its convolution is grouped or transposed")
     axes = "xyz"[:places]

@@ -8,7 +8,7 @@ import torch
 
 from mhc_export.capture import algebra, aten
 from mhc_export.capture.algebra import AxesError, NoMatchError
-from mhc_export.capture.grid import Axis, Factor, Grid, concatenate, small
+from mhc_export.capture.grid import ACROSS_TOKENS, Axis, Factor, Grid, concatenate, small
 from mhc_export.capture.recorder import expression_array
 from mhc_export.capture.semantics.call import TOO_MANY, Call, rule
 
@@ -121,7 +121,7 @@ def _flip(call: Call) -> Grid:
 @rule("roll")
 def _roll(call: Call) -> Grid:
     if not call.args["dims"]:
-        raise AxesError("it mixes values across tokens")
+        raise AxesError(ACROSS_TOKENS)
     grid = call.grid()
     for shift, d in zip(call.args["shifts"], call.args["dims"], strict=True):
         grid.along([d])  # refuses the token axes, whose stand-in sizes are huge
