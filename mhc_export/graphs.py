@@ -1,13 +1,12 @@
 """What loading and capture both need of torch.fx."""
 
 import copy
-from contextlib import nullcontext
 
 from torch.export import ExportedProgram, default_decompositions
 from torch.fx import Graph, Node
 
 from mhc_export.aliasing import hidden_views
-from mhc_export.torch_internals.symbolic import detect_fake_mode
+from mhc_export.torch_internals.symbolic import without_guards
 
 
 def copy_of(graph: Graph) -> Graph:
@@ -27,8 +26,7 @@ def made_functional(program: ExportedProgram) -> ExportedProgram:
     This traces it again, which asks only about strides: the first trace recorded the rest.
     """
     rules = {op: default_decompositions()[op] for op in hidden_views(program.graph)}
-    mode = detect_fake_mode([n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")])
-    with mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext():
+    with without_guards(n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")):
         return program.run_decompositions(rules)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from mhc_export.errors import InputError
 from mhc_export.failures import listed
-from mhc_export.nn.grow import GrownBlock
+from mhc_export.nn.grow import HINT, GrownBlock
 from mhc_export.nn.modules import HyperConnection, HyperHead
 from mhc_export.spec import MAX_STREAMS
 
@@ -45,21 +45,15 @@ def split_grown(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
 
 def without_tripwires(weights: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict without the empty entries that only serve to stop a plain `from_pretrained`."""
-    firsts = tuple(f"{stack}.0." for stack in _stacks(weights))
-    inner = tuple(f"{first}block." for first in firsts)
-    return {
-        name: value
-        for name, value in weights.items()
-        if not name.startswith(firsts) or name.startswith(inner) or value.numel()
-    }
+    return {name: value for name, value in weights.items() if not is_tripwire(name, weights)}
 
 
-def is_tripwire_for_weight(name: str, weights: Mapping[str, Any]) -> bool:
-    """Whether the empty entry `name` only marks where a grown block's weight used to be."""
-    return any(
-        f"{name[: at.end()]}block.{name[at.end() :]}" in weights
-        for at in re.finditer(r"\.0\.", name)
-    )
+def is_tripwire(name: str, weights: Mapping[str, Any]) -> bool:
+    """Whether an entry is empty, and is the hint or stands where a block's weight used to be."""
+    if not isinstance(weights[name], Tensor) or weights[name].numel():
+        return False
+    moved = (f"{name[: at.end()]}block.{name[at.end() :]}" for at in re.finditer(r"\.0\.", name))
+    return name.endswith(HINT) or any(twin in weights for twin in moved)
 
 
 def regrow(model: nn.Module, gates: Mapping[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mhc_export.checkpoint.budget import check_layers
 from mhc_export.checkpoint.distributed import is_distributed, read_distributed
 from mhc_export.checkpoint.formats import Format, escapes, format_of, read_json
-from mhc_export.checkpoint.grown import is_tripwire_for_weight
+from mhc_export.checkpoint.grown import is_tripwire
 from mhc_export.checkpoint.pickles import read_pickle
 from mhc_export.checkpoint.unknown import Unknown, refuse_unknown
 from mhc_export.checkpoint.user_code import UserCode
@@ -256,7 +256,7 @@ def _weights_of(table: Mapping[Any, Any]) -> StateDict:
         for name, value in state.items()
         if name.endswith("weight") and isinstance(value, Tensor) and value.shape == (0,)
     ]
-    if placeholders := [name for name in empty if not is_tripwire_for_weight(name, state)]:
+    if placeholders := [name for name in empty if not is_tripwire(name, state)]:
         raise InputError(
             f"holds empty placeholders for {listed(placeholders)}, as DeepSpeed ZeRO-3 leaves "
             "them while the weights are spread over its ranks. Run the zero_to_fp32.py in the "

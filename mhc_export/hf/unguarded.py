@@ -6,8 +6,7 @@ fit. Guards are held back as they arise, not dropped later: torch does not repea
 already has, so the model's own branch on the same length would go unrecorded.
 """
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from mhc_export.torch_internals.symbolic import FakeTensor, statically_known_true
+from mhc_export.torch_internals.symbolic import statically_known_true, without_guards
 
 _SAME_AT_EVERY_SIZE = {
     torch.bmm,
@@ -36,7 +35,7 @@ class NoLayoutGuards(TorchFunctionMode):
     """While this is active, calls that mean the same at every size add no guard."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _unguarded(args) if func in _SAME_AT_EVERY_SIZE else nullcontext():
+        with without_guards(args) if func in _SAME_AT_EVERY_SIZE else nullcontext():
             if func is Tensor.flatten:
                 args = (args[0].contiguous(), *args[1:])
             return func(*args, **(kwargs or {}))
@@ -61,14 +60,8 @@ def sdpa_attention(
     settings = (dropout, scaling, is_causal, position_bias)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     square = statically_known_true(query.shape[2] == key.shape[2])
-    with nullcontext() if causal and attention_mask is None and not square else _unguarded([query]):
+    guarded = causal and attention_mask is None and not square
+    with nullcontext() if guarded else without_guards([query]):
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, *settings, **kwargs
         )
-
-
-def _unguarded(values: Iterable[Any]) -> AbstractContextManager[Any]:
-    for value in values:
-        if isinstance(value, FakeTensor) and value.fake_mode.shape_env:
-            return value.fake_mode.shape_env.suppress_guards()
-    return nullcontext()

@@ -11,7 +11,7 @@ from mhc_export.nn.modules import HyperConnection, HyperHead, expand_streams
 from mhc_export.nn.static import GatedFusion, StaticMix
 
 # transformers lists this name among the weights that it did not expect, just above its error.
-_HINT = "GROWN_MODEL__open_it_with_mhc_export.nn.load_grown"
+HINT = "GROWN_MODEL__open_it_with_mhc_export.nn.load_grown"
 
 
 class GrownBlock(nn.Module):
@@ -56,7 +56,7 @@ class GrownBlock(nn.Module):
         classes = (cls for part in self.block.modules() for cls in type(part).__mro__)
         if not (self.first and any(c.__module__.startswith("transformers") for c in classes)):
             return []
-        return [_HINT, next(name for name, _ in self.block.named_parameters())]
+        return [HINT, next(name for name, _ in self.block.named_parameters())]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: torch.empty(0) for name in self.tripwires()})

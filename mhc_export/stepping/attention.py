@@ -11,7 +11,7 @@ from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
 from mhc_export.stepping.triangles import Triangle, causal, triangle
-from mhc_export.trace import shapes
+from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows.rules import letter
 
 FUSED = "scaled_dot_product_attention"
@@ -69,7 +69,7 @@ def operands(node: Node) -> list[Node]:
 def token_axes(graph: WholeGraph, node: Node) -> list[int]:
     """The axes of a node that grow with the length, counted from the end: -1 is the last."""
     value = node.meta.get("val")
-    sizes = [shapes.expression(size) for size in value.shape] if isinstance(value, Tensor) else []
+    sizes = [expression(size) for size in value.shape] if isinstance(value, Tensor) else []
     return [axis - len(sizes) for axis, size in enumerate(sizes) if size.has(graph.length)]
 
 

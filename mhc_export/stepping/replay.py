@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from mhc_export.capture.result import source_of
 from mhc_export.errors import InputError
 from mhc_export.graphs import op_name
-from mhc_export.trace import shapes
+from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows.follower import read_by
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ class WholeGraph:
         signature, named = program.graph_signature, {n.name: n for n in program.graph.nodes}
         self.ids: Node = named[signature.user_inputs[0]]
         self.logits: Node = named[signature.user_outputs[output]]
-        self.batch, self.length = map(shapes.expression, self.ids.meta["val"].shape)
+        self.batch, self.length = map(expression, self.ids.meta["val"].shape)
         self._stored = {spec.arg.name: spec for spec in signature.input_specs}
         self._order = {node: place for place, node in enumerate(program.graph.nodes)}
         self.of_ids = self.made_from(self.ids)
@@ -112,7 +112,7 @@ class Replay:
 
     def size(self, traced: Any) -> Any:
         """What a size of the trace is now."""
-        formula = _formula(self.graph.batch, self.graph.length, shapes.expression(traced))
+        formula = _formula(self.graph.batch, self.graph.length, expression(traced))
         return formula(self.batch, self.length)
 
 

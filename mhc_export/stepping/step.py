@@ -17,7 +17,7 @@ from mhc_export.hf.shape_check import exact_shape
 from mhc_export.stepping.attention import FUSED, operands
 from mhc_export.stepping.plan import Layout, Plan
 from mhc_export.stepping.replay import Replay, Values, inputs_of
-from mhc_export.torch_internals.symbolic import assume
+from mhc_export.torch_internals.symbolic import assume, expression
 
 
 def step(plan: Plan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class _Step(_Recorded):
     def _by_row(self, tensor: Tensor, like: Node, layout: Layout) -> Tensor:
         """`tensor` [batch, ...] for a node that may have heads or streams in its batch axis."""
         size = like.meta["val"].shape[layout.rows]
-        if size.node.expr == self.graph.batch:
+        if expression(size) == self.graph.batch:
             return tensor
         return tensor.index_select(0, torch.arange(self.size(size)) // layout.run % self.batch)
 

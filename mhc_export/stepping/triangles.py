@@ -14,7 +14,7 @@ from torch.fx import Node
 from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
-from mhc_export.trace import shapes
+from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows import rules as row_rules
 
 _TRIAL = 5  # tokens; more than the distances that `_kind` lets a mask tell apart
@@ -86,12 +86,12 @@ def _kind(graph: WholeGraph, node: Node, kinds: dict[Node, _Kind]) -> _Kind | No
         return None if isinstance(arguments.get("fill_value"), Node) else _Kind.ORDER
     if name in _COPIES:
         # An axis that grows must be the whole length, counted from the first token.
-        sizes = map(shapes.expression, value.shape)
+        sizes = map(expression, value.shape)
         if any(size.has(graph.length) and size != graph.length for size in sizes):
             return None
         if tensors != [_Kind.FIXED]:
             return tensors[0] if _keeps_places(node) else None
-        repeats = name == "repeat" and shapes.expression(value.numel()).has(graph.length)
+        repeats = name == "repeat" and expression(value.numel()).has(graph.length)
         return _Kind.ORDER if _keeps_places(node) and not repeats else None
     if _Kind.SIZE in given:
         return None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import StackSummary
 from types import FrameType
 from typing import Any
@@ -46,6 +46,7 @@ __all__ = [
     "statically_known_true",
 ]
 
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DERIVED = (
     size_functions.Min,
     size_functions.Max,
@@ -57,12 +58,12 @@ _DERIVED = (
 
 def expression(number: Any) -> Any:
     """Return a symbolic number, or a plain integer, as a sympy expression."""
-    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
+    return number.node.expr if isinstance(number, _SYMBOLIC) else sympy.Integer(number)
 
 
 def traced_value(number: Any) -> Any:
     """Return the value that a number had in the traced call, or None if that depended on data."""
-    return number if isinstance(number, int | float) else number.node.hint
+    return number.node.hint if isinstance(number, _SYMBOLIC) else number
 
 
 def plain_type(number: Any) -> type:
@@ -81,6 +82,12 @@ def fake_mode_of(values: Iterable[Any]) -> Any:
     Unlike `detect_fake_mode`, this ignores any mode that is active, as under `torch.compile`.
     """
     return next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
+
+
+def without_guards(values: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Add no guard on sizes to the trace that the fake tensors among `values` belong to."""
+    mode = fake_mode_of(values)
+    return mode.shape_env.suppress_guards() if mode and mode.shape_env else nullcontext()
 
 
 def assume(condition: Any) -> None:

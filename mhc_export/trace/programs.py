@@ -24,7 +24,12 @@ from mhc_export.graphs import copy_of
 from mhc_export.options import Range
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import tree_structure, tree_unflatten
-from mhc_export.torch_internals.symbolic import detect_fake_mode, saved_guards_of
+from mhc_export.torch_internals.symbolic import (
+    detect_fake_mode,
+    expression,
+    saved_guards_of,
+    traced_value,
+)
 from mhc_export.trace import shapes
 from mhc_export.trace.inputs.samplers import make_sampler
 from mhc_export.trace.inputs.specs import InputSpec, reshaped
@@ -130,8 +135,7 @@ def _interface(program: ExportedProgram) -> tuple[dict[str, Any], Any]:
 def _blank(values: list[Tensor]) -> tuple[Tensor, ...]:
     """Tensors of the sizes that were traced."""
     return tuple(
-        torch.zeros([s if isinstance(s, int) else s.node.hint for s in v.shape], dtype=v.dtype)
-        for v in values
+        torch.zeros([traced_value(size) for size in v.shape], dtype=v.dtype) for v in values
     )
 
 
@@ -156,7 +160,7 @@ def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:
         return known.setdefault(size, free[0] if free else f"{name.replace('.', '_')}_{index}")
 
     return tuple(
-        tuple(axis(name, i, shapes.expression(size)) for i, size in enumerate(value.shape))
+        tuple(axis(name, i, expression(size)) for i, size in enumerate(value.shape))
         for name, value in zip(names, values, strict=True)
     )
 

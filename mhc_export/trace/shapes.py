@@ -11,7 +11,13 @@ from torch.fx import Node
 
 from mhc_export.options import Range
 from mhc_export.torch_internals.dispatch import tree_leaves
-from mhc_export.torch_internals.symbolic import ShapeEnv, bound_sympy
+from mhc_export.torch_internals.symbolic import (
+    ShapeEnv,
+    bound_sympy,
+    expression,
+    shape_env_of,
+    traced_value,
+)
 from mhc_export.trace.loaded import Axes, named_sizes
 
 aten = torch.ops.aten
@@ -38,12 +44,7 @@ def input_values(program: ExportedProgram) -> list[Tensor]:
 def shape_env(program: ExportedProgram) -> ShapeEnv | None:
     """torch's record of the symbolic sizes and their guards. None if no axis is dynamic."""
     sizes: list[Any] = [size for value in input_values(program) for size in value.shape]
-    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-
-
-def expression(size: int | torch.SymInt) -> Any:
-    """A size as a sympy expression."""
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return next((shape_env_of(size) for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def named_axes(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
@@ -84,7 +85,7 @@ def estimate(size: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> i
 def traced_sizes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[str, int]:
     """The size at which each named axis was traced."""
     sizes: dict[str, Any] = named_sizes(axes, input_values(program))
-    return {axis: n if isinstance(n, int) else int(n.node.hint) for axis, n in sizes.items()}
+    return {axis: int(traced_value(n)) for axis, n in sizes.items()}
 
 
 def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:

@@ -11,6 +11,7 @@ from mhc_export.model_loader import load, trace
 from mhc_export.options import LoadOptions
 from mhc_export.parity.oracle import Oracle
 from mhc_export.spec import DType
+from testkit.pieces import Pieces
 from tests.checkpoint.saved_models import Function, block, is_mapped
 
 
@@ -64,6 +65,25 @@ def test_narrowing_keeps_mhc_parameters_exact_and_the_model_unchanged(build, dty
     assert inputs[0].dtype == result.dtype == narrow
     step = torch.finfo(narrow).eps * expected.abs().max().item()
     torch.testing.assert_close(result, expected, rtol=0, atol=4 * step)
+
+
+def test_a_converted_graph_is_not_searched_again(monkeypatch):
+    traced = trace(block(), torch.randn(2, 3, 4, 6), LoadOptions(dtype=DType.BF16))
+    monkeypatch.delattr("mhc_export.capture.rewrite.search")
+    assert [site.spec.op.kind for site in capture(traced.program).sites] == ["Pre", "Post"]
+
+
+def test_a_site_that_only_the_new_dtype_allows_is_captured():
+    model = Pieces(4, 6, Pieces.site).double()
+    traced = trace(model, torch.randn(2, 3, 4, 6).double(), LoadOptions(dtype=DType.BF16))
+    assert [site.spec.op.kind for site in capture(traced.program).sites] == ["Pre", "Post"]
+
+
+def test_the_stored_gate_of_a_head_stays_exact():
+    model = Pieces(4, 6, lambda s, r: s.collapsed(s.shares, s.site(r)), shares=torch.randn(4))
+    traced = trace(model, torch.randn(2, 3, 4, 6), LoadOptions(dtype=DType.BF16))
+    (shares,) = (t for name, t in traced.program.state_dict.items() if "shares" in name)
+    torch.testing.assert_close(shares.flatten(), model.shares, rtol=0, atol=0)
 
 
 def test_widening_runs_the_models_own_code_in_fp32():

@@ -14,6 +14,8 @@ from mhc_export.torch_internals import dispatch, module_tables, symbolic
 
 PACKAGE = Path(mhc_export.__file__).parent
 PRIVATE = re.compile(r"torch\.(?!ops\.)(\w+\.)*(_[A-Za-z]|experimental)")
+# The state behind a symbolic number, which torch does not document.
+SYMBOLIC = re.compile(r".*\.node\.(expr|hint|pytype|shape_env)$")
 # The arguments that we pass: so many by position, then these by name.
 CALLS = {
     "torch:_check": (1, ""),
@@ -73,7 +75,8 @@ def private_uses(path, attributes):
             names = [home + alias.name for alias in node.names]
         elif isinstance(node, ast.Attribute):
             names = [ast.unparse(node)]
-            if node.attr in attributes and ast.unparse(node.value) != "self":
+            private = node.attr in attributes and ast.unparse(node.value) != "self"
+            if private or SYMBOLIC.match(names[0]):
                 yield names[0]
         yield from filter(PRIVATE.match, names)
 
@@ -92,10 +95,11 @@ def test_no_other_module_uses_a_private_api():
 def test_the_search_finds_each_kind_of_use(tmp_path):
     path = tmp_path / "sample.py"
     path.write_text(
-        "from torch.utils import _pytree\ntorch._C\nop._schema\ntorch.ops.aten._to_copy"
+        "from torch.utils import _pytree\ntorch._C\nop._schema\n"
+        "n.node.hint\ntorch.ops.aten._to_copy"
     )
     found = set(private_uses(path, private_attributes()))
-    assert found == {"torch.utils._pytree", "torch._C", "op._schema"}
+    assert found == {"torch.utils._pytree", "torch._C", "op._schema", "n.node.hint"}
 
 
 @pytest.mark.parametrize("name", CALLS)

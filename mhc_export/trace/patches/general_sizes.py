@@ -21,6 +21,7 @@ from mhc_export.torch_internals.symbolic import (
     is_derived,
     mended_shape_rules,
     no_shortcuts_on_derived_sizes,
+    shape_env_of,
     size_oblivious,
     statically_known_true,
 )
@@ -64,7 +65,7 @@ class _AnyStrides(TorchFunctionMode):
         ]
         if not derived:
             return func(*args, **kwargs or {})
-        with derived[0].node.shape_env.suppress_guards():
+        with shape_env_of(derived[0]).suppress_guards():
             result = func(*args, **kwargs or {})
         if name in _RESHAPES:
             assume(result.numel() == args[0].numel())

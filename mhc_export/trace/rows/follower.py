@@ -22,6 +22,7 @@ from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.spec import DOMAIN
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of, tree_leaves
+from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows import rules as row_rules
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # the size of the followed axis
@@ -178,7 +179,7 @@ class Follower:
         return {free for free in symbols if not free.name.startswith(("u", "zu"))}
 
     def _expression(self, size: Any) -> Any:
-        found = size.node.expr if isinstance(size, _NUMBERS) else sympy.Integer(size)
+        found = expression(size)
         return sympy.sympify(found).xreplace(self.batch)
 
     def shape(self, tensor: Tensor) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace import shapes
 from mhc_export.trace.loaded import Axes
 from mhc_export.trace.rows.follower import Follower, Rows, State
@@ -17,7 +18,7 @@ def first_mixing(program: ExportedProgram, axes: Sequence[Axes]) -> Node | None:
     """
     first = {own[0] if own else 0 for own in axes}
     inputs = shapes.input_values(program)
-    sizes = [shapes.expression(size) for value in inputs for size in value.shape[:1]]
+    sizes = [expression(size) for value in inputs for size in value.shape[:1]]
     follower = Follower(size for size in sizes if size.is_Symbol)
     given: list[State] = []
     for node in program.graph.find_nodes(op="placeholder"):

@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate, map_arg
 from mhc_export.failures import quiet
 from mhc_export.progress import log
 from mhc_export.torch_internals.dispatch import OpOverload, tree_leaves
+from mhc_export.torch_internals.symbolic import expression, plain_type
 from mhc_export.trace.tracing import Traced
 from mhc_export.trace.valid_sizes.relations import symbol, symbols_by_axes
 
@@ -37,15 +38,15 @@ def shapes_hold(traced: Traced, sizes: Mapping[str, int]) -> bool:
     known = {free: size.xreplace(values) for free, size in solved.items()}
 
     @cache
-    def evaluated(expression: Any) -> Any:
-        return sympy.sympify(expression.xreplace(known))
+    def evaluated(formula: Any) -> Any:
+        return sympy.sympify(formula.xreplace(known))
 
     def number(value: Any) -> Any:
         if not isinstance(value, _SYMBOLIC):
             return value
-        if (result := evaluated(value.node.expr)).free_symbols:
+        if (result := evaluated(expression(value))).free_symbols:
             raise _Unknown
-        return value.node.pytype(result)
+        return plain_type(value)(result)
 
     seen: set[Hashable] = set()
     parts = (m for m in traced.program.graph_module.modules() if isinstance(m, GraphModule))
