@@ -29,7 +29,7 @@ from mhc_export.torch_internals.symbolic import expression, plain_type, traced_v
 
 
 class Aliases:
-    """The groups of values in `graph` that may share memory, at any size of its inputs."""
+    """Groups the values of `graph` that may share memory, at any size of its inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -146,6 +146,7 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
 
 @functools.cache
 def _written_names(op: OpOverload) -> tuple[str, ...]:
+    """Return the names of the arguments that an operator may write to."""
     if op is torch.ops.aten.detach_.default:  # follows `torch.tensor(...)`, and writes nothing
         return ()
     # The norms update their running statistics in training, and do not declare it.

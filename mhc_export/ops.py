@@ -1,4 +1,4 @@
-"""`torch.ops.mhc.*`: one op for each entry of `spec.OPS`, and for each generated op in use.
+"""Registers `torch.ops.mhc.*`: each entry of `spec.OPS`, and each generated op that is in use.
 
 Each takes its tensors in the declared order, then its attributes by keyword. They compute the
 reference maths, unless `use_kernels` has put the kernels in their place.
@@ -21,7 +21,7 @@ from mhc_export.torch_internals.dispatch import OpOverload, below_autograd, has_
 # Computes an op's outputs, in the declared order, from inputs that have been checked.
 Implementation = Callable[[Op, Recipe, Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
 
-# What `use_kernels` has put in the place of the reference.
+# The implementation that `use_kernels` has put in the place of the reference, if any.
 kernels: Implementation | None = None
 
 # The op behind the target of an FX node. It grows as generated ops are registered.
@@ -33,7 +33,7 @@ _REGISTERING = threading.Lock()
 
 
 def overload(op: Op) -> OpOverload:
-    """The torch op for `op`. A generated one is registered on first use."""
+    """Return the torch op for `op`. A generated one is registered on first use."""
     if op.name not in _OVERLOADS:
         _register(op)
     return _OVERLOADS[op.name]
@@ -46,13 +46,13 @@ def call(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Te
 
 
 def keywords(op: Op, recipe: Recipe) -> dict[str, float | int]:
-    """The attributes that a call must name. Defaults are left out, since each costs time."""
+    """Return the attributes that a call must name. Defaults are left out, as each costs time."""
     values = {name: getattr(recipe, name) for name in op.attributes}
     return {name: value for name, value in values.items() if value != getattr(Recipe, name)}
 
 
 def allocate_outputs(op: Op, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-    """Uninitialised outputs for these inputs."""
+    """Allocate uninitialised outputs that fit these inputs."""
     residual, tokens, m, h = _geometry(op, inputs)
     return {
         slot: residual.new_empty(op.shape(slot, m, h, tokens), dtype=dtype_of(slot, residual))
@@ -61,7 +61,7 @@ def allocate_outputs(op: Op, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor
 
 
 def dtype_of(slot: Slot, residual: Tensor) -> torch.dtype:
-    """The dtype that a tensor of an op must have, given the op's streams."""
+    """Return the dtype that a slot's tensor must have, given the op's streams."""
     return residual.dtype if slot.is_stream else torch.promote_types(residual.dtype, torch.float32)
 
 
@@ -71,7 +71,7 @@ def needs_derivatives(tensors: Sequence[Tensor]) -> bool:
 
 
 def run_recorded(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[Slot, Tensor]:
-    """The op on checked inputs, for training.
+    """Run the op on checked inputs, so that autograd can differentiate it.
 
     Autograd records the reference's own steps: recomputing them in the backward pass would take a
     fifth longer. POST has a derivative of its own, except under compilers and `torch.func`.
@@ -88,6 +88,7 @@ def run_recorded(op: Op, recipe: Recipe, inputs: Mapping[Slot, Tensor]) -> dict[
 
 
 def _is_eager(inputs: Mapping[Slot, Tensor]) -> bool:
+    """Whether these are plain tensors, outside compilers, `torch.func` and forward-mode AD."""
     return not (torch.compiler.is_compiling() or has_tangents()) and all(
         type(tensor) in (Tensor, torch.nn.Parameter) and torch.func.debug_unwrap(tensor) is tensor
         for tensor in inputs.values()
@@ -96,14 +97,14 @@ def _is_eager(inputs: Mapping[Slot, Tensor]) -> bool:
 
 @cache
 def _stages(op: Op) -> tuple[Op, Op | None]:
-    """An op's POST, and what follows that."""
+    """Split an op into its POST, and the PRE or HEAD that follows, if any."""
     mix = Op(Kind.POST, Mix.DEEPSEEK if op.has_comb else Mix.IDENTITY, equal=op.equal)
     kind = Kind.PRE if op.has_pre else Kind.HEAD
     return mix, None if op.kind is Kind.POST else replace(op, kind=kind, equal=False)
 
 
 class _Post(torch.autograd.Function):
-    """POST, whose gradients are small matrix products. Autograd's own make large temporaries."""
+    """Differentiates POST by small matrix products. Autograd's own steps make large temporaries."""
 
     @staticmethod
     def forward(ctx: Any, op: Op, *tensors: Tensor) -> Tensor:
@@ -177,13 +178,14 @@ def _run(
 
 
 def _geometry(op: Op, inputs: Mapping[Slot, Tensor]) -> tuple[Tensor, tuple[int, ...], int, int]:
+    """Return the op's streams, their token axes, M and H."""
     residual = inputs[Slot.RESIDUAL]
     tokens = tuple(residual.shape[: -1 if op.equal else -2])
     return residual, tokens, reference.stream_count(op, inputs), residual.shape[-1]
 
 
 def _checked(op: Op, tensors: Sequence[Tensor]) -> dict[Slot, Tensor]:
-    """The inputs by slot. Raises ValueError for a wrong dtype, shape or device."""
+    """Return the inputs by slot. Raises ValueError for a wrong dtype, shape or device."""
     inputs = dict(zip(op.inputs, tensors, strict=True))
     dtype = inputs[Slot.RESIDUAL].dtype
     if dtype not in STREAM_DTYPES and dtype is not torch.float64:

@@ -1,4 +1,4 @@
-"""The one declaration of every op: its name, tensors and attributes.
+"""Declares every op, once: its name, tensors and attributes.
 
 The torch ops, the ONNX nodes and function bodies, the C++ tables and the docs follow from it.
 """
@@ -23,7 +23,7 @@ _Dim = TypeVar("_Dim")
 
 
 class DType(StrEnum):
-    """How streams are stored. Arithmetic is always fp32."""
+    """The format in which streams are stored. Arithmetic is always fp32."""
 
     FP32 = "fp32"
     BF16 = "bf16"
@@ -36,13 +36,13 @@ class DType(StrEnum):
 
     @property
     def itemsize(self) -> int:
-        """Bytes in one element."""
+        """The number of bytes in one element."""
         return 4 if self is DType.FP32 else 2
 
 
 @dataclass(frozen=True, order=True)
 class Size:
-    """All that is compiled into a kernel: `m` streams of width `h`."""
+    """The sizes that are compiled into a kernel: `m` streams of width `h`, in `dtype`."""
 
     m: int
     h: int
@@ -59,12 +59,12 @@ class Size:
 
     @property
     def namespace(self) -> str:
-        """A node's `plugin_namespace`, and a C++ identifier."""
+        """The size as a C++ identifier, which is also a node's `plugin_namespace`."""
         return f"mhc_m{self.m}_h{self.h}_{self.dtype}"
 
     @classmethod
     def from_namespace(cls, text: str) -> Self:
-        """The inverse of `namespace`."""
+        """Parse a `namespace`. Raises InputError for any other text."""
         match = re.fullmatch(r"mhc_m([0-9]{1,9})_h([0-9]{1,9})_(fp32|bf16|fp16)", text)
         if not match:
             raise InputError(f"plugin_namespace {text!r} is not of the form mhc_m4_h4096_bf16.")
@@ -83,7 +83,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Sinkhorn:
-    """How logits become C: a start, then normalisations along alternating axes.
+    """Says how logits become C: a start, then normalisations along alternating axes.
 
     A row normalisation divides by the sums over the last axis. The "softmax" start is
     softmax over the last axis + softmax_eps. The "log" start normalises in the log domain,
@@ -95,12 +95,12 @@ class Sinkhorn:
     skipped_steps: int = 0
 
     def steps(self, rounds: int) -> int:
-        """How many normalisations this many rounds are."""
+        """Return the number of normalisations in this many rounds."""
         return 2 * rounds - self.skipped_steps
 
 
 class Mix(StrEnum):
-    """Where C comes from. The value is the variant word."""
+    """Says how C is computed. The value is this variant's word in the op's name."""
 
     DEEPSEEK = ""
     EXP = "Exp"
@@ -120,7 +120,7 @@ SINKHORN = {
 
 
 class Gate(StrEnum):
-    """What weighs the streams in the collapse. The value is the variant word."""
+    """Says what weighs the streams in the collapse. The value is the word in the op's name."""
 
     OWN = ""  # the pre gate that this op computes
     DELAYED = "Delayed"  # the input `pre`; a PRE returns its own gate for the next site
@@ -148,12 +148,12 @@ class Slot(Enum):
 
     @property
     def is_parameter(self) -> bool:
-        """Parameters have no token axes."""
+        """Whether the tensor is a stored weight, and so has no token axes."""
         return self in (Slot.FN, Slot.SCALE, Slot.BASE, Slot.NORM_WEIGHT)
 
     @property
     def is_stream(self) -> bool:
-        """Whether it has the streams' dtype. All other tensors are fp32."""
+        """Whether the tensor has the streams' dtype. All other tensors are fp32."""
         return self in (Slot.X, Slot.RESIDUAL, Slot.RESIDUAL_OUT, Slot.LAYER_INPUT, Slot.HIDDEN)
 
 
@@ -168,7 +168,7 @@ NEXT_INPUT = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """The attributes, read at run time. The defaults are DeepSeek V4's."""
+    """The numbers that an op reads at run time, as attributes. The defaults are DeepSeek V4's."""
 
     rms_eps: float = 1e-6
     pre_eps: float = 1e-6
@@ -229,17 +229,17 @@ class Op:
 
     @property
     def has_post(self) -> bool:
-        """Whether it begins by mixing a sublayer's output into the streams."""
+        """Whether the op begins by mixing a sublayer's output into the streams."""
         return self.kind in (Kind.POST, Kind.POST_PRE, Kind.POST_HEAD)
 
     @property
     def has_pre(self) -> bool:
-        """Whether it gives a sublayer's input, and the gates for the POST after that."""
+        """Whether the op gives a sublayer's input, and the gates for the POST after that."""
         return self.kind in (Kind.PRE, Kind.POST_PRE)
 
     @property
     def has_head(self) -> bool:
-        """Whether it ends with the last collapse of the streams."""
+        """Whether the op ends with the last collapse of the streams."""
         return self.kind in (Kind.HEAD, Kind.POST_HEAD)
 
     @property
@@ -254,7 +254,7 @@ class Op:
 
     @property
     def groups(self) -> int:
-        """How many of the row groups pre | post | comb `fn` has; a program's rows are one."""
+        """The number of row groups in `fn`, of pre | post | comb. A program's rows are one."""
         if self.program:
             return 1
         if self.has_pre:
@@ -262,16 +262,16 @@ class Op:
         return int(self.has_head and self.gate is Gate.OWN)
 
     def group_rows(self, m: int) -> tuple[int, ...]:
-        """The number of rows in each of the `groups`."""
+        """Return the number of rows in each of the `groups`."""
         return (self.program.rows,) if self.program else (m, m, m * m)[: self.groups]
 
     def rows(self, m: int) -> int:
-        """The number of rows in `fn`; 0 if the op computes no gates."""
+        """Return the number of rows in `fn`, which is 0 if the op computes no gates."""
         return sum(self.group_rows(m))
 
     @cached_property
     def inputs(self) -> tuple[Slot, ...]:
-        """The tensors that it takes, in order."""
+        """The tensors that the op takes, in order."""
         return _present(
             (Slot.X, self.has_post),
             (Slot.RESIDUAL, True),
@@ -286,7 +286,7 @@ class Op:
 
     @cached_property
     def outputs(self) -> tuple[Slot, ...]:
-        """The tensors that it returns, in order."""
+        """The tensors that the op returns, in order."""
         return _present(
             (Slot.RESIDUAL_OUT, self.has_post and not self.has_head),
             (Slot.POST_OUT, self.has_pre),
@@ -317,7 +317,7 @@ class Op:
     def shape(
         self, slot: Slot, m: int, h: int, tokens: tuple[_Dim, ...] = ()
     ) -> tuple[_Dim | int, ...]:
-        """The shape of a tensor, given the leading (token) axes."""
+        """Return the shape of a slot's tensor, given the leading (token) axes."""
         rows = self.rows(m)
         match slot:
             case Slot.FN:
@@ -363,7 +363,7 @@ OPS: Mapping[str, Op] = {op.name: op for kind in Kind for op in _variants(kind)}
 
 @dataclass(frozen=True)
 class Spec:
-    """One use of an op."""
+    """An op together with the size and the recipe that one site uses it with."""
 
     op: Op
     size: Size
@@ -381,9 +381,9 @@ class Spec:
         }
 
     def shape(self, slot: Slot, tokens: tuple[_Dim, ...] = ()) -> tuple[_Dim | int, ...]:
-        """The shape of a tensor, given the leading (token) axes."""
+        """Return the shape of a slot's tensor, given the leading (token) axes."""
         return self.op.shape(slot, self.size.m, self.size.h, tokens)
 
     def dtype(self, slot: Slot) -> DType:
-        """How a tensor is stored."""
+        """Return the dtype of a slot's tensor."""
         return self.size.dtype if slot.is_stream else DType.FP32

@@ -1,7 +1,7 @@
-"""What one element of a tensor is, for one token and one position h along the width.
+"""Represents one element of a tensor as a polynomial, for one token and one position h of H.
 
-It is a polynomial in the streams at h, in stored vectors at h, and in cells of the tape, which
-hold all that is not linear. So spellings of one sum over the streams compare equal.
+The factors are the streams at h, stored vectors at h, and cells of the tape (`gates/tape.py`),
+which hold all that is not linear. Different spellings of one sum over the streams so compare equal.
 """
 
 import itertools
@@ -22,7 +22,7 @@ class AxesError(NoMatchError):
 
 
 class Source(IntEnum):
-    """What a factor that varies with the token and with h stands for."""
+    """Says what a factor that varies with both the token and h stands for."""
 
     STREAM = auto()
     LESS_OWN_MEAN = auto()  # a stream less its mean over the width
@@ -34,7 +34,7 @@ Stream = tuple[Source, int]
 
 
 class Term(NamedTuple):
-    """A product, with each kind of factor in sorted order."""
+    """A product of factors. Each kind of factor is sorted, so that equal products compare equal."""
 
     cells: tuple[int, ...] = ()
     streams: tuple[Stream, ...] = ()
@@ -43,7 +43,7 @@ class Term(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        """Whether it depends on h."""
+        """Whether the term depends on h."""
         return not self.summed and bool(self.streams or self.weights)
 
 
@@ -51,7 +51,10 @@ ONE = Term()
 
 
 class Expr:
-    """A sum of terms, each with its coefficient. `cell` is the tape's cell if it is just that."""
+    """A sum of terms, each with its coefficient.
+
+    If the sum is exactly one cell of the tape, `cell` is that cell's number. Otherwise it is -1.
+    """
 
     __slots__ = ("cell", "terms")
 
@@ -80,7 +83,7 @@ class Expr:
         return Expr(terms)
 
     def scaled(self, factor: float) -> "Expr":
-        """This times a number."""
+        """Multiply the expression by a number."""
         if factor == 1:
             return self
         return Expr({term: c * factor for term, c in self.terms.items() if factor})
@@ -92,44 +95,44 @@ class Expr:
 
     @property
     def variable(self) -> "Expr":
-        """All but the constant term."""
+        """The expression without its constant term."""
         return Expr({term: c for term, c in self.terms.items() if term != ONE})
 
     @property
     def is_number(self) -> bool:
-        """Whether it has no factor at all."""
+        """Whether the expression is a plain number."""
         return self.cell < 0 and len(self.terms) == (ONE in self.terms)
 
     @property
     def is_sum(self) -> bool:
-        """Whether it has sums over h, which are not on the tape yet."""
+        """Whether the expression holds sums over h that are not on the tape yet."""
         return self.cell < 0 and any(term.summed for term in self.terms)
 
     @property
     def varies(self) -> bool:
-        """Whether it depends on h."""
+        """Whether the expression depends on h."""
         return self.cell < 0 and any(term.varies for term in self.terms)
 
 
 def number(value: float) -> Expr:
-    """A constant of the formula."""
+    """Make an expression of a constant. A constant that is not finite refuses the match."""
     if not math.isfinite(value):
         raise NoMatchError("it uses a constant that is NaN or infinite")
     return Expr({ONE: float(value)} if value else {})
 
 
 def of_cell(cell: int) -> Expr:
-    """The value of one cell of the tape."""
+    """Make an expression of one cell of the tape."""
     return Expr({Term((cell,)): 1.0}, cell)
 
 
 def of_stream(source: Source, index: int = 0) -> Expr:
-    """The value of one stream at h."""
+    """Make an expression of one stream's value at h."""
     return Expr({Term(streams=((source, index),)): 1.0})
 
 
 def total(expressions: Iterable[Expr]) -> Expr:
-    """The sum."""
+    """Add expressions, and drop the terms that cancel."""
     terms: dict[Term, float] = {}
     for expression in expressions:
         for term, coefficient in expression.terms.items():
@@ -138,7 +141,7 @@ def total(expressions: Iterable[Expr]) -> Expr:
 
 
 def coefficients(x: Expr, streams: Iterable[Stream]) -> tuple[list[Expr], Expr]:
-    """w and the rest, where `x` is Σ w[i] · streams[i] + rest, and no w depends on h."""
+    """Split `x` into Σ w[i] · streams[i] + rest, where no w depends on h. Return w and rest."""
     found: dict[tuple[Stream, ...], dict[Term, float]] = {(stream,): {} for stream in streams}
     rest = {}
     for term, coefficient in x.terms.items():
@@ -150,6 +153,7 @@ def coefficients(x: Expr, streams: Iterable[Stream]) -> tuple[list[Expr], Expr]:
 
 
 def _simplified(terms: dict[Term, float]) -> Expr:
+    """Make an expression of these terms, marked as a cell if it is exactly one."""
     if len(terms) == 1:
         ((term, coefficient),) = terms.items()
         if len(term.cells) == 1 and coefficient == 1:

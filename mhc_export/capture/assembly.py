@@ -37,20 +37,20 @@ class IncompleteError(NoMatchError):
 
 @dataclass
 class _Parts:
-    """The parts of a site as they are found."""
+    """The pieces of a site, filled in as they are found."""
 
     hidden: Node | None = None  # the collapse
-    weights: Input | None = None  # of a collapse that does not use the site's own pre gate
-    gates: dict[Slot, list[Expr]] = field(default_factory=dict)  # by the op's output
+    weights: Input | None = None  # the collapse's weights, if they are not the site's own pre gate
+    gates: dict[Slot, list[Expr]] = field(default_factory=dict)  # each gate's formula, by slot
     nodes: dict[Slot, Node] = field(default_factory=dict)  # tensors that hold those gates
     mixed: Node | None = None  # Cᵀ · R, where the graph ends before the rest of POST
     transposed: bool = False  # whether the tensor for C holds its transpose
 
 
 def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list[Match]:
-    """The PRE or HEAD, and then the POST if the site has its own. Raises NoMatchError.
+    """Match a reading as a PRE or HEAD, followed by the POST that uses its gates if there is one.
 
-    `gates` gives the streams behind every gate in the graph.
+    `gates` maps every gate in the graph to the streams that it is made from. Raises NoMatchError.
     """
     region, post = reading.region, sums.own.get(reading)
     facts, geometry = region.facts, region.geometry
@@ -108,7 +108,7 @@ def match_site(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> list
 
 
 def _mix_alone(reading: Reading, node: Node, pre: Match) -> Match:
-    """A POST that adds nothing, and so gives Cᵀ · R."""
+    """Match Cᵀ · R as a POST that adds nothing to the streams."""
     region, geometry = reading.region, reading.region.geometry
     output, dtype = output_for(region.facts, node, geometry.dtype)
     inputs: dict[Slot, Input] = {
@@ -129,6 +129,7 @@ def _mix_alone(reading: Reading, node: Node, pre: Match) -> Match:
 
 
 def _named(reading: Reading, parts: _Parts, slots: Sequence[Slot]) -> Named | None:
+    """Recognise the site's gates as a named op's. This may swap pre and post in `parts`."""
     recorder = reading.region.recorder
     named = read_gates(recorder, [parts.gates.get(slot) for slot in slots])
     if not named and parts.weights and all(slot in parts.nodes for slot in slots[:2]):
@@ -142,6 +143,7 @@ def _named(reading: Reading, parts: _Parts, slots: Sequence[Slot]) -> Named | No
 
 
 def _find_parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Parts:
+    """Find the collapse and the gates of a reading, and the tensors that hold them."""
     region, post, parts = reading.region, sums.own.get(reading), _Parts()
     parts.hidden = next((node for node in reading.gated if node not in sums.inside), None)
     if parts.hidden:
@@ -176,7 +178,11 @@ def _find_parts(reading: Reading, sums: Sums, gates: Mapping[Node, Node]) -> _Pa
 
 
 def _other_exits(reading: Reading, sums: Sums, parts: _Parts) -> list[Node]:
-    """Without a POST of its own, the site's post and C are what leaves it. Returns spare gates."""
+    """Return the gates that leave the site with no role yet.
+
+    If the site has no POST of its own, this first takes its post gate and C from what leaves it,
+    and puts them in `parts`.
+    """
     region, own = reading.region, reading in sums.own
     on_the_way = region.interior([parts.hidden] if parts.hidden else [])
     exits = [
@@ -233,7 +239,10 @@ def _other_collapse(
 
 
 def _fixed_collapse(reading: Reading, explained: set[Node]) -> Node | None:
-    """The sum with constant weights that is used by more than such sums and `explained` nodes."""
+    """Return the sum of the streams with constant weights that the rest of the model uses.
+
+    Uses by other such sums, and by `explained` nodes, do not count.
+    """
     facts, fixed = reading.region.facts, reading.fixed
 
     def is_used(node: Node) -> bool:
@@ -246,7 +255,7 @@ def _fixed_collapse(reading: Reading, explained: set[Node]) -> Node | None:
 
 
 def match_fixed_head(post: Post, match: Match) -> Match | None:
-    """A head that is the mean, the sum or another fixed sum of all the streams after a POST."""
+    """Match the mean, the sum or another fixed sum of all the streams after a POST, as a HEAD."""
     facts, anchor = post.region.facts, post.cone.anchor
     root = match.outputs[Slot.RESIDUAL_OUT]
     geometry = replace(post.region.geometry, dtype=aten.dtype(root))

@@ -1,4 +1,4 @@
-"""What kind of thing each ATen op is. Overloads and in-place forms share a name."""
+"""Sorts ATen ops into kinds by name. An op's overloads and in-place form share one name."""
 
 from collections.abc import Container
 from functools import cache
@@ -42,7 +42,8 @@ GATHERS = frozenset({
     "slice_scatter",
 })  # fmt: skip
 
-# The value of every element, or the argument that holds it. Tensor arguments only give a shape.
+# Ops that fill a tensor with one value. Each maps to that value, to the name of the argument that
+# holds it, or to None if it leaves the memory as it is.
 FILLS: dict[str, Any] = {
     name: value
     for word, value in {"zeros": 0.0, "ones": 1.0, "full": "fill_value", "empty": None}.items()
@@ -59,12 +60,12 @@ def _name(target: Any) -> str:
 
 
 def name(node: Node) -> str:
-    """The op's name, or "" for an input or output of the graph."""
+    """Return the name of the node's op, or "" for an input or output of the graph."""
     return _name(node.target) if node.op == "call_function" else ""
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """The node's arguments by their names in the schema, with defaults; `self` is `input`."""
+    """Return the node's arguments by name, with defaults. The schema's `self` is named `input`."""
     if not isinstance(node.target, OpOverload):
         return dict(zip(("input", "index"), node.args, strict=False))
     given = named_arguments(node.target, node.args, node.kwargs)
@@ -72,17 +73,17 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def is_idle_dropout(node: Node) -> bool:
-    """Whether it is a dropout that drops nothing."""
+    """Whether the node is a dropout that drops nothing."""
     return name(node) == "dropout" and not (arguments(node)["train"] and arguments(node)["p"])
 
 
 def holds_tensors(node: Node) -> bool:
-    """Whether its result is one or several tensors, and not a size."""
+    """Whether the node gives one or several tensors, and not a size."""
     return isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
 
 
 def data_inputs(node: Node) -> list[Node]:
-    """The inputs whose values matter, and not only their shape or dtype."""
+    """Return the inputs whose values matter to the node, and not only their shape or dtype."""
     word = name(node)
     if word in ("sym_size", "sym_numel"):
         return []
@@ -94,19 +95,19 @@ def data_inputs(node: Node) -> list[Node]:
 
 
 def data_users(node: Node) -> list[Node]:
-    """The nodes that use its values, and not only its shape or dtype."""
+    """Return the users that read the node's values, and not only its shape or dtype."""
     return [user for user in node.users if user.op == "output" or node in data_inputs(user)]
 
 
 def origin(node: Node, known: Container[Node] = ()) -> Node:
-    """The tensor whose elements this one only moves, or the first on the way that is `known`."""
+    """Walk back through ops that only move elements, to their source or to a `known` node."""
     while name(node) in MOVES and node not in known:
         node = node.all_input_nodes[0]
     return node
 
 
 def final_users(node: Node) -> list[Node]:
-    """The nodes that use its values after any moves, the graph's output among them."""
+    """Return the nodes that use this one after any moves. The graph's output may be among them."""
     found, pending = [], data_users(node)
     for user in pending:
         if name(user) in MOVES:
@@ -117,12 +118,12 @@ def final_users(node: Node) -> list[Node]:
 
 
 def written_name(node: Node) -> str:
-    """The function that the model called, such as `normalize`, which may have made several ops."""
+    """Return the function that the model called, such as `normalize`, for use in a message."""
     called = node.meta.get("torch_fn")
     return called[1].rpartition(".")[2].strip("_") if called else name(node)
 
 
 def dtype(node: Node) -> torch.dtype:
-    """That of its result, or of the first of several."""
+    """Return the dtype of the node's result, or of the first if it has several."""
     value = node.meta["val"]
     return (value if isinstance(value, torch.Tensor) else value[0]).dtype

@@ -10,7 +10,7 @@ from mhc_export.capture import aten
 from mhc_export.capture.facts import Facts
 from mhc_export.capture.region import Geometry
 
-_MAX_NODES = 256  # looked at around each tensor, which keeps the search linear
+_MAX_NODES = 256  # the most that are explored from one tensor, which keeps the search linear
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,17 @@ class Candidate:
     root: Node
     geometry: Geometry
     projection: Node
-    # The first product that sums the streams with `weights` from their own projection.
+    # `weigher` is the first product that sums the streams with `weights` from their projection.
     weigher: Node | None
     weights: Node | None
-    resembles_mhc: bool  # if so and it is not captured, that is worth reporting
+    resembles_mhc: bool  # whether failing to capture it is reported as a near miss
 
 
 def candidates(facts: Facts, explained: Container[Node]) -> Iterator[Candidate]:
-    """In the graph's order. The caller may add to `explained` as it goes, to skip those nodes."""
+    """Yield each tensor that could be streams, in the graph's order.
+
+    Nodes in `explained` are skipped, and the caller may add to it between two candidates.
+    """
     for root, views in list(facts.views.items()):
         if root in explained or facts.is_fixed(root):
             continue
@@ -41,7 +44,7 @@ def candidates(facts: Facts, explained: Container[Node]) -> Iterator[Candidate]:
 
 
 def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> bool:
-    """False for what may be a plain [batch, short fixed sequence, width] tensor."""
+    """Whether a view shows that the tensor is more than [batch, short fixed sequence, width]."""
     shapes = [facts.shape(view) for view in views]
     return any(len(shape) > 3 or shape[-1] == geometry.m * geometry.h for shape in shapes)
 
@@ -49,7 +52,7 @@ def _has_stream_axis(facts: Facts, views: list[Node], geometry: Geometry) -> boo
 def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, ...]:
     """Follow what is computed from `root` and constants alone, to the first product with gates.
 
-    Returns the fields `projection`, `weigher` and `weights` of a candidate.
+    Return the fields `projection`, `weigher` and `weights` of a candidate.
     """
     numel = facts.numel(root)
     plain: set[Node] = set()
@@ -84,5 +87,5 @@ def _explore(facts: Facts, root: Node, m: int, h: int) -> tuple[Node | None, ...
 
 
 def is_summed(facts: Facts, node: Node) -> bool:
-    """Whether a sum or a mean is taken of it."""
+    """Whether the node goes into a sum or a mean."""
     return any(aten.name(user) in ("sum", "mean") for user in facts.consumers(node))

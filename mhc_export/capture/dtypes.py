@@ -1,4 +1,4 @@
-"""`--dtype`: the model in another dtype, with its mHC parameters in fp32.
+"""Implements `--dtype`: converts a model to another dtype, and keeps its mHC parameters in fp32.
 
 Code written for one dtype fails on such a mixture, or widens its streams unasked. So narrowing is
 done on the graph, where the mHC ops are known and a cast can go wherever two dtypes meet.
@@ -23,7 +23,10 @@ from mhc_export.trees import map_tensors
 
 
 def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Loaded]) -> Loaded:
-    """`call` gives the same call of a converted copy of the module."""
+    """Return the model with its weights, inputs and outputs in the dtype `target`.
+
+    `call` loads a converted copy of the module in the way that `loaded` was loaded.
+    """
     source = stream_dtype(loaded.module)
     floats = {tensor.dtype for tensor in loaded.example if tensor.is_floating_point()}
     if source is target and floats <= {target}:
@@ -46,7 +49,7 @@ def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Lo
     dtypes = [tensor.dtype for tensor in traced.example]
 
     def forward(*tensors: Tensor) -> Any:
-        """The original code, by which the converted graph is judged."""
+        """Run the original code, against which the converted graph is checked."""
         outputs = traced.forward(*map(Tensor.to, tensors, dtypes))
         return map_tensors(lambda _, tensor: _cast([tensor], target)[0], outputs)
 
@@ -54,6 +57,7 @@ def in_dtype(loaded: Loaded, target: torch.dtype, call: Callable[[nn.Module], Lo
 
 
 def _with_inputs(loaded: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors of the model's example and samples to `dtype`."""
     return replace(
         loaded,
         example=_cast(loaded.example, dtype),

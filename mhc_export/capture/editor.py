@@ -34,7 +34,7 @@ class GraphEditor:
         self._copies: dict[Node, Node] = {}  # new parameters that only differ in dtype or shape
 
     def facts(self) -> Facts:
-        """The facts about the graph as it is now."""
+        """Collect the facts about the graph as it is now."""
         return Facts(self.graph, self.stored)
 
     def apply(self, facts: Facts, matches: Sequence[Match]) -> None:
@@ -54,6 +54,7 @@ class GraphEditor:
         )
 
     def _insert(self, match: Match) -> None:
+        """Add the match's op, and point the users of the nodes that it replaces at its outputs."""
         spec, op = match.spec, match.spec.op
         self._at = match.position(self._facts)
         self._device = next(iter(match.outputs.values()), self._at).meta["val"].device
@@ -77,6 +78,7 @@ class GraphEditor:
             self._replaced[old] = (new, False) if reordered else (results[slot], transposed)
 
     def _input(self, match: Match, slot: Slot, shape: Sequence[Any], dtype: torch.dtype) -> Node:
+        """Return a node that holds one input of the op, in the op's shape and dtype."""
         source = match.inputs[slot]
         if isinstance(source, Constant):
             node = self._parameter(source, f"{match.module}.{slot.value}".lstrip("."))
@@ -112,7 +114,10 @@ class GraphEditor:
         return self._ordered[key]
 
     def _parameter(self, constant: Constant, fallback: str) -> Node:
-        """The model's own tensor if it has these values, else a new parameter."""
+        """Return the model's own tensor if it has these values, or else a new parameter.
+
+        A new one is named after the tensor that it comes from, or else after `fallback`.
+        """
         value = constant.value.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         self._origins.update(constant.origins)
         sized = [node for node in constant.origins if self.stored[node][1].numel() == value.numel()]
@@ -140,6 +145,7 @@ class GraphEditor:
         return node
 
     def _conform(self, node: Node, shape: Sequence[Any], dtype: torch.dtype) -> Node:
+        """Reshape and cast a node, where it does not have this shape and dtype already."""
         number = self._facts.number
         if list(map(number, node.meta["val"].shape)) != list(map(number, shape)):
             sizes = self._sizes(shape, infer=True)
@@ -169,7 +175,10 @@ class GraphEditor:
         return dense
 
     def _sizes(self, shape: Sequence[Any], infer: bool = False) -> list[Any]:
-        """`shape` as arguments. With `infer`, a size is -1 if it is hard to get or alone."""
+        """Turn `shape` into an op's arguments, with a node for each dynamic size.
+
+        With `infer`, a size is -1 if it is the only dynamic one, or if no earlier tensor has it.
+        """
         dynamic = [s for s in shape if not expression(s).is_Integer]
         sizes: list[Any] = []
         for size in shape:
@@ -189,6 +198,7 @@ class GraphEditor:
             return torch.empty(tuple(shape), dtype=dtype, device=self._device)
 
     def _call(self, target: Any, args: Sequence[Any], value: Any) -> Node:
+        """Insert a node at the current position. `value` is its fake result."""
         with self.graph.inserting_before(self._at):
             node = self.graph.call_function(target, tuple(args))
         kept = ("nn_module_stack", "stack_trace", "torch_fn")
@@ -198,7 +208,7 @@ class GraphEditor:
 
 
 class ProgramEditor(GraphEditor):
-    """Edits a copy of a program's graph, and makes a program of it again."""
+    """Edits a tidied copy of a program's graph, and makes a program of it again."""
 
     def __init__(self, program: ExportedProgram) -> None:
         graph = tidied_graph(program.graph_module)
@@ -216,7 +226,7 @@ class ProgramEditor(GraphEditor):
         super().__init__(graph, stored)
 
     def finish(self) -> ExportedProgram:
-        """The edited program, without the weights that were folded into new ones."""
+        """Return the edited program, without the weights that were folded into new ones."""
         program, graph = self.program, self.graph
         state, constants = dict(program.state_dict), dict(program.constants)
         for node in self._origins:

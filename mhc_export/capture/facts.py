@@ -1,4 +1,4 @@
-"""Facts about one graph that every matcher needs: order, sizes, constants, views."""
+"""Collects the facts about a graph that every matcher needs: order, sizes, constants and views."""
 
 import itertools
 import math
@@ -19,14 +19,14 @@ from mhc_export.spec import MAX_STREAMS
 from mhc_export.torch_internals.dispatch import OpOverload
 from mhc_export.torch_internals.symbolic import FloorDiv, expression
 
-_MAX_ANCESTORS = 8192  # between some streams and their gates
+_MAX_ANCESTORS = 8192  # the most nodes that are followed between streams and their gates
 
 
 class Facts:
-    """What is known about a graph before any formula is read.
+    """Answers questions about a graph that need no symbolic execution.
 
-    `stored` has the path and value of each graph input that is a constant of the model. A value
-    may be live, and then so is that of every constant that is made from it.
+    `stored` has the path and value of each graph input that is a constant of the model. If such a
+    value is a `LiveTensor`, so is the value of every constant that is made from it.
     """
 
     def __init__(self, graph: Graph, stored: Mapping[Node, tuple[str, torch.Tensor]]) -> None:
@@ -44,7 +44,7 @@ class Facts:
         self.constants: set[Node] = set(self.stored)
         self._live = {node for node, (_, value) in stored.items() if is_live(value)}
         self._live_values: dict[Node, LiveTensor] = {}
-        # Tensors made from constants and sizes alone, such as zeros with a token axis.
+        # A fill is a tensor made from constants and sizes alone, such as zeros with a token axis.
         self.fills: set[Node] = set()
         self._roots: dict[Node, Node] = {}
         self.views: dict[Node, list[Node]] = defaultdict(list)
@@ -52,6 +52,7 @@ class Facts:
             self._classify(node)
 
     def _classify(self, node: Node) -> None:
+        """Record whether the node is a constant or a fill, and which tensor it is a view of."""
         if not aten.holds_tensors(node):
             return
         inputs = aten.data_inputs(node)
@@ -68,6 +69,7 @@ class Facts:
             self.views[root].append(node)
 
     def _is_view(self, node: Node) -> bool:
+        """Whether the node has its input's values in the same order. Widening to fp32 counts."""
         word = aten.name(node)
         if word not in aten.RESHAPES and word not in aten.EXPANDS:
             return False
@@ -80,19 +82,22 @@ class Facts:
         return same and _is_pure(node)
 
     def root(self, node: Node) -> Node:
-        """The earliest tensor with the same values in the same order. `views` is the inverse."""
+        """Return the earliest tensor with the same values in the same order.
+
+        `views` is the inverse: it lists all the tensors that have one root.
+        """
         return self._roots.get(node, node)
 
     def is_fixed(self, node: Node) -> bool:
-        """Whether the values of the model's inputs play no part in it."""
+        """Whether the node's values are independent of the values of the model's inputs."""
         return node in self.constants or node in self.fills
 
     def in_order(self, nodes: Iterable[Node]) -> list[Node]:
-        """These nodes in the graph's order."""
+        """Sort these nodes into the graph's order."""
         return sorted(nodes, key=self.order.__getitem__)
 
     def consumers(self, node: Node) -> list[Node]:
-        """The nodes that use this tensor, looking through its views."""
+        """Return the nodes that use this tensor or one of its views."""
         views = self.views[self.root(node)]
         users = dict.fromkeys(user for view in views for user in aten.data_users(view))
         return [user for user in users if user not in views]
@@ -100,7 +105,7 @@ class Facts:
     def ancestors(
         self, nodes: Iterable[Node], root: Node, known: Container[Node] = ()
     ) -> set[Node]:
-        """These nodes and what they are computed from, back to `root` or to `known` nodes."""
+        """Return these nodes and what they are computed from, back to `root` or `known` nodes."""
         found, pending = set[Node](), list(nodes)
         while pending and len(found) < _MAX_ANCESTORS:
             node = pending.pop()
@@ -111,7 +116,10 @@ class Facts:
         return found
 
     def number(self, size: Any) -> Any:
-        """A size, with a large prime for each dynamic axis so that none coincide; else None."""
+        """Return a size as an integer, or None if it has no integer value.
+
+        Each dynamic axis is given its own large prime, so that no two sizes are equal by chance.
+        """
         if not isinstance(size, torch.SymInt):
             return size if isinstance(size, int) else None
         formula = expression(size)
@@ -122,7 +130,7 @@ class Facts:
         return self._numbers[formula]
 
     def shape(self, node: Node) -> Any:
-        """The node's shape in terms of `number`; a list of shapes if it has several results."""
+        """Return the node's shape as `number`s, or a list of shapes if it has several results."""
         if node not in self._shapes:
             value = node.meta["val"]
             shapes = [
@@ -133,7 +141,7 @@ class Facts:
         return self._shapes[node]
 
     def numel(self, node: Node) -> int:
-        """The product of `shape`; 0 for several results, or for a size that is not known."""
+        """Return the product of `shape`, or 0 if there are several results or an unknown size."""
         shape = self.shape(node)
         return math.prod(shape) if isinstance(shape, tuple) else 0
 
@@ -147,7 +155,7 @@ class Facts:
         return True
 
     def stream_sizes(self, nodes: Iterable[Node]) -> list[tuple[int, int]]:
-        """Each (M, H) that the last two dimensions of one of these tensors could be."""
+        """Return each (M, H) that the last two dimensions of one of these tensors could be."""
         tails = ([size for size in self.shape(node) if size != 1][-2:] for node in nodes)
         pairs = (tail for tail in tails if len(tail) == 2)
         return list(
@@ -155,7 +163,7 @@ class Facts:
         )
 
     def value(self, node: Node, memo: dict[Node, Any]) -> Any:
-        """The value of a constant node. `memo` collects it and all that it is made from."""
+        """Compute a constant node. `memo` collects its value and those of all its sources."""
         if node not in memo:
             if node in self._live:
                 memo[node] = self._live_value(node, memo)
@@ -169,7 +177,10 @@ class Facts:
         return memo[node]
 
     def _live_value(self, node: Node, memo: dict[Node, Any]) -> LiveTensor | None:
-        """The node itself will compute it. One with several results is read through `getitem`."""
+        """Return a stand-in for a constant whose value the graph computes on each call.
+
+        A node with several results gives None, and is read through its `getitem` nodes.
+        """
         for source in node.all_input_nodes:
             self.value(source, memo)
         if node not in self._live_values and isinstance(node.meta["val"], torch.Tensor):
@@ -177,7 +188,7 @@ class Facts:
         return self._live_values.get(node)
 
     def _picks(self, node: Node) -> Picks | None:
-        """Where a live node has its elements from, if it only moves those of a small tensor."""
+        """Trace a live node's elements to their source, if it only rearranges a small tensor."""
         word, sources = aten.name(node), node.all_input_nodes
         if word not in aten.MOVES - {"index", "index_select"} or len(sources) != 1:
             return None
@@ -209,6 +220,7 @@ def _divisors(graph: Graph) -> Iterator[tuple[sympy.Symbol, int]]:
 
 
 def _is_pure(node: Node) -> bool:
+    """Whether the node is an ATen op that writes to nothing and draws no random numbers."""
     if aten.name(node) == "getitem" or aten.is_idle_dropout(node):
         return True
     target = node.target

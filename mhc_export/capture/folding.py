@@ -24,7 +24,7 @@ class Row:
 
 
 class Product(NamedTuple):
-    """A number times some rows, element by element."""
+    """A number times some rows, multiplied element by element."""
 
     coefficient: float
     rows: tuple[Row, ...] = ()
@@ -50,6 +50,7 @@ def sums_of_products(
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Stack matrices of one width on top of each other."""
     if len(parts) == 1:
         return parts[0]
     if parts[0].shape[1] > 1:
@@ -64,6 +65,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:
+    """Compute products whose rows come from the same tables, with one op for each factor."""
     factors = [
         _picked(rows[0].table, [row.index for row in rows]).double()
         for rows in zip(*(product.rows for product in group), strict=True)
@@ -76,6 +78,7 @@ def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:
 
 
 def _picked(table: Tensor, indexes: list[int]) -> Tensor:
+    """Select rows of a table, as a view where that is possible."""
     first, count = indexes[0], len(indexes)
     if indexes == list(range(first, first + count)):
         return table if count == len(table) else table.narrow(0, first, count)

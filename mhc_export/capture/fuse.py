@@ -24,7 +24,7 @@ _COPIES = (aten.MOVES - aten.CASTS) | {"stack", "cat", "concat", "concatenate"}
 
 
 def spec_of(node: Node) -> Spec:
-    """What a `torch.ops.mhc` node computes."""
+    """Read the op, the sizes and the recipe off a `torch.ops.mhc` node."""
     op = OP_OF_TARGET[node.target]
     values = {slot: arg.meta["val"] for slot, arg in zip(op.inputs, node.args, strict=True)}  # type: ignore[union-attr]
     residual = values[Slot.RESIDUAL]
@@ -35,9 +35,9 @@ def spec_of(node: Node) -> Spec:
 
 
 def fuse(facts: Facts) -> list[Match]:
-    """A match for every op in the graph, fused as far as is exact."""
+    """Return a match for every op in the graph, fused with its neighbours where that is exact."""
     done: list[Match] = []
-    posts: dict[Node, Match] = {}  # not yet fused, by their output
+    posts: dict[Node, Match] = {}  # the POSTs that are not fused yet, by their output
     for node in facts.graph.nodes:
         if node.target not in OP_OF_TARGET or not node.users:
             continue
@@ -54,6 +54,7 @@ def fuse(facts: Facts) -> list[Match]:
 
 
 def _as_match(facts: Facts, node: Node) -> Match:
+    """Describe an op that is in the graph already as a match that replaces itself."""
     spec = spec_of(node)
     inputs: dict[Slot, Input] = {}
     for slot, argument in zip(spec.op.inputs, node.args, strict=True):
@@ -78,7 +79,7 @@ def _geometry(facts: Facts, match: Match, m: int) -> Geometry:
 
 
 def _with_norm(facts: Facts, match: Match) -> Match:
-    """Take in an RMSNorm that is the only consumer of the collapse."""
+    """Fuse an RMSNorm into the op, if the norm is the only consumer of the op's collapse."""
     op, geometry = match.spec.op, _geometry(facts, match, m=1)
     hidden = match.outputs.get(op.outputs[-1])
     if op.norm or op.kind is Kind.POST or hidden is None:
@@ -113,7 +114,10 @@ def _with_norm(facts: Facts, match: Match) -> Match:
 
 
 def _with_source(facts: Facts, match: Match) -> Match:
-    """Look through moves to one tensor that the streams are M copies of, or to a POST's output."""
+    """Let the op read its streams from their source, past any reshapes and copies.
+
+    The source is either one tensor that the streams are M copies of, or the output of a POST.
+    """
     op, geometry = match.spec.op, _geometry(facts, match, match.spec.size.m)
     streams = source = facts.root(match.node(Slot.RESIDUAL))
     between: set[Node] = set()
@@ -134,13 +138,14 @@ def _with_source(facts: Facts, match: Match) -> Match:
 
 
 def _is_op_output(node: Node) -> bool:
-    """Whether it is an output of one of our ops."""
+    """Whether the node is an output of one of our ops."""
     return (
         node.all_input_nodes[0] if aten.name(node) == "getitem" else node
     ).target in OP_OF_TARGET
 
 
 def _boundary(facts: Facts, post: Match, after: Match) -> Match | None:
+    """Join a POST and the PRE or HEAD after it into one op, or return None if there is none."""
     first, second = post.spec.op, after.spec.op
     if second.has_post or post.spec.size != after.spec.size:
         return None

@@ -1,4 +1,4 @@
-"""Symbolic tensors: expressions on the small axes, with the token and width axes left abstract.
+"""Holds symbolic tensors: an expression for each stream or gate, at any token and any h.
 
 Every dimension is a product of factors, each of a known kind. The kinds, and not the sizes, say
 which axis is which, so sizes may coincide. Whatever would move data between tokens, or between
@@ -23,7 +23,7 @@ ACROSS_TOKENS = "it mixes values across tokens"
 
 
 class Axis(Enum):
-    """What the positions along a factor of a dimension are."""
+    """Says what the positions along one factor of a dimension stand for."""
 
     TOKEN = auto()
     SMALL = auto()  # streams, gates, rows of fn: each position has its own expression
@@ -31,7 +31,7 @@ class Axis(Enum):
 
 
 class Factor(NamedTuple):
-    """A part of a dimension: [batch · streams] has two."""
+    """A part of a dimension. The dimension [batch · streams] has two factors."""
 
     axis: Axis
     size: int
@@ -41,6 +41,7 @@ Dim = tuple[Factor, ...]  # outermost first; empty for size 1
 
 
 def _merged(factors: Iterable[Factor]) -> Dim:
+    """Join neighbouring factors of the same kind, and drop those of size 1."""
     result: list[Factor] = []
     for axis, size in factors:
         if result and result[-1].axis is axis:
@@ -58,32 +59,32 @@ def layout_of(factors: Iterable[Factor]) -> Dim:
 
 
 def extent(dim: Dim, axis: Axis | None = None) -> int:
-    """The size of a dimension, or of its factors of one kind."""
+    """Return the size of a dimension, or only of its factors of one kind."""
     return math.prod(size for kind, size in dim if axis is None or kind is axis)
 
 
 def small(size: int) -> Dim:
-    """A dimension with an expression for each position."""
+    """Make a dimension that has its own expression at each position."""
     return (Factor(Axis.SMALL, size),) if size != 1 else ()
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """One symbolic tensor."""
+    """A symbolic tensor: an array of expressions, and the meaning of each dimension."""
 
     cells: np.ndarray  # of Expr, with one axis for each dimension: its small factors
     dims: tuple[Dim, ...]
 
     @classmethod
     def dense(cls, cells: Sequence[Expr], tokens: int, width: int) -> "Grid":
-        """The tensor that is [tokens, cells, width] in row-major order, flattened."""
+        """Make the flat tensor whose elements are [tokens, cells, width] in row-major order."""
         sizes = (tokens, len(cells), width)
         flat = _merged(Factor(axis, size) for axis, size in zip(Axis, sizes, strict=True))
         return cls(expression_array(cells), (flat,))
 
     @property
     def factors(self) -> Dim:
-        """The factors of all its dimensions, outermost first."""
+        """The factors of all the tensor's dimensions, outermost first."""
         return _merged(factor for dim in self.dims for factor in dim)
 
     @property
@@ -92,21 +93,21 @@ class Grid:
         return tuple(map(extent, self.dims))
 
     def size(self, axis: Axis) -> int:
-        """The product of its factors of one kind."""
+        """Return the product of the tensor's factors of one kind."""
         return math.prod(extent(dim, axis) for dim in self.dims)
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is [tokens, cells, width] in row-major order, each of them optional."""
+        """Whether the tensor is [tokens, cells, width] in row-major order. Any may be absent."""
         return not layout_of(self.factors)
 
     def map(self, function: Callable[[Expr], Expr]) -> "Grid":
-        """With the function of each expression."""
+        """Apply a function to each expression."""
         cells = expression_array([function(cell) for cell in self.cells.flat])
         return Grid(cells.reshape(self.cells.shape), self.dims)
 
     def reshape(self, shape: Sequence[int]) -> "Grid":
-        """The same elements in the same order."""
+        """Give the same elements another shape. Splitting the width refuses the match."""
         pending = list(reversed(self.factors))
         dims = []
         for size in shape:
@@ -126,26 +127,26 @@ class Grid:
         return Grid(self.cells.reshape([extent(dim, Axis.SMALL) for dim in dims]), tuple(dims))
 
     def padded(self, rank: int) -> "Grid":
-        """With leading dimensions of size 1."""
+        """Add leading dimensions of size 1, up to this rank."""
         if not (missing := rank - len(self.dims)):
             return self
         return Grid(self.cells[(None,) * missing + (...,)], ((),) * missing + self.dims)
 
     def permute(self, order: Sequence[int]) -> "Grid":
-        """With its dimensions in this order."""
+        """Put the dimensions in this order. Reordering the tokens refuses the match."""
         tokens = [d for d in order if extent(self.dims[d], Axis.TOKEN) > 1]
         if tokens != sorted(tokens):
             raise AxesError("it reorders the tokens")
         return Grid(self.cells.transpose(order), tuple(self.dims[d] for d in order))
 
     def with_dim(self, d: int, dim: Dim, cells: np.ndarray) -> "Grid":
-        """With one dimension replaced, and these expressions."""
+        """Return a grid with these expressions, and with dimension `d` replaced by `dim`."""
         dims = list(self.dims)
         dims[d] = dim
         return Grid(cells, tuple(dims))
 
     def _unit(self, d: int) -> Dim:
-        """What dimension `d` is a list of: single cells, or whole streams."""
+        """Return the factors of one item along dimension `d`: none, or a stream's width."""
         dim = self.dims[d]
         unit = dim[1:] if dim and dim[0].axis is Axis.SMALL else dim
         if extent(unit, Axis.TOKEN) > 1:
@@ -155,7 +156,7 @@ class Grid:
         return unit
 
     def take(self, d: int, positions: Sequence[int]) -> "Grid":
-        """These positions along dimension `d`."""
+        """Select these positions along dimension `d`."""
         if positions == range(extent(self.dims[d])):
             return self
         unit = self._unit(d)
@@ -168,7 +169,7 @@ class Grid:
         return self.with_dim(d, small(len(positions)) + unit, self.cells.take(positions, d))
 
     def along(self, dims: Iterable[int]) -> tuple[list[int], bool]:
-        """The dimensions of a reduction as non-negative numbers, and whether it spans the width."""
+        """Check a reduction's dimensions. Return them sorted, and whether they span the width."""
         if not self.dims:
             raise NoMatchError("it reduces a single number")
         chosen = sorted({d % len(self.dims) for d in dims})
@@ -178,7 +179,7 @@ class Grid:
         return chosen, extent(factors, Axis.WIDTH) > 1
 
     def reduced(self, chosen: Sequence[int], cells: np.ndarray) -> "Grid":
-        """With size 1 in these dimensions, and these expressions."""
+        """Return a reduction's result: these expressions, with size 1 in the `chosen` axes."""
         dims = tuple(() if d in chosen else dim for d, dim in enumerate(self.dims))
         return Grid(cells.reshape([extent(dim, Axis.SMALL) for dim in dims]), dims)
 
@@ -187,7 +188,7 @@ Operand = Grid | torch.Tensor | float
 
 
 def concatenate(parts: Sequence[Operand], d: int) -> Grid:
-    """The parts, joined along dimension `d`."""
+    """Join the parts along dimension `d`."""
     grids = [part for part in parts if isinstance(part, Grid)]
     if len(grids) < len(parts):
         raise NoMatchError("it joins the streams or gates with a constant")
@@ -201,9 +202,10 @@ def concatenate(parts: Sequence[Operand], d: int) -> Grid:
 
 
 def broadcast_dims(operands: Sequence[Operand], width: int | None = None) -> tuple[Dim, ...]:
-    """The dimensions of an elementwise result. At least one operand is a Grid.
+    """Return the dimensions of an elementwise result. At least one operand must be a Grid.
 
-    If no operand has a width, a constant's last dimension is one if its size is `width`.
+    If no operand has a width, a constant's last dimension is taken for the width if its size is
+    `width`.
     """
     shapes = [x.shape for x in operands if isinstance(x, Grid | torch.Tensor)]
     rank = max(map(len, shapes))
@@ -226,7 +228,7 @@ def broadcast_dims(operands: Sequence[Operand], width: int | None = None) -> tup
 
 
 def expressions_of(x: Operand, dims: Sequence[Dim], recorder: Recorder) -> np.ndarray:
-    """The expressions of `x`, ready to broadcast against a grid with these dimensions."""
+    """Return the expressions of `x`, ready to broadcast against a grid with these dimensions."""
     if isinstance(x, torch.Tensor):
         return _stored(x.reshape((1,) * (len(dims) - x.dim()) + tuple(x.shape)), dims, recorder)
     if not isinstance(x, Grid):
@@ -243,6 +245,7 @@ def expressions_of(x: Operand, dims: Sequence[Dim], recorder: Recorder) -> np.nd
 
 
 def _stored(tensor: torch.Tensor, dims: Sequence[Dim], recorder: Recorder) -> np.ndarray:
+    """Return the expressions of a constant tensor whose dimensions have these meanings."""
     present = [dim if size != 1 else () for dim, size in zip(dims, tensor.shape, strict=True)]
     factors = [factor for dim in present for factor in dim]
     tensor = tensor.reshape([factor.size for factor in factors])

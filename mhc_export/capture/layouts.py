@@ -1,4 +1,4 @@
-"""Streams that are not stored as [..., M, H], such as [B·M, S, H] or [B, M, H, height, width].
+"""Reads streams that are not stored as [..., M, H], such as [B·M, S, H] or [B, M, H, x, y].
 
 A layout is the list of a tensor's factors, and is empty for [..., M, H]. The ops take only that
 one, so the editor transposes around them, and fusion removes the transposes between two sites.

@@ -31,7 +31,7 @@ _ANY_STRIDES = dict.fromkeys(
 
 
 class Picks(NamedTuple):
-    """A tensor as the elements of `whole` that have these `places` in row-major order."""
+    """Describes a tensor as a selection from `whole`. `places` index it in row-major order."""
 
     whole: "LiveTensor"
     places: Tensor
@@ -39,16 +39,16 @@ class Picks(NamedTuple):
 
 @dataclass(eq=False)
 class Formula:
-    """How a live tensor is made: it is the value of a graph's `node`, or `op` of `arguments`."""
+    """Says how a live tensor is made: it is a graph's `node`, or `op` applied to `arguments`."""
 
     outline: Tensor  # on the meta device, with the shape, dtype and strides
     node: Node | None = None
     op: Any = None
-    arguments: Any = None  # by position and by name
+    arguments: Any = None  # a pair: the positional arguments and the keywords
     # The results of ops on it, so that equal formulas are one object.
     results: dict[Any, "Formula"] = field(default_factory=dict)
     sample: Tensor | None = None
-    picks: "Picks | None" = None  # if its node only moves the elements of another
+    picks: "Picks | None" = None  # set if the node only moves the elements of another
 
 
 class LiveTensor(Tensor):
@@ -59,7 +59,7 @@ class LiveTensor(Tensor):
     formula: Formula
 
     def __new__(cls, formula: Formula) -> "LiveTensor":
-        """Use `of_node`; ops make the others."""
+        """Wrap a formula. Callers start from `of_node`, and ops make all other live tensors."""
         self = wrapper_tensor(cls, formula.outline.shape, formula.outline.dtype)
         self.formula = formula
         return self
@@ -95,7 +95,7 @@ class LiveTensor(Tensor):
         return cls(known[key])
 
     def tolist(self) -> NoReturn:
-        """Refuse the match."""
+        """Refuse the match, since there are no values to list."""
         _refuse()
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -103,7 +103,7 @@ class LiveTensor(Tensor):
 
 
 def is_live(tensor: Tensor) -> bool:
-    """Whether its values are unknown."""
+    """Whether the tensor's values are unknown."""
     return isinstance(tensor, LiveTensor)
 
 
@@ -147,6 +147,7 @@ def sampled(tensor: Tensor) -> Tensor:
 
 
 def _drawn(node: Node, outline: Tensor) -> Tensor:
+    """Draw plausible values for a node, always the same ones for the same name."""
     generator = torch.Generator().manual_seed(zlib.crc32(node.name.encode()))
     shape = [n if step else 1 for n, step in zip(outline.shape, outline.stride(), strict=True)]
     values = torch.rand(shape, generator=generator, device="cpu")

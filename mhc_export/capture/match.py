@@ -1,4 +1,4 @@
-"""An op that has been found, and what it will replace."""
+"""Describes an op that has been found, and the nodes that it will replace."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,20 +18,20 @@ from mhc_export.tensors import STREAM_DTYPES
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A parameter in canonical form, and the model's own tensors that it may come from."""
+    """A parameter in the form that the op takes, and the model's tensors that it may come from."""
 
     value: torch.Tensor
     origins: tuple[Node, ...]
 
     @classmethod
     def made_from(cls, facts: Facts, value: torch.Tensor, nodes: Iterable[Node]) -> "Constant":
-        """`nodes` are the constants that were read, of which the stored ones are kept."""
+        """Make a constant whose origins are the stored tensors among `nodes`."""
         return cls(value, tuple(node for node in nodes if node in facts.stored))
 
 
 @dataclass(frozen=True, eq=False)
 class OutputOf:
-    """An output of another match, rounded to `dtype` if the model does that."""
+    """An input that is another match's output, rounded to `dtype` if the model does that."""
 
     match: "Match"
     slot: Slot
@@ -49,33 +49,33 @@ class Match:
     spec: Spec
     tokens: tuple[Any, ...]  # the op's leading axes, as ints and SymInts
     inputs: Mapping[Slot, Input]
-    outputs: Mapping[Slot, Node]  # an output that no tensor of the model holds has none
-    # The same, but before the model's own cast to the streams' dtype. The probe compares these.
+    outputs: Mapping[Slot, Node]  # the node that each output replaces, if the model has one
+    # The nodes that the probe compares: `outputs`, before any cast to the streams' dtype.
     compared: Mapping[Slot, Node] = field(default_factory=dict)
-    transposed: frozenset[Slot] = field(default_factory=frozenset)  # nodes that hold Cᵀ
+    transposed: frozenset[Slot] = field(default_factory=frozenset)  # slots whose node holds Cᵀ
     module: str = ""
-    bias: Constant | None = None  # to be added to x first
+    bias: Constant | None = None  # the sublayer's bias, which is added to x before the op
     # For a node that has another layout, the permutation of the op's tensor that gives that.
     orders: Mapping[Slot, tuple[int, ...]] = field(default_factory=dict)
     before: Node | None = None  # a node that the op must precede, though it does not replace it
 
     def node(self, slot: Slot) -> Node:
-        """An input that is a tensor of the graph."""
+        """Return an input that is a tensor of the graph."""
         return cast(Node, self.inputs[slot])
 
     def position(self, facts: Facts) -> Node:
-        """Where the op goes: before the first node that it replaces."""
+        """Return the node that the op goes before: the first one that it replaces."""
         return facts.in_order(filter(None, [*self.outputs.values(), self.before]))[0]
 
     def is_placeable(self, facts: Facts) -> bool:
-        """Whether all its inputs exist at its position."""
+        """Whether all the op's inputs are computed before its position."""
         limit = facts.order[self.position(facts)]
         nodes = (node for node in self.inputs.values() if isinstance(node, Node))
         return all(facts.order[facts.root(node)] < limit for node in nodes)
 
 
 def make_spec(op: Op, recipe: Recipe, geometry: Geometry, dtype: torch.dtype) -> Spec:
-    """Raises NoMatchError for streams that the kernels do not take."""
+    """Make the op's spec. Raises NoMatchError for streams that the kernels do not take."""
     if dtype not in STREAM_DTYPES or geometry.h > MAX_WIDTH:
         raise NoMatchError(f"the kernels do not take {dtype} streams of width {geometry.h}")
     return Spec(op, Size(geometry.m, geometry.h, STREAM_DTYPES[dtype]), recipe)
@@ -108,7 +108,7 @@ def axis_orders(
 
 
 def _order(facts: Facts, streams: Grid, tokens: tuple[Any, ...]) -> tuple[int, ...]:
-    """The permutation of [*tokens, M, H] or [*tokens, H] that has the order of `streams`."""
+    """Return the permutation of [*tokens, M, H] or [*tokens, H] that has the order of `streams`."""
     rank = len(tokens) + 1 + (streams.cells.size > 1)
     order, pending = [], list(enumerate(map(facts.number, tokens)))
     for axis, size in streams.factors:
@@ -126,7 +126,7 @@ def _order(facts: Facts, streams: Grid, tokens: tuple[Any, ...]) -> tuple[int, .
 
 
 def output_for(facts: Facts, node: Node, dtype: torch.dtype) -> tuple[Node, torch.dtype]:
-    """The node that an op's output replaces, and the dtype that the op's streams must have.
+    """Return the node that the op's output replaces, and the dtype that its streams must have.
 
     The op may round its output to `dtype` only if the model does so for every consumer.
     Otherwise it works on streams widened to fp32, and the model's own casts stay.
@@ -140,6 +140,6 @@ def output_for(facts: Facts, node: Node, dtype: torch.dtype) -> tuple[Node, torc
 
 
 def module_of(node: Node) -> str:
-    """The path of the innermost module that made the node."""
+    """Return the path of the innermost module that made the node."""
     stack = node.meta.get("nn_module_stack") or {}
     return next(reversed(stack.values()))[0] if stack else ""

@@ -20,15 +20,15 @@ from mhc_export.spec import MAX_STREAMS, Slot
 
 
 class Miss(NamedTuple):
-    """The node to blame, and why."""
+    """The node that keeps some code from being captured, and the reason."""
 
     node: Node
     reason: str | NoMatchError
-    projection: Node | None = None  # of the streams, where no reading of them knows it
+    projection: Node | None = None  # the streams' projection, if no reading of them has it
 
 
 def obstacle(reading: Reading, candidate: Candidate | None, sums: Sums) -> Miss | None:
-    """The first thing that kept the gates of these streams from being read."""
+    """Find the first thing that kept the gates of these streams from being read."""
     region, facts, geometry = reading.region, reading.region.facts, reading.region.geometry
     if miss := _weighs_channels(reading) or _gated_by_sublayer(reading):
         return miss
@@ -62,12 +62,13 @@ def _is_given(gate: Node) -> bool:
 
 
 def _gates_of_posts(reading: Reading, sums: Sums) -> list[Node]:
+    """Return the gates of each POST that mixes these streams with gates from elsewhere."""
     posts = (match for post, match in sums.alone.items() if post.streams is reading.root)
     return [post.node(slot) for post in posts for slot in post.inputs if not slot.is_stream]
 
 
 def _first_outside(region: Region, targets: Iterable[Node]) -> Miss | None:
-    """The first step on the way from the streams to these nodes that the region does not have."""
+    """Blame the first step between the streams and `targets` that the region has no formula for."""
     facts = region.facts
     between = facts.ancestors(targets, region.seeds[Slot.RESIDUAL], region.values)
     for node in facts.in_order(between):
@@ -87,7 +88,7 @@ def _first_outside(region: Region, targets: Iterable[Node]) -> Miss | None:
 
 
 def _weighs_channels(reading: Reading) -> Miss | None:
-    """A gated sum of the streams in which each channel also has a stored weight."""
+    """Find a gated sum of the streams in which each channel also has a stored weight."""
     region = reading.region
     for node, _ in region.grids() if not reading.gated else ():
         for x in region.holds(node, Slot.HIDDEN) or ():
@@ -98,7 +99,7 @@ def _weighs_channels(reading: Reading) -> Miss | None:
 
 
 def _gated_by_sublayer(reading: Reading) -> Miss | None:
-    """A product that is added to the streams, and whose gate is made from their gated sum."""
+    """Find a product that is added to the streams, and whose gate comes from their gated sum."""
     region, facts, geometry = reading.region, reading.region.facts, reading.region.geometry
     whole = (n for n, grid in region.grids() if geometry.fits(grid, Slot.RESIDUAL, dense=False))
     sums = [user for node in whole for user in node.users if aten.name(user) == "add"]
@@ -113,7 +114,7 @@ def _gated_by_sublayer(reading: Reading) -> Miss | None:
 
 
 def beside_site(reading: Reading, site: Match, sums: Sums) -> list[Miss]:
-    """What belongs to a captured site and was left out of it."""
+    """Find what belongs to a captured site, but was left out of it."""
     region, gate = reading.region, site.outputs.get(Slot.POST_OUT)
     if reading not in sums.own and (miss := _gated_by_sublayer(reading)):
         return [miss]
@@ -130,7 +131,7 @@ def beside_site(reading: Reading, site: Match, sums: Sums) -> list[Miss]:
 
 
 def one_stream(facts: Facts, captured: Container[Node]) -> list[Miss]:
-    """Tensors [..., 1, H] that are weighed by gates from their own projection."""
+    """Find tensors [..., 1, H] that are weighed by gates from their own projection."""
     found: dict[Node, Miss] = {}
     for node, streams, gates in weighings(facts, captured):
         shape, count, origin = facts.shape(streams), facts.numel(streams), aten.origin(streams)
@@ -144,7 +145,7 @@ def one_stream(facts: Facts, captured: Container[Node]) -> list[Miss]:
 
 
 def too_many_streams(facts: Facts) -> list[Miss]:
-    """A weight [2M + M², M·H] beside a tensor [..., M, M], at an M that is not searched."""
+    """Find a weight [2M + M², M·H] beside a tensor [..., M, M], with an M above the limit."""
     tails, found = {facts.shape(root)[-2:] for root in facts.views}, []
     for weight in facts.stored:
         if len(shape := facts.shape(weight)) == 2 and weight.users:

@@ -22,7 +22,7 @@ from mhc_export.gates.tape import Cells
 from mhc_export.spec import MAX_ROUNDS, SINKHORN, Mix, Recipe, Slot
 
 _ROWS, _COLUMNS = 1, 0  # the axis that a normalisation sums over
-_MAX_DEPTH = 32  # of the arithmetic between two functions
+_MAX_DEPTH = 32  # the deepest arithmetic between two functions that is multiplied out
 _Item = TypeVar("_Item")
 
 
@@ -35,7 +35,7 @@ class Named(NamedTuple):
 
 
 class _Logit(NamedTuple):
-    """Σ coefficient · (a row's product) / sqrt(mean(R²) + rms_eps) + bias."""
+    """One logit: Σ coefficient · (a row's product) / sqrt(mean(R²) + rms_eps) + bias."""
 
     rows: dict[int, Expr]  # each coefficient, like the bias, is made of numbers and live cells
     rms_eps: float
@@ -43,14 +43,17 @@ class _Logit(NamedTuple):
 
 
 def read_gates(recorder: Recorder, gates: Sequence[Sequence[Expr] | None]) -> Named | None:
-    """`gates` are pre, and then post and C if the op has them. None is one that nothing uses."""
+    """Recognise the gates as those of a named op, or return None.
+
+    `gates` are pre, and then post and C if the op has them. A gate that nothing uses is None.
+    """
     with suppress(NoMatchError):
         return _Reader(recorder).gates(gates)
     return None
 
 
 def read_rms_norm(recorder: Recorder, x: Expr) -> tuple[Term, float, float] | None:
-    """The term, gain and eps, if `x` is an RMSNorm of the recorder's one stream."""
+    """Return the term, gain and eps if `x` is an RMSNorm of the recorder's one stream."""
     if len(x.terms) == 1:
         ((term, coefficient),) = x.terms.items()
         if term.streams == ((Source.STREAM, 0),) and not term.summed:
@@ -75,13 +78,17 @@ def _exactly(count: int, items: Collection[_Item]) -> Collection[_Item]:
 
 
 def _same(values: Sequence[float]) -> float:
-    """The one value that all of these have."""
+    """Return the one value that all of these have, or refuse the match."""
     _require(values and all(math.isclose(v, values[0], rel_tol=1e-12) for v in values))
     return values[0]
 
 
 class _Reader:
-    """Multiplies out the tape's arithmetic. In the results, a cell `~c` stands for 1 / c."""
+    """Multiplies out the tape's arithmetic, to compare it with the named ops' formulas.
+
+    In the results, a cell `~c` stands for 1 / c. Each method raises NoMatchError if the formula is
+    another.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.tape = recorder, recorder.tape
@@ -89,6 +96,7 @@ class _Reader:
         self._norms: dict[int, tuple[float, float]] = {}
 
     def gates(self, gates: Sequence[Sequence[Expr] | None]) -> Named:
+        """Read the variant, the recipe and the parameters off the gates."""
         m, mix, recipe = self.recorder.m, Mix.IDENTITY, Recipe(pre_eps=0.0)
         groups: list[list[_Logit]] = [[] for _ in gates]
         for index, gate in enumerate(gates):
@@ -107,7 +115,7 @@ class _Reader:
         return Named(mix, replace(recipe, rms_eps=rms_eps), self.parameters(groups))
 
     def parameters(self, groups: Sequence[Sequence[_Logit]]) -> dict[Slot, Tensor]:
-        """A group that the model does not use gets zeros."""
+        """Build `fn`, `scale` and `base`. A group that the model does not use gets zeros."""
         recorder, m, one = self.recorder, self.recorder.m, algebra.number(1)
         rows: list[list[Part]] = []
         base, scales = [], []
@@ -130,6 +138,7 @@ class _Reader:
         return {Slot.FN: recorder.fn(rows), Slot.SCALE: scale, Slot.BASE: bias}
 
     def expanded(self, x: Expr) -> Expr:
+        """Write `x` as a polynomial in the inputs and in the results of functions."""
         return algebra.total(
             reduce(self._times, map(self._cell, term.cells), algebra.number(coefficient))
             for term, coefficient in x.terms.items()
@@ -182,7 +191,7 @@ class _Reader:
         return int(self.tape.operands(np.array(cell))[0])
 
     def norm(self, inverse: int) -> tuple[float, float]:
-        """The gain and eps, where this factor is gain / sqrt(mean(R²) + eps)."""
+        """Return the gain and eps, where the factor `inverse` is gain / sqrt(mean(R²) + eps)."""
         if inverse not in self._norms:
             _require(inverse < 0 and self.tape.code(~inverse) is Code.SQRT)
             inside = self._cell(self._argument(~inverse))
@@ -195,6 +204,7 @@ class _Reader:
         return self._norms[inverse]
 
     def logit(self, cell: int) -> _Logit:
+        """Read a cell as a normalised projection plus a bias."""
         live, rows, epsilons = self.recorder.live, dict[int, Expr](), []
         bias = algebra.number(0)
         for term, coefficient in self._cell(cell).terms.items():
@@ -211,7 +221,7 @@ class _Reader:
         return _Logit(rows, _same(epsilons), bias)
 
     def sigmoid(self, cells: Cells) -> tuple[float, float, Cells]:
-        """k, eps and the logits, where each cell is k · sigmoid(logit) + eps."""
+        """Return k, eps and the logits, where each cell is k · sigmoid(logit) + eps."""
         multipliers, epsilons, logits = [], [], []
         for x in map(self._cell, cells.ravel().tolist()):
             ((term, multiplier),) = _exactly(1, x.variable.terms.items())
@@ -223,7 +233,7 @@ class _Reader:
         return _same(multipliers), _same(epsilons), np.array(logits)
 
     def sinkhorn(self, comb: Cells, recipe: Recipe) -> tuple[Mix, Recipe, Cells]:
-        """The form and the logits of C, found by undoing one normalisation after another."""
+        """Undo one normalisation after another, and return C's variant, recipe and logits."""
         steps: list[tuple[int, float]] = []  # each one's axis and eps, the last one first
         start, offset = "exp", 0.0
         if self.tape.common_code(comb) is Code.EXP:
@@ -260,7 +270,7 @@ class _Reader:
         raise NoMatchError("its steps do not alternate in whole rounds")
 
     def _less_eps(self, cells: Cells) -> tuple[Cells, float]:
-        """x and eps, where the cells are x + eps. The eps may be 0."""
+        """Return x and eps, where the cells are x + eps. The eps may be 0."""
         if self.tape.common_code(cells) is Code.ADD:
             operands = self.tape.operands(cells)
             for x, eps in (operands, operands[::-1]):
@@ -273,7 +283,7 @@ class _Reader:
 
 
 def _axis(matrix: Cells, lines: Cells) -> int:
-    """Whether each cell's entry of `lines`, [M, M, M], is its row of the matrix or its column."""
+    """Return _ROWS if `lines`, [M, M, M], holds each cell's row, and _COLUMNS if its column."""
     _require(lines.shape == (len(matrix),) * 3)
     if (lines == matrix[:, None]).all():
         return _ROWS

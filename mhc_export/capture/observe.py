@@ -13,9 +13,9 @@ from mhc_export.capture.fuse import spec_of
 from mhc_export.ops import OP_OF_TARGET
 from mhc_export.spec import Slot, Spec
 
-# It may return outputs, which then stand for the op's.
+# A visitor sees an op's inputs. If it returns outputs, they are used and the op is not run.
 Visitor = Callable[[Node, Spec, dict[Slot, Tensor]], Mapping[Slot, Tensor] | None]
-# Given the value of a node, it returns the value to go on with.
+# A tap is given the value of a node, and returns the value to go on with.
 Tap = Callable[[Any], Any]
 
 
@@ -45,7 +45,10 @@ def run_observed(
     visit: Visitor,
     taps: Mapping[Node, Tap] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The program's outputs for these flat inputs."""
+    """Run the program on these flat inputs, and return its outputs.
+
+    `visit` is called before each mHC op, and each of `taps` after its node.
+    """
     signature, given = program.graph_signature, iter(inputs)
     stored = {**program.state_dict, **program.constants}
     arguments = [

@@ -43,17 +43,17 @@ _MAX_ASSIGNMENTS = 256
 
 @dataclass(frozen=True)
 class Cone:
-    """A sum of products of two, and the layout changes around them."""
+    """The nodes of a sum of products that ends at `anchor`, with the reshapes around them."""
 
     anchor: Node
     nodes: set[Node]
     leaves: set[Node]  # where the walk back from the anchor ended
-    operands: list[Node]  # roots, earliest first
+    operands: list[Node]  # the roots that could be the streams, x or a gate, earliest first
 
 
 @dataclass(frozen=True, eq=False)
 class Post:
-    """R'[j] = post[j] · (x + bias) + Σ_i C[i, j] · R[i], with its gates as expressions."""
+    """A POST that was found: R'[j] = post[j] · (x + bias) + Σ_i C[i, j] · R[i]."""
 
     cone: Cone
     region: Region
@@ -65,11 +65,11 @@ class Post:
 
     @property
     def streams(self) -> Node:
-        """The root of R."""
+        """The root of the streams R that it mixes."""
         return self.region.seeds[Slot.RESIDUAL]
 
     def match(self, gates: Mapping[Slot, Input], transposed: bool = False) -> Match:
-        """The op, given where its gates come from. It has not been probed."""
+        """Make the op that takes its gates from these sources. The caller must probe it."""
         facts, anchor, seeds = self.region.facts, self.cone.anchor, self.region.seeds
         output, dtype = output_for(facts, anchor, _stream_dtype(seeds))
         op = Op(Kind.POST, Mix.DEEPSEEK if self.comb else Mix.IDENTITY)
@@ -88,19 +88,25 @@ class Post:
 
 @dataclass
 class Sums:
-    """Every POST, and every collapse by a gate from elsewhere, with indexes."""
+    """Every POST of a graph, and every collapse by a gate from elsewhere."""
 
     posts: list[Post] = field(default_factory=list)
-    own: dict[Reading, Post] = field(default_factory=dict)  # whose gates are made from their R
-    alone: dict[Post, Match] = field(default_factory=dict)  # the others, whose gates are tensors
-    collapses: dict[Node, Match] = field(default_factory=dict)  # by their streams
-    by_gate: dict[Node, Match] = field(default_factory=dict)  # those two kinds, by their gates
+    # The POSTs whose gates are made from the streams that they mix, by the reading of those.
+    own: dict[Reading, Post] = field(default_factory=dict)
+    # The other POSTs, each matched as an op that takes its gates as inputs.
+    alone: dict[Post, Match] = field(default_factory=dict)
+    collapses: dict[Node, Match] = field(default_factory=dict)  # keyed by their streams
+    # The matches in `alone` and `collapses`, keyed by each gate that they take.
+    by_gate: dict[Node, Match] = field(default_factory=dict)
     inside: set[Node] = field(default_factory=set)  # the nodes of each POST and of its own gates
     outputs: set[Node] = field(default_factory=set)  # each R', also after its cast
 
 
 def find_sums(facts: Facts, readings: Readings) -> Sums:
-    """Adds a reading of any streams that turn out to have gates with no projection."""
+    """Try each sum in the graph as a POST, or else as a collapse by a gate from elsewhere.
+
+    Streams that turn out to have gates with no projection are added to `readings`.
+    """
     sums = Sums()
     streams = {reading.root: reading.region.geometry for reading in readings if reading.has_gates}
     collapsed = {reading.root for reading in readings if reading.gated}
@@ -139,10 +145,10 @@ def find_sums(facts: Facts, readings: Readings) -> Sums:
 def _cone(
     facts: Facts, anchor: Node, streams: Container[Node], to_shared: bool = False
 ) -> Cone | None:
-    """Walk back from `anchor`, but not past known `streams`.
+    """Walk back from `anchor` through sums and one layer of products, but not past `streams`.
 
-    With `to_shared`, the walk also ends at a whole term that has other uses. The streams of a POST
-    with no C are such a term.
+    Return None if this is no sum of products of a few tensors. With `to_shared`, the walk also ends
+    at a whole term that has other uses. The streams of a POST with no C are such a term.
     """
     seen: set[tuple[Node, bool]] = set()
     leaves: set[Node] = set()
@@ -175,7 +181,7 @@ def _cone(
 
 
 def _only_scales(facts: Facts, node: Node) -> bool:
-    """Whether it multiplies the result of a product by one fixed number."""
+    """Whether the node multiplies the result of a product by one fixed number."""
     if aten.name(node) not in aten.SCALINGS:
         return False
     varying = [n for n in aten.data_inputs(node) if n not in facts.constants or facts.numel(n) > 1]
@@ -187,7 +193,10 @@ def _only_scales(facts: Facts, node: Node) -> bool:
 def _find_post(
     facts: Facts, cone: Cone, readings: Readings, streams: Container[Node]
 ) -> tuple[Post, Reading | Match] | None:
-    """A POST with the reading that its gates come from, or else as an op of its own."""
+    """Read the cone as a POST. Return it with the reading that makes its gates, if one does.
+
+    Otherwise it comes with a match that takes the gates as inputs.
+    """
     for geometry in _geometries(facts, cone):
         for seeds in _assignments(facts, cone, geometry, (Slot.RESIDUAL, Slot.X)):
             root = seeds[Slot.RESIDUAL]
@@ -207,7 +216,10 @@ def _find_post(
 def _find_site(
     facts: Facts, anchor: Node, cone: Cone | None, readings: Readings, streams: Container[Node]
 ) -> tuple[Post, Reading] | None:
-    """A POST whose streams are also collapsed, where they have any layout or no projection."""
+    """Find a POST whose streams have another layout, or whose gates have no projection.
+
+    Such streams are no candidates, so they count only if they are also collapsed.
+    """
     if aten.name(anchor) not in ("add", *_ACCUMULATORS):
         return None
     shorter, numel = _cone(facts, anchor, streams, to_shared=True), facts.numel(anchor)
@@ -231,7 +243,10 @@ def _find_site(
 def _own_post(
     cone: Cone, reading: Reading, x: Node, streams: Container[Node], layout: Dim = ()
 ) -> Post | None:
-    """`layout` is that of `x`."""
+    """Read the cone as a POST whose gates come from `reading`, or return None.
+
+    `x` is the sublayer's output, and `layout` gives its factors.
+    """
     parent, facts = reading.region, reading.region.facts
     seeds, layouts = {**parent.seeds, Slot.X: x}, {**parent.layouts, Slot.X: layout}
     geometry = replace(parent.geometry, dtype=_stream_dtype(seeds))
@@ -252,9 +267,9 @@ def _own_post(
 
 
 def match_alone(facts: Facts, cone: Cone, gates: Container[Node]) -> tuple[Post, Match] | None:
-    """A POST whose gates are tensors of the graph.
+    """Match the cone as a POST whose gates are tensors of the graph, or return None.
 
-    With no C it is too common a formula, and counts only if its gate is one of `gates`.
+    With no C the formula is too common, so it counts only if its gate is one of `gates`.
     """
     for geometry in _geometries(facts, cone):
         for op in (Op(Kind.POST), Op(Kind.POST, Mix.IDENTITY)):
@@ -275,6 +290,7 @@ def match_alone(facts: Facts, cone: Cone, gates: Container[Node]) -> tuple[Post,
 
 
 def _read_post(cone: Cone, region: Region) -> Post:
+    """Read post, C and any bias off the formula of the cone's anchor. Raises NoMatchError."""
     facts, geometry, m = region.facts, region.geometry, region.geometry.m
     grid: Any = region.values.get(cone.anchor)
     if not region.is_grid(cone.anchor) or not geometry.fits(grid, Slot.RESIDUAL, dense=False):
@@ -299,7 +315,7 @@ def _read_post(cone: Cone, region: Region) -> Post:
 
 
 def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) -> Match | None:
-    """Σ_i pre[i] · R[i] over known streams, as a HEAD whose gate is an input."""
+    """Match Σ_i pre[i] · R[i] over known streams, as a HEAD whose gate is an input."""
     op, anchor = Op(Kind.HEAD, gate=Gate.DELAYED), cone.anchor
     for root in cone.operands:
         geometry = streams.get(root)
@@ -327,6 +343,7 @@ def _match_collapse(facts: Facts, cone: Cone, streams: Mapping[Node, Geometry]) 
 
 
 def _geometries(facts: Facts, cone: Cone) -> list[Geometry]:
+    """List the sizes that the streams could have, going by the shapes in the cone."""
     numel = facts.numel(cone.anchor)
     whole = (node for node in facts.in_order(cone.nodes) if facts.numel(node) == numel)
     return [Geometry(numel // (m * h), m, h, torch.float32) for m, h in facts.stream_sizes(whole)]
@@ -335,6 +352,7 @@ def _geometries(facts: Facts, cone: Cone) -> list[Geometry]:
 def _assignments(
     facts: Facts, cone: Cone, geometry: Geometry, slots: Sequence[Slot]
 ) -> Iterator[dict[Slot, Node]]:
+    """Yield each way to give the cone's operands the roles in `slots` that their sizes allow."""
     choices = []
     for slot in slots:
         cells, width = geometry.sizes(slot)
@@ -346,7 +364,7 @@ def _assignments(
 
 
 def _stream_dtype(seeds: Mapping[Slot, Node]) -> torch.dtype:
-    """That of the op's streams: fp32, unless all that it is given have the same."""
+    """Return the dtype of the op's streams: that of the seeds if they agree, or else a wider."""
     dtypes = {aten.dtype(node) for slot, node in seeds.items() if slot.is_stream}
     if len(dtypes) == 1:
         return dtypes.pop()

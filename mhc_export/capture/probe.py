@@ -18,7 +18,7 @@ from mhc_export.capture.match import Constant, Match, OutputOf
 from mhc_export.capture.region import Region
 from mhc_export.spec import Slot
 
-_TOLERANCE = 1e-9  # relative to each token's largest value
+_TOLERANCE = 1e-9  # the largest difference, relative to each token's largest value
 _MAX_TOKENS = 16  # a region with more, or with dynamic axes, is run on one token per magnitude
 
 
@@ -61,7 +61,7 @@ def probe_norm(region: Region, node: Node, weight: Tensor, eps: float) -> None:
 
 
 def _batches(region: Region, eps: float) -> Iterator[Tensor]:
-    """Each token's magnitude, for as many runs as it takes to cover them all."""
+    """Yield the magnitude of each token, for as many runs as it takes to cover all magnitudes."""
     magnitudes = torch.tensor([1.0, math.sqrt(eps) or 1e-6, 1e-3, 1e3])
     tokens = region.geometry.tokens if region.geometry.tokens <= _MAX_TOKENS else len(magnitudes)
     for start in range(0, len(magnitudes), tokens):
@@ -76,6 +76,7 @@ def _random(shape: tuple[int, ...], magnitudes: Tensor | None, seed: int) -> Ten
 def _compare(
     region: Region, inputs: Mapping[Slot, Tensor], expected: Mapping[Node, Tensor]
 ) -> None:
+    """Run the region's nodes on `inputs`, and raise NoMatchError unless they give `expected`."""
     tokens = len(inputs[Slot.RESIDUAL])
     values = _run(region, inputs, list(expected), tokens)
     for node, tensor in expected.items():
@@ -90,7 +91,7 @@ def _compare(
 def _run(
     region: Region, inputs: Mapping[Slot, Tensor], outputs: list[Node], tokens: int
 ) -> dict[Node, Any]:
-    """The values of the nodes up to `outputs`, with no rounding below fp64."""
+    """Compute the nodes up to `outputs`, with no rounding below fp64."""
     values: dict[Node, Any] = {
         node: _laid_out(inputs[slot], region.values[node], tokens)
         for node, slot in region.given.items()
@@ -125,7 +126,10 @@ def _run(
 
 
 def _shape(grid: Grid, tokens: int) -> list[int]:
-    """The grid's shape for this many tokens; fewer than traced all go to the last token axis."""
+    """Return the grid's shape for this many tokens.
+
+    If they are fewer than were traced, they all go on the last token axis.
+    """
     if tokens == grid.size(Axis.TOKEN):
         return list(grid.shape)
     shape = [extent(dim) // extent(dim, Axis.TOKEN) for dim in grid.dims]
@@ -134,7 +138,7 @@ def _shape(grid: Grid, tokens: int) -> list[int]:
 
 
 def _laid_out(dense: Tensor, grid: Grid, tokens: int) -> Tensor:
-    """A tensor that is [tokens, cells, width] in row-major order, in the layout of `grid`."""
+    """Rearrange a tensor from [tokens, cells, width] into the layout of `grid`."""
     if not grid.is_dense:
         factors = grid.factors
         sizes = [size for _, size in factors]

@@ -16,34 +16,34 @@ from mhc_export.spec import Slot
 
 
 class Exit(NamedTuple):
-    """A token's values that come from a projection, and meet the streams or leave the region."""
+    """A tensor of gates or logits, at the point where it meets the streams or leaves the region."""
 
     node: Node
-    users: list[Node]  # those outside the gates' own arithmetic
+    users: list[Node]  # the users that are no part of the gates' own arithmetic
     # The earliest tensor that `node` only rearranges and that is laid out as a gate or as C.
     source: Node | None
-    slot: Slot | None  # POST for any gate, or COMB
+    slot: Slot | None  # COMB if `source` is laid out as a matrix, and POST if as any gate
 
 
 @dataclass(eq=False)
 class Reading:
-    """The region that follows from one tensor of streams, as far as their gated sums."""
+    """What the model computes from one tensor that is taken for streams, up to their gated sums."""
 
     region: Region
 
     @property
     def root(self) -> Node:
-        """The streams."""
+        """The node that is taken for the streams."""
         return self.region.seeds[Slot.RESIDUAL]
 
     @cached_property
     def gated(self) -> dict[Node, list[Expr]]:
-        """Sums of the streams with weights from their own projection, in the graph's order."""
+        """The sums of the streams that are weighted by their own projection, with the weights."""
         return {n: w for n, w in self._sums.items() if _is_gated_sum(self.region, n)}
 
     @cached_property
     def fixed(self) -> dict[Node, list[Expr]]:
-        """Sums of the streams with constant weights, in the graph's order."""
+        """The sums of the streams that have constant weights, with the weights."""
         is_constant = self.region.recorder.is_constant
         return {n: weights for n, weights in self._sums.items() if all(map(is_constant, weights))}
 
@@ -73,7 +73,7 @@ class Reading:
 
     @cached_property
     def exits(self) -> list[Exit]:
-        """In the graph's order."""
+        """The projected tensors that other code uses, in the graph's order."""
         region, found = self.region, []
         for node in filter(region.is_grid, self.projected):
             if users := [user for user in aten.data_users(node) if user not in self.projected]:
@@ -108,12 +108,12 @@ class Reading:
         return None
 
     def holder(self, cells: list[Expr], slot: Slot) -> Node | None:
-        """The first tensor that holds exactly this gate or matrix."""
+        """Return the first tensor that holds exactly this gate or matrix, if there is one."""
         return next((n for n in self.projected if self.region.holds(n, slot) == cells), None)
 
 
 class Readings:
-    """The readings of a graph, one for each way of taking a tensor as M streams of width H."""
+    """Keeps a graph's readings: one for each way of taking a tensor as M streams of width H."""
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
@@ -124,19 +124,19 @@ class Readings:
         return iter(list(self._known.values()))
 
     def get(self, root: Node, geometry: Geometry, read: bool) -> Reading | None:
-        """With `read`, it is made if there is none yet."""
+        """Return the reading of `root` as [..., M, H]. If `read`, a missing one is made."""
         key = root, geometry.m, geometry.h, ()
         if read and key not in self._known:
             self.add(read_streams(self._facts, root, replace(geometry, dtype=aten.dtype(root))))
         return self._known.get(key)
 
     def tried(self, root: Node, geometry: Geometry, layout: Dim) -> Reading:
-        """Return the known reading, or else a new one that is not kept unless it is added."""
+        """Return the reading of `root` in this layout. A new one is not kept until it is added."""
         known = self._known.get((root, geometry.m, geometry.h, layout))
         return known or read_streams(self._facts, root, geometry, layout)
 
     def add(self, reading: Reading) -> None:
-        """Keep a reading."""
+        """Keep a reading, and note the gates that come from it."""
         root, region = reading.root, reading.region
         layout = region.layouts.get(Slot.RESIDUAL, ())
         self._known[root, region.geometry.m, region.geometry.h, layout] = reading
@@ -144,7 +144,10 @@ class Readings:
 
 
 def read_streams(facts: Facts, root: Node, geometry: Geometry, layout: Dim = ()) -> Reading:
-    """`layout` gives the root's factors, if it is not [tokens, M, H] in row-major order."""
+    """Execute the graph symbolically from `root`, taken for streams, up to their gated sums.
+
+    `layout` gives the root's factors if it is not [tokens, M, H] in row-major order.
+    """
     seeds, layouts = {Slot.RESIDUAL: root}, {Slot.RESIDUAL: layout}
     return Reading(Region(facts, geometry, seeds, until=_is_gated_sum, layouts=layouts))
 
@@ -155,7 +158,7 @@ def _is_gated_sum(region: Region, node: Node) -> bool:
 
 
 def _moves_before(region: Region, node: Node) -> list[Node]:
-    """The arithmetic node that `node` only rearranges, then each step from there to `node`."""
+    """List the arithmetic node that `node` only rearranges, and each step from there to `node`."""
     chain = [node]
     while aten.name(chain[-1]) in aten.MOVES and chain[-1].all_input_nodes[0] in region.values:
         chain.append(chain[-1].all_input_nodes[0])

@@ -22,7 +22,7 @@ _CENTRED_AND_NOT = "it uses the streams both with and without their mean"
 
 
 class Part(NamedTuple):
-    """What a row of `fn` has for one stream: a number times a product of stored vectors."""
+    """The part of a row of `fn` that meets one stream: a number times some stored vectors."""
 
     stream: Stream
     weights: tuple[int, ...]
@@ -38,16 +38,20 @@ class Generated(NamedTuple):
 
 
 def expression_array(expressions: Sequence[Expr]) -> np.ndarray:
-    """A one-dimensional array of these expressions."""
+    """Make a one-dimensional numpy array of these expressions."""
     return np.fromiter(expressions, dtype=object, count=len(expressions))
 
 
 class Recorder:
-    """For `m` streams of width `h`."""
+    """Records the formulas of one region, for `m` streams of width `h`.
+
+    A sum over h of streams times stored vectors becomes a row of `fn`, and all other arithmetic on
+    a token's values becomes steps of the tape.
+    """
 
     def __init__(self, m: int, h: int) -> None:
         self.m, self.h, self.tape = m, h, Tape(m)
-        self.rows: dict[int, tuple[Part, ...]] = {}  # by the cell that has the row's product
+        self.rows: dict[int, tuple[Part, ...]] = {}  # each row of `fn`, by the cell of its product
         self._row_cells: dict[tuple[Part, ...], int] = {}
         self._weights: list[Row] = []
         self._weight_numbers: dict[tuple[int, ...], int] = {}
@@ -57,7 +61,7 @@ class Recorder:
         self._live_cells: dict[int | tuple[int, ...], Cells] = {}
 
     def vectors(self, table: Tensor) -> list[Expr]:
-        """Return the value at h of each row of a stored matrix [n, H]."""
+        """Return an expression for the value at h of each row of a stored matrix [n, H]."""
         found = []
         for index in range(len(table)):
             key: tuple[int, ...] = (identity(table), index)
@@ -70,7 +74,7 @@ class Recorder:
         return found
 
     def stored(self, values: Tensor) -> np.ndarray:
-        """Expressions for a small stored tensor."""
+        """Return an expression for each element of a small stored tensor."""
         if isinstance(values, LiveTensor):
             whole, places = picks_of(values)
             table = whole.reshape(-1, 1)
@@ -85,6 +89,7 @@ class Recorder:
     def _live_values(
         self, key: int | tuple[int, ...], sources: Sequence[Row | tuple[int, ...]]
     ) -> np.ndarray:
+        """Return cells for stored numbers that have no value yet, and note their `sources`."""
         if key not in self._live_cells:
             # On the tape they are NaN, which equals no other value.
             cells = self._live_cells[key] = self.tape.values([math.nan] * len(sources))
@@ -92,11 +97,11 @@ class Recorder:
         return self.expressions(self._live_cells[key])
 
     def unknown(self, count: int) -> list[Expr]:
-        """Values of a token that no program can compute, such as gates from elsewhere."""
+        """Make values of a token that no program can compute, such as gates from elsewhere."""
         return list(self.expressions(self.tape.products(count, projected=False)))
 
     def product(self, weights: Sequence[int], factor: float = 1.0) -> Tensor:
-        """The product of these stored vectors and a number."""
+        """Multiply these stored vectors and a number, giving a tensor [H]."""
         return sums_of_products([[self._factors(weights, factor)]], self.h).reshape(-1)
 
     def _factors(self, weights: Sequence[int], factor: float = 1.0) -> Product:
@@ -129,24 +134,24 @@ class Recorder:
         return sums_of_products(sums, 1).reshape(-1)
 
     def is_projected(self, x: Expr) -> bool:
-        """Whether it depends on a product of the streams with stored weights."""
+        """Whether `x` depends on a product of the streams with stored weights."""
         return any(
             (term.summed and bool(term.weights)) or any(map(self.tape.is_projected, term.cells))
             for term in x.terms
         )
 
     def is_constant(self, x: Expr) -> bool:
-        """Whether it is the same for every token and h."""
+        """Whether `x` is the same for every token."""
         return all(not t.streams and all(map(self.tape.is_constant, t.cells)) for t in x.terms)
 
     def static_gate(self, gate: Sequence[Expr]) -> Tensor:
-        """The values, as [M, 1], of a gate that `is_constant`."""
+        """Compute, as [M, 1], the values of a gate that `is_constant`."""
         program, _, base = self.finish([gate])
         unused = torch.zeros(1, dtype=base.dtype)
         return evaluate(program, unused, unused, base)[0]
 
     def sum_over_width(self, x: Expr) -> Expr:
-        """The sum over h, which must be of a kind that the kernels take."""
+        """Sum `x` over h. Only projections and plain squares of the streams are accepted."""
         parts = []
         for term, coefficient in x.terms.items():
             if any(map(self.tape.is_projected, term.cells)):
@@ -170,7 +175,10 @@ class Recorder:
         return self.stored(self.product(weights).sum()[None])[0]
 
     def less_mean(self, stream: Expr, other: Expr) -> Expr | None:
-        """`stream` + `other` as one factor, if that is a stream less a mean, as in a LayerNorm."""
+        """Return `stream` + `other` as one factor if it is a stream less a mean, else None.
+
+        This is the first step of a LayerNorm.
+        """
         if len(stream.terms) != 1 or len(other.terms) not in (1, self.m):
             return None
         ((term, factor),) = stream.terms.items()
@@ -185,12 +193,12 @@ class Recorder:
         return None
 
     def expressions(self, cells: Cells) -> np.ndarray:
-        """The tape's cells as expressions."""
+        """Wrap cells of the tape as expressions."""
         expressions = [algebra.of_cell(cell) for cell in cells.ravel().tolist()]
         return expression_array(expressions).reshape(cells.shape)
 
     def cells(self, expressions: np.ndarray) -> Cells:
-        """Cells that hold these values of a token. It records the steps that are missing."""
+        """Return cells of the tape that hold these expressions, recording any missing steps."""
         shape, flat = expressions.shape, expressions.ravel().tolist()
         if min(known := [x.cell for x in flat]) >= 0:
             return np.reshape(known, shape)
@@ -215,7 +223,10 @@ class Recorder:
         return result
 
     def _summands(self, x: Expr) -> Iterator[tuple[float, list[int]]]:
-        """`x` as a sum of numbers times cells. Sums over h with the same factors are one row."""
+        """Yield the terms of `x`, each as a number and the cells that it multiplies.
+
+        Sums over h that have the same other factors become one row of `fn`.
+        """
         rows: dict[tuple[int, ...], list[Part]] = defaultdict(list)
         squares: dict[tuple[tuple[int, ...], Source, float], list[int]] = defaultdict(list)
         for term, coefficient in x.terms.items():
@@ -237,6 +248,7 @@ class Recorder:
                 yield coefficient, [*cells, cell]
 
     def _row_cell(self, row: tuple[Part, ...]) -> int:
+        """Return the cell for the streams' product with this row of `fn`."""
         if row not in self._row_cells:
             streams = {part.stream for part in row}
             # A row that has lost the mean of all the streams is not 0 on the others.
@@ -248,7 +260,7 @@ class Recorder:
         return self._row_cells[row]
 
     def _squares(self, source: Source, indexes: list[int]) -> list[int]:
-        """Cells that add up to the sum of these streams' squares."""
+        """Return cells that add up to the sum of these streams' squares."""
         tape, whole = self.tape, len(indexes) == self.m
         if source is Source.STREAM:
             return [int(tape.all_squares)] if whole else tape.squares[indexes].tolist()
@@ -263,14 +275,14 @@ class Recorder:
         return exact[indexes if own else [0]].tolist()
 
     def _sums(self, source: Source) -> list[int]:
-        """The leading rows of a centred program: the sum of each group of streams."""
+        """Return the cells that sum each group of streams: a centred program's first rows."""
         if source not in self._group_sums:
             groups = self.m if source is Source.LESS_OWN_MEAN else 1
             self._group_sums[source] = self.tape.products(groups, projected=False).tolist()
         return self._group_sums[source]
 
     def finish(self, gates: Sequence[Sequence[Expr]]) -> Generated:
-        """The program for pre, and then post and C if there are any."""
+        """Build the program and parameters that give `gates`: pre, and then post and C if any."""
         results = [self.cells(expression_array(gate).reshape(self.m, -1)) for gate in gates]
         needs = self.tape.needs(results)
         sources = {part.stream[0] for cell in self.rows if needs[cell] for part in self.rows[cell]}

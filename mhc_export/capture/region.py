@@ -1,4 +1,4 @@
-"""Symbolic execution of the part of a graph that follows from a few seed tensors."""
+"""Executes symbolically the part of a graph that follows from a few seed tensors."""
 
 import heapq
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -37,32 +37,38 @@ class Geometry:
 
     @property
     def max_cells(self) -> int:
-        """Room for four times mHC's rows of fn on every stream. A sublayer has far more."""
+        """The most expressions that one tensor with a width may hold.
+
+        This leaves room for four times mHC's rows of `fn` on every stream. A sublayer needs far
+        more, so execution stops there.
+        """
         return min(max(4 * self.m * self.m * (self.m + 2), 256), self.m * MAX_ROWS)
 
     def sizes(self, slot: Slot) -> tuple[int, int]:
-        """How many cells a tensor of this role has, and its width."""
+        """Return how many cells a token has in this slot's tensor, and the width of each."""
         cells = {Slot.RESIDUAL: self.m, Slot.PRE: self.m, Slot.POST: self.m, Slot.COMB: self.m**2}
         return cells.get(slot, 1), self.h if slot.is_stream else 1
 
     def fits(self, grid: Grid, slot: Slot, dense: bool = True) -> bool:
-        """Whether the grid has this role's sizes, and, if `dense`, in row-major order."""
+        """Whether the grid has this slot's sizes and, if `dense`, is in row-major order."""
         cells, width = self.sizes(slot)
         sized = grid.cells.size == cells and grid.size(Axis.WIDTH) == width
         return sized and (not dense or grid.is_dense)
 
     def transposed(self, matrix: list[Expr]) -> list[Expr]:
-        """The transpose of an M × M matrix in row-major order."""
+        """Transpose an M × M matrix that is listed in row-major order."""
         return [cell for column in range(self.m) for cell in matrix[column :: self.m]]
 
 
 class Region:
-    """The nodes that can be written as formulas of the seeds, and where that stopped.
+    """The nodes that can be written as formulas of the seeds. Making a region executes them.
 
-    Each seed is a root, taken to be its slot's tensor in row-major order, or else with the factors
-    in `layouts`. Execution stays `within` the given nodes, and does not go on past a node for which
-    `until` is true. A region with a `parent` goes on from that one's values, of which it computes
-    those `within` again, but for the `kept` ones.
+    `values` has the formulas, and `stops` says why each node that ended the execution has none.
+
+    Each seed is a root, and is taken to be its slot's tensor in row-major order, unless `layouts`
+    gives it other factors. Execution stays `within` the given nodes, and does not go past a node
+    for which `until` is true. A region with a `parent` starts from the parent's values. It computes
+    those `within` again, except for the `kept` ones.
     """
 
     def __init__(
@@ -110,6 +116,7 @@ class Region:
         facts.touched |= seen
 
     def _symbols(self, slot: Slot) -> list[Expr]:
+        """Make one unknown for each cell of a seed."""
         count = self.geometry.sizes(slot)[0]
         if not slot.is_stream:
             return self.recorder.unknown(count)
@@ -117,9 +124,9 @@ class Region:
         return [algebra.of_stream(source, index) for index in range(count)]
 
     def holds(self, node: Node, slot: Slot) -> list[Expr] | None:
-        """The node's cells, if it is laid out as this slot's tensor.
+        """Return the node's expressions if it is laid out as this slot's tensor, or else None.
 
-        The sum of streams that have another layout may have one too.
+        Where the streams are not in row-major order, their sum need not be either.
         """
         grid, dense = self.values.get(node), not (slot is Slot.HIDDEN and self.layouts)
         if not isinstance(grid, Grid) or not self.geometry.fits(grid, slot, dense):
@@ -127,7 +134,7 @@ class Region:
         return list(grid.cells.flat)
 
     def stream_weights(self, node: Node) -> list[Expr] | None:
-        """w, if the node is Σ_i w[i] · R[i] with weights that do not depend on h."""
+        """Return w if the node is Σ_i w[i] · R[i] and no w depends on h, or else None."""
         if cells := self.holds(node, Slot.HIDDEN):
             streams = ((Source.STREAM, index) for index in range(self.geometry.m))
             weights, rest = algebra.coefficients(cells[0], streams)
@@ -136,15 +143,15 @@ class Region:
         return None
 
     def is_grid(self, node: Node) -> bool:
-        """Whether the region has the node, and it is a single tensor."""
+        """Whether the region has a formula for the node, and the node is a single tensor."""
         return isinstance(self.values.get(node), Grid)
 
     def grids(self) -> list[tuple[Node, Grid]]:
-        """The single tensors, in the graph's order with the seeds first."""
+        """List the nodes that are single tensors, seeds first and then in the graph's order."""
         return [(node, grid) for node, grid in self.values.items() if isinstance(grid, Grid)]
 
     def interior(self, outputs: Iterable[Node]) -> set[Node]:
-        """The outputs, and the nodes between the seeds and them."""
+        """Return the outputs, and the nodes between the seeds and them."""
         found: set[Node] = set()
         pending = list(outputs)
         while pending:
@@ -155,6 +162,7 @@ class Region:
         return found
 
     def _know(self, node: Node) -> bool:
+        """Evaluate the node if all its inputs are known. Return whether it now has a formula."""
         if node in self.values or node in self.stops:
             return node in self.values
         facts = self.facts
@@ -170,6 +178,7 @@ class Region:
         return node in self.values
 
     def _evaluate(self, node: Node) -> Any:
+        """Apply the rule of the node's op. Raises NoMatchError if it has none or refuses."""
         word = aten.name(node)
         if (word not in RULES and word not in aten.FILLS) or not aten.holds_tensors(node):
             raise NoMatchError(f"gate programs have no `{aten.written_name(node)}`")
@@ -202,7 +211,10 @@ class Region:
         return Call(node.target, aten.name(node), args, *sizes, in_post=Slot.X in self.seeds)
 
     def _check_rounding(self, node: Node) -> None:
-        """Rounding to the streams' dtype may be dropped, as the kernels are closer to exact."""
+        """Refuse a node that rounds to less than the streams' dtype.
+
+        Rounding to the streams' dtype may be dropped, as the kernels are then closer to exact.
+        """
         dtype = aten.dtype(node)
         if dtype in (self.geometry.dtype, torch.float32, torch.float64):
             return
@@ -212,7 +224,7 @@ class Region:
             raise NoMatchError(f"it rounds to {dtype}")
 
     def argument(self, node: Node) -> Any:
-        """A grid, a constant tensor or a fixed size."""
+        """Return the value of an op's argument: a grid, a constant tensor or a fixed size."""
         if node in self.values:
             return self.values[node]
         if node in self.facts.constants:
@@ -228,6 +240,7 @@ class Region:
         return size
 
     def _fill(self, node: Node, args: Mapping[str, Any]) -> Grid:
+        """Evaluate an op such as `zeros_like`. The elements of an `empty` tensor are unknowns."""
         fill = aten.FILLS[aten.name(node)]
         value: Any = map_arg(args[fill], self.argument) if isinstance(fill, str) else fill
         if isinstance(value, Grid):
@@ -236,6 +249,7 @@ class Region:
         return self._filled(node, cell)
 
     def _filled(self, node: Node, cell: Expr) -> Grid:
+        """Make a grid of the node's shape in which every expression is `cell`."""
         geometry, shape, numel = self.geometry, self.facts.shape(node), self.facts.numel(node)
         count, rest = divmod(numel, geometry.tokens)
         width = geometry.h if shape[-1:] == (geometry.h,) != (geometry.m,) else 1

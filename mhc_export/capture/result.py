@@ -1,4 +1,4 @@
-"""What capture returns."""
+"""Describes the outcome of capture: the sites that were replaced, and the near misses."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from mhc_export.spec import Spec
 
 @dataclass(frozen=True)
 class Site:
-    """One `torch.ops.mhc` node."""
+    """A place where mHC was replaced by one `torch.ops.mhc` node."""
 
     node: str  # its name in the graph, which the ONNX node keeps
     module: str  # the path of the module that it came from
@@ -43,7 +43,7 @@ class SearchedProgram(ExportedProgram):
 
 
 def source_of(node: Node) -> str:
-    """The line of the model's code that made the node, as "file:line: code"; "" if unknown."""
+    """Return the line of the model that made the node, as "file:line: code", or "" if unknown."""
     trace = node.meta.get("stack_trace") or ""
     frames = re.findall(r'File "(.*)", line (\d+), in .*\n *(.*)', trace)
     own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames
@@ -51,7 +51,7 @@ def source_of(node: Node) -> str:
 
 
 def near_miss_lines(near_misses: Sequence[NearMiss]) -> Iterator[str]:
-    """The near misses as text for the user."""
+    """Yield the lines that report these near misses to the user."""
     if near_misses:
         yield "Near misses, which resemble mHC and stay as standard ops:"
     for miss in near_misses:

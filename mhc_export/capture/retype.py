@@ -1,4 +1,4 @@
-"""A program with its weights, inputs, streams and outputs in another dtype."""
+"""Converts the weights, inputs, streams and outputs of a captured program to another dtype."""
 
 import operator
 from dataclasses import replace
@@ -27,7 +27,10 @@ _MATRIX_PRODUCTS = (
 
 
 def retyped(captured: Captured, source: torch.dtype, target: torch.dtype) -> ExportedProgram:
-    """`source` is the dtype that the model ran in. Casts to fp32 that it wrote are kept."""
+    """Return the program in the dtype `target`.
+
+    `source` is the dtype that the model ran in. Casts to fp32 that the model wrote are kept.
+    """
     program = captured.program
     graph = copy_of(program.graph)
     retyper = _Retyper(source, target)
@@ -69,12 +72,15 @@ def retyped(captured: Captured, source: torch.dtype, target: torch.dtype) -> Exp
 
 
 class _Retyper:
+    """Changes the dtypes of a graph's nodes in order, and adds a cast wherever two dtypes meet."""
+
     def __init__(self, source: torch.dtype, target: torch.dtype) -> None:
         self._target = target
         self._renamed = {} if source is torch.float32 else {source: target}
-        self._before: dict[Node, torch.dtype] = {}  # the dtypes that have changed
+        self._before: dict[Node, torch.dtype] = {}  # the old dtype of each changed node
 
     def input_dtype(self, node: Node, kind: InputKind) -> torch.dtype:
+        """Choose the new dtype of a floating-point input of the graph."""
         if _feeds_fp32_slot(node):
             return torch.float32
         # Tables such as rotary frequencies are small, and lose too much when rounded.
@@ -83,12 +89,11 @@ class _Retyper:
             return self._target
         return self._renamed.get(_dtype(node), _dtype(node))
 
-    def set_dtype(self, node: Node, dtype: torch.dtype, only: torch.dtype | None = None) -> None:
-        """Change the node's floating-point results, or those of them that are `only`."""
+    def set_dtype(self, node: Node, dtype: torch.dtype) -> None:
+        """Record `dtype` for the node's floating-point results."""
 
         def changed(value: Tensor) -> Tensor:
-            wanted = value.is_floating_point() and only in (None, value.dtype)
-            return _like(value, dtype) if wanted else value
+            return _like(value, dtype) if value.is_floating_point() else value
 
         if _is_float(node):
             self._before[node] = _dtype(node)
@@ -96,6 +101,7 @@ class _Retyper:
         node.meta.pop("tensor_meta", None)
 
     def convert(self, node: Node) -> None:
+        """Cast the node's inputs to the dtype that it now works in, and update its result."""
         floats = list(filter(_is_float, node.all_input_nodes))
         packet = getattr(node.target, "overloadpacket", None)
         if packet is aten._assert_tensor_metadata:
@@ -135,7 +141,7 @@ class _Retyper:
             self.set_dtype(node, values[0].dtype)
 
     def _restate_dtypes(self, node: Node) -> torch.dtype | None:
-        """Rename the floating-point dtype that a node is given, and return it."""
+        """Update any floating-point dtype among the node's arguments, and return the first."""
         stated = []
 
         def renamed(value: Any) -> Any:
@@ -148,6 +154,7 @@ class _Retyper:
         return stated[0] if stated else None
 
     def _working_dtype(self, node: Node, floats: list[Node]) -> torch.dtype:
+        """Choose the dtype in which an ordinary op computes, given its floating-point inputs."""
         dtypes = {_dtype(value) for value in floats}
         if schema_of(node.target).is_mutable and _is_float(node.args[0]):  # type: ignore[union-attr]
             return _dtype(node.args[0])
@@ -175,7 +182,7 @@ def _feeds_fp32_slot(node: Node) -> bool:
 
 
 def _needs_own_dtypes(node: Node) -> bool:
-    """Subgraphs, complex numbers and reinterpreted bits."""
+    """Whether the node keeps its dtypes: it runs a subgraph, is complex or reinterprets bits."""
     values = tree_leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)])
     return (
         not isinstance(node.target, OpOverload)

@@ -1,4 +1,4 @@
-"""The whole of capture: tidy, search, replace, fuse."""
+"""Runs the stages of capture in order: tidy the graph, search it, replace the sites, fuse them."""
 
 import gc
 from collections.abc import Container, Iterator
@@ -23,9 +23,9 @@ from mhc_export.torch_internals.dispatch import rename_node
 
 
 def capture(program: ExportedProgram) -> Captured:
-    """A copy of `program` with each mHC site replaced by a `torch.ops.mhc` node.
+    """Return the program with each mHC site replaced by a `torch.ops.mhc` node.
 
-    Raises InputError if a weight of a site holds NaN or infinite values.
+    `program` is not changed. Raises InputError if a weight of a site holds NaN or infinite values.
     """
     if isinstance(program, SearchedProgram):
         return Captured(program, _sites(program.graph), ())
@@ -40,7 +40,7 @@ def capture(program: ExportedProgram) -> Captured:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Formulas are many small objects with no cycles, and each collection would walk them all."""
+    """Pause the garbage collector, which would keep walking the formulas' many small objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -51,6 +51,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _capture(program: ExportedProgram) -> Captured | None:
+    """Capture `program`, or return None if it must first be made functional."""
     editor = ProgramEditor(program)
     found = replace_sites(editor)
     return found and Captured(editor.finish(), *found)
@@ -59,16 +60,18 @@ def _capture(program: ExportedProgram) -> Captured | None:
 def replace_sites(
     editor: GraphEditor, last_writes: Container[Node] = ()
 ) -> tuple[tuple[Site, ...], tuple[NearMiss, ...]] | None:
-    """Capture within the editor's tidied graph. Call it with gradients off.
+    """Replace the mHC in the editor's tidied graph, and return the sites and the near misses.
 
-    Gives None, and spoils the graph, if the result could depend on autocast or a write in place.
-    `last_writes` are writes that follow all other work, and so cannot matter.
+    Call it with gradients off. If the result could depend on autocast or on a write in place, it
+    returns None, and the graph must be thrown away. `last_writes` are writes that follow all other
+    work, and so cannot matter.
     """
     graph = editor.graph
     if any(aten.name(node) == "wrap_with_autocast" for node in graph.nodes):
         return None
 
     def is_unsafe(facts: Facts, matches: list[Match]) -> bool:
+        """Whether a write in place could reach what the matches read or replace."""
         writes = (node for node in graph.nodes if node not in last_writes)
         if not (targets := {target for node in writes for target in aliasing.targets(node)}):
             return False

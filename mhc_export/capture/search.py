@@ -19,22 +19,24 @@ from mhc_export.spec import Slot
 
 
 def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
-    """The matches, and for each near miss the node that stopped it and why."""
+    """Return the matches, and a map from the node that stopped each near miss to the reason."""
     readings, found = _read_candidates(facts)
     sums = find_sums(facts, readings)
     posts: dict[Post, Match] = dict(sums.alone)
     mixes: list[Match] = []  # POSTs of which the graph has only Cᵀ · R
-    # By projection, as several tensors can lead to one: the streams and their norm, say.
+    # Sites are keyed by their projection, since both the streams and their norm can lead to it.
     sites: dict[Node, tuple[Reading, Match]] = {}
     failures: dict[Reading, NoMatchError] = {}
 
     def key(reading: Reading) -> Node:
+        """Return the node that identifies a site: its projection, or else its streams."""
         return found[reading].projection if reading in found else reading.root
 
     mixed = {post.streams for post in sums.posts}
     claimed: set[Node] = set()  # the gates' nodes, of sites that were found from their POST
 
     def attempt(reading: Reading) -> None:
+        """Try to match the reading as a site, and record the matches or the failure."""
         own = sums.own.get(reading)
         if own or (reading in found and found[reading].resembles_mhc):
             refuse_broken_weights(facts, (own or reading).region.constants)
@@ -77,7 +79,8 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
         static = own and not own.comb and not reading.projected
         notable = (candidate and candidate.resembles_mhc) or (reading.root in mixed and not static)
         known = reading.root in taken or key(reading) in explained
-        known |= not candidate and aten.origin(reading.root) in blamed  # such as their cast
+        # A cast or a view of streams that are reported already needs no report of its own.
+        known |= not candidate and aten.origin(reading.root) in blamed
         if notable and not known and not misses.is_given(reading, sums, replaced):
             explained.add(key(reading))
             near.append(_why(reading, reason, candidate, sums))
@@ -87,6 +90,7 @@ def search(facts: Facts) -> tuple[list[Match], dict[Node, str]]:
 
 
 def _read_candidates(facts: Facts) -> tuple[Readings, dict[Reading, Candidate]]:
+    """Execute the graph symbolically from each candidate, and return those readings."""
     readings, found, explained = Readings(facts), {}, set[Node]()
     for candidate in candidates(facts, explained):
         reading = readings.get(candidate.root, candidate.geometry, read=True)
@@ -120,7 +124,7 @@ def _in_other_layouts(
 def _heads(
     sums: Sums, posts: dict[Post, Match], readings: Readings, taken: set[Node]
 ) -> list[Match]:
-    """The heads that have no gates of their own. `taken` are the streams that have a site."""
+    """Match the heads that compute no gates of their own. `taken` are the streams with a site."""
     heads = [
         collapse
         for root, collapse in sums.collapses.items()
@@ -136,11 +140,13 @@ def _heads(
 
 
 def _inside(sites: dict[Node, tuple[Reading, Match]]) -> set[Node]:
+    """Return every node that these sites replace."""
     regions = ((reading.region, site.compared.values()) for reading, site in sites.values())
     return {node for region, outputs in regions for node in region.interior(outputs)}
 
 
 def _why(reading: Reading, reason: NoMatchError, candidate: Candidate | None, sums: Sums) -> Miss:
+    """Choose the node to blame for a reading that failed, and the most specific reason."""
     if isinstance(reason, IncompleteError) and (miss := misses.obstacle(reading, candidate, sums)):
         if not isinstance(miss.reason, AxesError):
             return miss

@@ -14,7 +14,7 @@ from mhc_export.torch_internals.symbolic import expression
 
 
 def tidied_graph(module: GraphModule) -> Graph:
-    """A copy of the program's graph, with the same behaviour for inference."""
+    """Return a simplified copy of the module's graph, which behaves the same in inference."""
     graph = copy_of(module.graph)
     pending, magnitudes = list(graph.nodes), []
     for node in pending:
@@ -55,7 +55,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _skip_whole_slices(graph: Graph) -> None:
-    """`x[:, :, j] = y` reads and writes each leading axis whole."""
+    """Remove slices that take a whole axis, which `x[:, :, j] = y` makes for each leading one."""
     for node in list(graph.nodes):
         if (word := aten.name(node)) in ("slice", "slice_scatter"):
             args = aten.arguments(node)
@@ -68,6 +68,7 @@ def _skip_whole_slices(graph: Graph) -> None:
 
 
 def _inline(module: GraphModule, graph: Graph, call: Node, body: int) -> list[Node]:
+    """Replace a call of a subgraph, which is argument `body`, by its nodes. Return those."""
     holder: Any = call.args[body]
     inner: Any = module.get_submodule(holder.target).graph
     copies: dict[Node, Any] = dict(
@@ -91,7 +92,7 @@ def _inline(module: GraphModule, graph: Graph, call: Node, body: int) -> list[No
 
 
 def size_providers(graph: Graph) -> dict[Any, tuple[Node, int]]:
-    """For each dynamic size, the first tensor that has it, and the dimension."""
+    """Map each dynamic size to the first tensor that has it, and to that tensor's dimension."""
     providers: dict[Any, tuple[Node, int]] = {}
     for node in graph.nodes:
         if isinstance(value := node.meta.get("val"), torch.Tensor):
@@ -102,7 +103,7 @@ def size_providers(graph: Graph) -> dict[Any, tuple[Node, int]]:
 
 
 def _read_sizes_early(graph: Graph) -> None:
-    """A size read from a tensor inside a site would keep that tensor alive."""
+    """Read each size from the first tensor that has it, so that no size keeps a site's nodes."""
     providers = size_providers(graph)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
         size = node.meta.get("val")

@@ -1,4 +1,4 @@
-"""The function behind `backend="mhc"`, which torch finds through the package's entry point."""
+"""Implements `backend="mhc"`, which torch finds through the package's entry point."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -57,6 +57,7 @@ def compile_graph(
 
 
 def _tell(report: GraphReport) -> None:
+    """Keep and log the report of one graph."""
     reports.append(report)
     if report.sites:
         names = ", ".join(dict.fromkeys(site.spec.op.name for site in report.sites))
@@ -135,6 +136,7 @@ def _writes_to_shared_input(graph: Graph) -> bool:
 
 
 def _call_kernels(graph: Graph, report: GraphReport) -> None:
+    """Build each site's kernels, and point its node at the op that always runs on them."""
     nodes = {node.name: node for node in graph.nodes}
     for site in report.sites:
         call, spec = nodes[site.node], site.spec

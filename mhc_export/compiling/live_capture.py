@@ -1,4 +1,4 @@
-"""Capture for a graph whose weights are inputs, and may differ from call to call."""
+"""Captures mHC in a graph whose weights are inputs, and may differ from call to call."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -113,6 +113,8 @@ class _LiveEditor(GraphEditor):
         return made[identity(tensor)]
 
     def _replayed(self, formula: Formula, made: dict[int, Node]) -> Node:
+        """Insert the op that capture applied to live tensors, so that it runs on each call."""
+
         def argument(item: Any) -> Any:
             if isinstance(item, Tensor):
                 return self._node_for(item, made)

@@ -18,15 +18,16 @@ class Retracer:
 
     def __init__(self, module: GraphModule) -> None:
         self.module = module
-        # With dynamic=True even an eps is an input. These were taken at their present values.
+        # With dynamic=True even an eps is an input. These floats were fixed at their values.
         self.floats: list[torch.SymFloat] = []
         self.autocasts: set[str] = set()  # the devices on which autocast was ever on
-        self.changes_modes = False  # whether it leaves gradients or autocast switched over
+        self.changes_modes = False  # whether the graph leaves autocast switched over
 
     def to_aten(self, functional: bool) -> GraphModule:
-        """Return the graph. If `functional`, it shows autocast's casts, and writes only at its end.
+        """Trace the graph into ATen ops.
 
-        That also takes operators apart, which hides some of their meaning.
+        A `functional` graph shows autocast's casts, and writes only at its end. It also has its
+        operators taken apart, which hides some of their meaning.
         """
         inputs = self.module.graph.find_nodes(op="placeholder")
         values = [dynamo.recorded_value(node) for node in inputs]
@@ -40,6 +41,7 @@ class Retracer:
                 return make_fx(lambda *given: run(*given))(*values)
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
+        """Run the graph, and undo any change to autocast that it leaves behind."""
         before = _autocast_state()
         try:
             return _Runner(self.module, self).run(*inputs)

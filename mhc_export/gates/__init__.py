@@ -1,1 +1,1 @@
-"""Gate programs: a model's own formula for pre, post and C, as data."""
+"""Holds gate programs: a model's own formula for pre, post and C, as data."""

@@ -32,9 +32,10 @@ _ELEMENTWISE: dict[Code, Callable[..., Tensor]] = {
 def evaluate(
     program: Program, products: Tensor, squares: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """pre and post as [..., M, 1], and C as [..., M, M], in the dtype of the arguments.
+    """Run a program, and return pre and post as [..., M, 1], and C as [..., M, M].
 
-    `products` is [..., rows], `squares` is [..., groups], and `values` has no token axes.
+    `products` is [..., rows], `squares` is [..., groups], and `values` has no token axes. The
+    results have the dtype of the arguments.
     """
     # Inside, tokens are the last axis, which has size 1 where a value is the same for all.
     inputs = (products.reshape(-1, program.rows).T, squares.reshape(-1, program.groups).T)
@@ -78,7 +79,7 @@ def evaluate(
 
 
 def with_its_zeros(program: Program, fn: Tensor) -> Tensor:
-    """Any `fn` of the right shape, with the zeros that a diagonal program promises."""
+    """Zero the entries of `fn` that a diagonal program promises to be 0."""
     if not program.diagonal:
         return fn
     own = torch.eye(program.m, device=fn.device).repeat(program.rows // program.m, 1)

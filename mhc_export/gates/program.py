@@ -1,4 +1,4 @@
-"""A gate program: the formula that turns one token's sums into pre, post and C.
+"""Defines a gate program: the formula that turns one token's sums into pre, post and C.
 
 Its inputs are the streams' products with the rows of `fn`, their sums of squares, and the stored
 numbers in `base`. Each step makes a small tensor from earlier ones, and repeated rounds are a loop.
@@ -23,8 +23,8 @@ MAX_ROWS = 320
 MAX_STEPS = 2048
 MAX_RANK = 6
 MAX_STEP_CELLS = 1 << 13
-MAX_CELLS = 1 << 16  # of all steps together, which bounds the generated source
-MAX_WORK = 1 << 22  # the same, with each round of a loop counted
+MAX_CELLS = 1 << 16  # the cells of all steps together, which bounds the generated source
+MAX_WORK = 1 << 22  # the cells that loops compute, with each round counted
 
 _FORMAT, _DIAGONAL_FORMAT = 1, 2  # they differ only in what they promise about `fn`
 _LARGEST_FLOAT = 3.4028234e38
@@ -32,7 +32,7 @@ _Value = TypeVar("_Value")
 
 
 class Code(IntEnum):
-    """What a step does. Files store these numbers."""
+    """Says what a step does. Files store these numbers."""
 
     PRODUCTS = 0  # [rows]
     SQUARES = 1  # [groups]
@@ -69,12 +69,12 @@ class Code(IntEnum):
 
     @property
     def arity(self) -> int:
-        """How many arguments an elementwise step takes; 0 for any other step."""
+        """The number of arguments of an elementwise step. It is 0 for any other step."""
         return self // 20
 
 
 class Step(NamedTuple):
-    """One small tensor for each token. `args` are the numbers of earlier steps."""
+    """An operation that makes one small tensor for each token. `args` number earlier steps."""
 
     code: Code
     shape: tuple[int, ...]
@@ -83,7 +83,7 @@ class Step(NamedTuple):
 
     @property
     def size(self) -> int:
-        """How many cells it has."""
+        """The number of cells in the step's result."""
         return math.prod(self.shape)
 
 
@@ -143,13 +143,13 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
-        """What names the program, so that a file and a library cannot disagree about it."""
+        """A hash that names the program, so that a file and a library cannot disagree about it."""
         packed = struct.pack(f"<{len(self.numbers)}q", *self.numbers)
         return hashlib.sha256(packed).hexdigest()[:16]
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[int]) -> Self:
-        """The inverse of `numbers`. Raises ProgramError for anything that is no valid program."""
+        """Read a program from its `numbers`. Raises ProgramError if they are no valid program."""
         words = iter(numbers)
 
         def read(count: int) -> tuple[int, ...]:
@@ -183,7 +183,7 @@ class Program:
 
     @property
     def rounds(self) -> tuple[int, ...]:
-        """The count of each loop."""
+        """The number of rounds of each loop."""
         return tuple(step.data[0] for step in self.steps if step.code is Code.REPEAT)
 
     def run(
@@ -223,7 +223,7 @@ class Program:
         return known[self.pre], post, comb
 
     def _loops(self) -> Iterator[tuple[range, range]]:
-        """Each loop's CARRY steps, and the steps from there to its REPEAT."""
+        """Yield each loop's CARRY steps, and the steps from there to its REPEAT."""
         first = None
         for number, step in enumerate(self.steps):
             if step.code is Code.CARRY and first is None:
@@ -234,7 +234,7 @@ class Program:
 
 
 def _recast(source: str, target: str, items: Sequence[Any]) -> tuple[Any, ...]:
-    """The same bits as another type of number."""
+    """Read the bits of these numbers as another type. The types are `struct` codes."""
     return struct.unpack(f"<{len(items)}{target}", struct.pack(f"<{len(items)}{source}", *items))
 
 
@@ -244,6 +244,7 @@ def _require(condition: bool, cause: str) -> None:
 
 
 def _check(program: Program) -> None:
+    """Raise ProgramError unless the program is well formed and within the limits."""
     m, steps = program.m, program.steps
     _require(1 <= m <= MAX_STREAMS, f"has {m} streams, and the most is {MAX_STREAMS}")
     _require(program.groups in (1, m), "sums the squares of neither all streams nor each")
@@ -258,7 +259,7 @@ def _check(program: Program) -> None:
     _require(len(steps) <= MAX_STEPS, f"has more than {MAX_STEPS} steps")
 
     visible: set[int] = set()
-    carried: list[int] = []  # of the loop that is open
+    carried: list[int] = []  # the CARRY steps of the loop that is open
     cells = work = 0
     for number, step in enumerate(steps):
         sound = len(step.shape) <= MAX_RANK and all(extent > 0 for extent in step.shape)

@@ -16,7 +16,7 @@ class _Loop(NamedTuple):
 
 
 def rolled(steps: Sequence[Step], results: Sequence[int]) -> tuple[list[Step], list[int]]:
-    """Steps with loops that compute the same, and the new numbers of the `results`."""
+    """Return equivalent steps that use loops, and the new numbers of the `results`."""
     last_use = list(range(len(steps)))
     for number, step in enumerate(steps):
         for argument in step.args:
@@ -50,7 +50,7 @@ def rolled(steps: Sequence[Step], results: Sequence[int]) -> tuple[list[Step], l
 
 
 def _loop_at(steps: Sequence[Step], start: int, last_use: Sequence[int]) -> _Loop | None:
-    """The loop with the shortest round that begins at this step."""
+    """Find the loop with the shortest round that begins at step `start`, if there is one."""
     for period in range(1, min(_LONGEST_ROUND, (len(steps) - start) // _FEWEST_ROUNDS) + 1):
         end = start
         while end + period < len(steps) and _repeats(steps, start, period, end):

@@ -19,7 +19,7 @@ _KEEP_SIGN = (Code.ADD, Code.MUL, Code.DIV, Code.MIN, Code.SUM, Code.LARGEST, Co
 
 
 class Recorded(NamedTuple):
-    """A program, with what goes into its `fn` and `base`."""
+    """A finished program, with what goes into its `fn` and `base`."""
 
     program: Program
     rows: list[int]  # the cell of `Tape.products` that each row gives; none for static gates
@@ -27,7 +27,10 @@ class Recorded(NamedTuple):
 
 
 class Tape:
-    """The steps so far, for `m` streams. On the tape, a TAKE's `data` are cells."""
+    """Records steps for `m` streams, each distinct step once.
+
+    Unlike in a program, the `data` of a TAKE on the tape are the numbers of cells.
+    """
 
     def __init__(self, m: int) -> None:
         self.m = m
@@ -35,7 +38,7 @@ class Tape:
         self.owners: list[int] = []  # the step of each cell
         self.firsts: list[int] = []  # the first cell of each step
         self._known: dict[Step, int] = {}
-        self._streams: dict[int, int] = {}  # of each product that reads only one
+        self._streams: dict[int, int] = {}  # the stream of each product that reads only one
         self._projected: list[bool] = []
         self._constant: list[bool] = []
         self._never_negative: list[bool] = []
@@ -45,9 +48,10 @@ class Tape:
         self.shifted_squares, self.all_shifted_squares = shifted[:m], shifted[m:].reshape(())
 
     def products(self, count: int, projected: bool = True, streams: Sequence[int] = ()) -> Cells:
-        """The streams' products with new rows of `fn`; not `projected` if they are plain sums.
+        """Make cells for the streams' products with `count` new rows of `fn`.
 
-        If each row is 0 outside one stream, `streams` may say which, so that kernels skip the rest.
+        Rows that are plain sums are not `projected`. If each row is 0 outside one stream, `streams`
+        may say which, so that kernels skip the rest.
         """
         step = self._record(Step(Code.PRODUCTS, (count,), data=(len(self.steps),)))
         self._projected[step] = projected
@@ -55,7 +59,7 @@ class Tape:
         return self._cells(step)
 
     def numbers(self, numbers: Any) -> Cells:
-        """Constants that are part of the formula."""
+        """Make cells for constants that are part of the formula."""
         if isinstance(numbers, int | float):
             return np.array(
                 self.firsts[self._record(Step(Code.NUMBERS, (), (), (float(numbers),)))]
@@ -66,13 +70,13 @@ class Tape:
         return np.broadcast_to(self._cells(self._record(step)).reshape(few.shape), array.shape)
 
     def values(self, numbers: Any) -> Cells:
-        """Constants that go into `base`, so that sites which differ in them share a program."""
+        """Make cells for constants in `base`. Sites that differ only in these share a program."""
         array = np.asarray(numbers, dtype=float)
         step = Step(Code.VALUES, (array.size,), data=tuple(array.ravel().tolist()))
         return self._cells(self._record(step)).reshape(array.shape)
 
     def apply(self, code: Code, *operands: Cells | float) -> Cells:
-        """An elementwise step, with broadcasting. Floats are constants of the formula."""
+        """Record an elementwise step, with broadcasting. Floats are constants of the formula."""
         arrays = [x if isinstance(x, np.ndarray) else self.numbers(x) for x in operands]
         if code is Code.ABS and self.is_never_negative(arrays[0]):
             return arrays[0]
@@ -93,7 +97,7 @@ class Tape:
         return cells if spread == full else np.broadcast_to(cells, full)
 
     def reduce(self, code: Code, cells: Cells, axes: Sequence[int]) -> Cells:
-        """The SUM or LARGEST along these axes, which stay with size 1."""
+        """Record a SUM or LARGEST along these axes, which stay with size 1."""
         chosen = {axis % cells.ndim for axis in axes}
         kept = [1 if axis in chosen else extent for axis, extent in enumerate(cells.shape)]
         if tuple(kept) == cells.shape:
@@ -103,7 +107,7 @@ class Tape:
         return self._cells(step).reshape(kept)
 
     def softmax(self, code: Code, cells: Cells, axis: int) -> Cells:
-        """The SOFTMAX or LOG_SOFTMAX along an axis."""
+        """Record a SOFTMAX or LOG_SOFTMAX along an axis."""
         axis %= cells.ndim
         axes = [one for one, extent in enumerate(cells.shape) if extent > 1 or one == axis]
         shape = tuple(cells.shape[one] for one in axes)
@@ -119,20 +123,20 @@ class Tape:
         return self._constant[self.owners[cell]]
 
     def is_never_negative(self, cells: Cells) -> bool:
-        """Whether the formula shows that, whatever its inputs and stored values are."""
+        """Whether the formula keeps these cells at 0 or more, for any inputs and stored values."""
         return all(self._never_negative[self.owners[cell]] for cell in cells.flat)
 
     def code(self, cell: int) -> Code:
-        """What the cell's step does."""
+        """Return the operation that made a cell."""
         return self.steps[self.owners[cell]].code
 
     def common_code(self, cells: Cells) -> Code | None:
-        """What their step does, if all these cells are of one step."""
+        """Return the operation that made these cells, or None if they are of several steps."""
         first, last = int(cells.min()), int(cells.max())
         return self.code(first) if self.owners[first] == self.owners[last] else None
 
     def operands(self, cells: Cells) -> list[Cells]:
-        """For cells of one step, the cells that each was made from: an array for each argument.
+        """Return the cells that these cells of one step were made from, for each argument.
 
         A reduction gives the line that it combined, along a new last axis. A softmax gives its
         argument, and then that argument's line.
@@ -153,7 +157,7 @@ class Tape:
         return [whole.ravel()[places], lines[places]] if step.data else [lines[places]]
 
     def needs(self, results: Sequence[Cells]) -> np.ndarray:
-        """For each cell, which of the `results` depend on it: bit i stands for results[i]."""
+        """Return a mask for each cell, in which bit i is set if results[i] depends on the cell."""
         needs = np.zeros(len(self.owners), dtype=np.uint8)
         for index, cells in enumerate(results):
             needs[cells] |= 1 << index
@@ -169,9 +173,9 @@ class Tape:
         return needs
 
     def finish(self, results: Sequence[Cells], sums: Sequence[int] = ()) -> Recorded:
-        """The program that gives `results`: pre, and then post and C if it has them.
+        """Build the program that gives `results`: pre, and then post and C if it has them.
 
-        `sums` makes it centred: they are the products that sum each group of streams.
+        Giving `sums`, the products that sum each group of streams, makes the program centred.
         """
         outputs = [self._step_of(np.asarray(cells).ravel(), any_shape=True) for cells in results]
         needs = self.needs([self._cells(step) for step in outputs])
@@ -228,7 +232,10 @@ class Tape:
         return Recorded(Program(*sizes, tuple(steps), pre, post, comb, bool(in_turn)), rows, values)
 
     def _in_turn(self, rows: list[int], sums: Sequence[int]) -> list[int]:
-        """The rows in a diagonal program's order; none unless the streams have equal shares."""
+        """Order the rows for a diagonal program, in which row r reads only stream r % m.
+
+        Return no rows if they do not divide evenly among the streams.
+        """
         streams = self._streams | ({c: i for i, c in enumerate(sums)} if len(sums) > 1 else {})
         shares = [[cell for cell in rows if streams.get(cell) == i] for i in range(self.m)]
         if self.m == 1 or any(len(share) * self.m != len(rows) for share in shares):
@@ -236,11 +243,12 @@ class Tape:
         return [cell for turn in zip(*shares, strict=True) for cell in turn]
 
     def constant(self, cell: int) -> float:
-        """The number in a cell that `numbers` or `values` made."""
+        """Return the number in a cell that `numbers` or `values` made."""
         step = self.owners[cell]
         return self.steps[step].data[cell - self.firsts[step]]
 
     def _record(self, step: Step) -> int:
+        """Return the number of a step, and append the step first if it is new."""
         if step not in self._known:
             taken = step.code is Code.TAKE
             sources = {self.owners[cell] for cell in step.data} if taken else step.args
@@ -265,13 +273,17 @@ class Tape:
         return np.arange(first, first + self.steps[step].size).reshape(self.steps[step].shape)
 
     def _whole_step(self, cells: Cells) -> int | None:
-        """The step that is exactly these cells, in order. Inputs are rearranged later: none is."""
+        """Return the step whose result is exactly these cells in order, or None.
+
+        Input steps never count, because `finish` rearranges their cells.
+        """
         step = self.owners[cells.flat[0]]
         first = self.firsts[step]
         whole = cells.ravel().tolist() == list(range(first, first + self.steps[step].size))
         return step if whole and self.steps[step].code not in _INPUTS else None
 
     def _step_of(self, cells: Cells, any_shape: bool = False) -> int:
+        """Return a step whose result is these cells, and record a TAKE if there is none."""
         step = self._whole_step(cells)
         if step is not None and (any_shape or self.steps[step].shape == cells.shape):
             return step
@@ -279,7 +291,7 @@ class Tape:
 
 
 def _take(steps: Sequence[Step], shape: tuple[int, ...], places: list[tuple[int, int]]) -> Step:
-    """The TAKE of these places in these steps."""
+    """Make the TAKE step that gathers `places`, each a step's number and an index in its result."""
     offsets, total = {}, 0
     for source in sorted({source for source, _ in places}):
         offsets[source] = total
@@ -288,7 +300,7 @@ def _take(steps: Sequence[Step], shape: tuple[int, ...], places: list[tuple[int,
 
 
 def _compressed(array: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to this one."""
+    """Return the smallest array that broadcasts to this one."""
     for axis, extent in enumerate(array.shape):
         if extent > 1 and (array == (first := array.take([0], axis))).all():
             array = first

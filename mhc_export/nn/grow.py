@@ -1,4 +1,4 @@
-"""From a trained single-stream model to M streams that together compute the same."""
+"""Grows a trained single-stream model into M streams that together compute the same."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ HINT = "GROWN_MODEL__open_it_with_mhc_export.nn.load_grown"
 
 
 class GrownBlock(nn.Module):
-    """mHC around a block that has its own residual connection.
+    """Wraps mHC around a block that has its own residual connection.
 
     The first block of a stack makes the streams, and the last collapses them.
     """
@@ -27,7 +27,7 @@ class GrownBlock(nn.Module):
         self.head = HyperHead(streams, width) if last else None
 
     def __getattr__(self, name: str) -> Any:
-        """Models read attributes of their layers, such as the kind of attention."""
+        """Fall back on the block's attributes, which models read, as for the kind of attention."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -36,7 +36,7 @@ class GrownBlock(nn.Module):
             return getattr(self.block, name)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Further arguments go to the block, and its further results are handed on."""
+        """Run the block inside mHC. Its further arguments and results are passed through."""
         streams = hidden_states
         if self.first:
             streams = expand_streams(streams, self.connection.streams)
@@ -48,10 +48,10 @@ class GrownBlock(nn.Module):
         return (output, *extras) if isinstance(result, tuple) else output
 
     def tripwires(self) -> list[str]:
-        """The names of empty entries that the state dict holds beside the weights.
+        """Return the names of the empty entries that the state dict holds beside the weights.
 
         A plain `from_pretrained` knows no mHC, and would start every block afresh with only a
-        warning. It does refuse a weight of the wrong shape, so one such stands where it looks.
+        warning. It does refuse a weight of the wrong shape, so an empty one stands where it looks.
         """
         classes = (cls for part in self.block.modules() for cls in type(part).__mro__)
         if not (self.first and any(c.__module__.startswith("transformers") for c in classes)):
@@ -115,7 +115,10 @@ def grow_mhc(
 
 
 def _halves(streams: int, layer: int) -> Tensor:
-    """+1 for half of the streams, −1 for as many, and 0 for an odd one. Layers differ in which."""
+    """Return +1 for half of the streams, −1 for as many, and 0 for one left over.
+
+    Each layer divides the streams in its own way.
+    """
     signs = torch.arange(streams) % 2 * 2.0 - 1
     signs[streams // 2 * 2 :] = 0
     return signs[torch.randperm(streams, generator=torch.Generator().manual_seed(layer))]

@@ -1,4 +1,4 @@
-"""Starting the mixing matrices near the identity, and keeping them there."""
+"""Starts the mixing matrices near the identity, and keeps them there in training."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +21,7 @@ def _mixers(model: nn.Module) -> list[StaticMix | HyperConnection]:
 
 
 def _logits(leaks: Tensor) -> Tensor:
-    """Flat logits of the C that has these symmetric entries off its diagonal.
+    """Return the flat logits of the C that has these symmetric entries off its diagonal.
 
     That C is doubly stochastic, so Sinkhorn leaves it as it is, whatever the round count.
     """
@@ -45,7 +45,7 @@ def init_near_identity(model: nn.Module, noise: float = NOISE) -> None:
 
 
 def _anchors(mixer: StaticMix | HyperConnection) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the weights that make the matrix, each with its value at the identity."""
+    """Yield views of the weights that make the matrix, each with its value at the identity."""
     m = mixer.streams
     if isinstance(mixer, StaticMix):
         yield mixer.matrix, torch.eye(m).to(mixer.matrix)
@@ -65,7 +65,7 @@ def stream_optimizer(
     optimizer: Callable[..., Optimizer] = AdamW,
     **settings: Any,
 ) -> Optimizer:
-    """An optimiser in which the mixing matrices learn at `mixing_rate` × `lr`.
+    """Make an optimiser in which the mixing matrices learn at `mixing_rate` × `lr`.
 
     They decay towards the identity, not towards zero: `pull` acts as AdamW's `weight_decay` does.
     The groups are the other weights, then every A, then the weights of every HyperConnection.

@@ -1,4 +1,4 @@
-"""mHC as PyTorch modules.
+"""Provides mHC as PyTorch modules.
 
 They run the reference maths, which export captures like any other. After `use_kernels()`, they run
 on the kernels, except for PRE and HEAD in training.
@@ -15,11 +15,12 @@ _POST = OPS["MhcPost"]
 
 
 def expand_streams(x: Tensor, streams: int) -> Tensor:
-    """[..., H] → [..., M, H]: M copies."""
+    """Make M copies of an embedding: [..., H] → [..., M, H]."""
     return x.unsqueeze(-2).expand(*x.shape[:-1], streams, x.shape[-1]).contiguous()
 
 
 def _evaluate(op: Op, recipe: Recipe, inputs: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+    """Run an op on the kernels if they are in use and can serve this call, or else by reference."""
     residual, training = inputs[Slot.RESIDUAL], ops.needs_derivatives(list(inputs.values()))
     if ops.kernels is None or torch.compiler.is_exporting() or (training and op is not _POST):
         return reference.run(op, recipe, inputs)
@@ -52,12 +53,12 @@ class _Gated(nn.Module):
         return tuple(_evaluate(self.op, self.recipe, inputs).values())
 
     def extra_repr(self) -> str:
-        """The sizes, for printing the module."""
+        """Show the sizes when the module is printed."""
         return f"streams={self.streams}, width={self.width}"
 
 
 class HyperConnection(_Gated):
-    """The mix around one sublayer.
+    """Connects one sublayer to the streams by mHC.
 
     post, comb, x = connection(residual)
     residual = connection.mix(sublayer(norm(x)), residual, post, comb)
@@ -66,20 +67,20 @@ class HyperConnection(_Gated):
     op = OPS["MhcPre"]
 
     def forward(self, residual: Tensor) -> tuple[Tensor, ...]:
-        """PRE: [..., M, H] → post [..., M, 1], comb [..., M, M] and layer_input [..., H]."""
+        """Run PRE: [..., M, H] → post [..., M, 1], comb [..., M, M] and layer_input [..., H]."""
         return self._run(residual)
 
     def mix(self, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-        """POST: the new streams, from the sublayer's output `x`."""
+        """Run POST: return the new streams, given the sublayer's output `x`."""
         inputs = {Slot.X: x, Slot.RESIDUAL: residual, Slot.POST: post, Slot.COMB: comb}
         return _evaluate(_POST, self.recipe, inputs)[Slot.RESIDUAL_OUT]
 
 
 class HyperHead(_Gated):
-    """The last collapse of the streams."""
+    """Collapses the streams for the last time."""
 
     op = OPS["MhcHead"]
 
     def forward(self, residual: Tensor) -> Tensor:
-        """[..., M, H] → [..., H]."""
+        """Run HEAD: [..., M, H] → [..., H]."""
         return self._run(residual)[0]

@@ -1,4 +1,4 @@
-"""A loss that keeps streams apart."""
+"""Provides a loss that keeps streams apart."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,7 @@ from mhc_export.nn.static import GatedFusion, StaticMix
 
 @contextmanager
 def record_streams(model: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that a forward pass fills with the streams after each layer, gradients attached."""
+    """Yield a list that a forward pass fills with each layer's streams, gradients attached."""
     found: list[Tensor] = []
     pending = False  # whether a HyperConnection's mix has yet to be read
 
@@ -33,7 +33,7 @@ def record_streams(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def overlap(streams: Tensor, mask: Tensor | None = None) -> Tensor:
-    """How alike streams are: the absolute value of each pair's mean cosine, averaged over pairs."""
+    """Measure how alike streams are: each pair's absolute mean cosine, averaged over the pairs."""
     m = streams.shape[-2]
     if mask is not None:
         streams = streams[mask.bool()]
@@ -46,7 +46,7 @@ def overlap(streams: Tensor, mask: Tensor | None = None) -> Tensor:
 def orthogonality_loss(
     layers: Sequence[Tensor], weight: float = 0.05, skip: float = 1 / 3, mask: Tensor | None = None
 ) -> Tensor:
-    """A loss that keeps streams apart: the mean `overlap` of the layers, weighted by their depth.
+    """Return a loss that keeps streams apart: the layers' mean `overlap`, weighted by depth.
 
     Args:
         layers: each layer's streams [..., M, H], as `record_streams` collects them.

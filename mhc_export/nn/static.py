@@ -1,4 +1,4 @@
-"""Streams mixed by a learned matrix that does not depend on the input, and their fusion."""
+"""Mixes streams by a learned matrix that does not depend on the input, and fuses them into one."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class StaticMix(nn.Module):
         self.norm = StreamNorm(width)
 
     def forward(self, streams: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The next streams. Further arguments, such as a mask, go to each F_j."""
+        """Return the next streams. Further arguments, such as a mask, go to each F_j."""
         if streams.shape[-2:] != (self.streams, self.width):
             raise ValueError(
                 f"StaticMix takes [..., {self.streams}, {self.width}], not {list(streams.shape)}. "
@@ -45,14 +45,14 @@ class StaticMix(nn.Module):
         return self.norm(streams + mixed.movedim(0, -2))
 
     def extra_repr(self) -> str:
-        """The sizes, for printing the model."""
+        """Show the sizes when the module is printed."""
         return f"streams={self.streams}, width={self.width}"
 
 
 def static_layers(
     make_sublayer: Callable[[int], nn.Module], depth: int, streams: int, width: int, shared: int = 0
 ) -> nn.Sequential:
-    """A stack of `depth` StaticMix blocks, of which the first `shared` share their F.
+    """Build a stack of `depth` StaticMix blocks, of which the first `shared` share their F.
 
     `make_sublayer` is given the layer's number.
     """
@@ -64,10 +64,10 @@ def static_layers(
 
 
 class FusionGate(nn.Linear):
-    """The share that each stream has in a GatedFusion."""
+    """Computes the share that each stream has in a GatedFusion."""
 
     def forward(self, streams: Tensor) -> Tensor:
-        """[..., M, H] → softmax(Linear(vec(x))), as [..., M, 1]."""
+        """Return softmax(Linear(vec(x))): [..., M, H] → [..., M, 1]."""
         return super().forward(streams.flatten(-2)).softmax(-1).unsqueeze(-1)
 
 
@@ -79,11 +79,11 @@ class GatedFusion(nn.Module):
         self.gate = FusionGate(streams * width, streams)
 
     def forward(self, streams: Tensor) -> Tensor:
-        """Σ_i softmax(Linear(vec(x)))[i] · x[i]: [..., M, H] → [..., H]."""
+        """Return Σ_i softmax(Linear(vec(x)))[i] · x[i]: [..., M, H] → [..., H]."""
         return (self.gate(streams) * streams).sum(-2)
 
     def entropy_loss(self, streams: Tensor, weight: float = 0.01) -> Tensor:
-        """A loss that is least when every stream is used: `weight` × (ln M − the mean entropy)."""
+        """Return `weight` × (ln M − the mean entropy), a loss that is least if all are used."""
         shares = self.gate(streams).float().squeeze(-1)
         logs = shares.clamp_min(torch.finfo(shares.dtype).tiny).log()
         return weight * (math.log(shares.shape[-1]) + (shares * logs).sum(-1).mean())

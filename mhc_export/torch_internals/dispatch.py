@@ -1,4 +1,4 @@
-"""Operators, their schemas, dispatch modes and trees of tensors."""
+"""Wraps torch's operators, their schemas, dispatch modes and trees of tensors."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -27,7 +27,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def schema_of(op: Any) -> Any:
-    """An operator's declared name, arguments and results."""
+    """Return an operator's declared name, arguments and results."""
     return op._schema
 
 
@@ -37,7 +37,7 @@ def can_decompose(op: OpOverload) -> bool:
 
 
 def overload_of(custom_op: Any) -> OpOverload:
-    """The operator behind a function that `torch.library.custom_op` decorates."""
+    """Return the operator behind a function that `torch.library.custom_op` decorates."""
     return custom_op._opoverload
 
 
@@ -52,7 +52,7 @@ def has_tangents() -> bool:
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    """An instance of the tensor subclass `cls` that has no storage of its own."""
+    """Make an instance of the tensor subclass `cls` that has no storage of its own."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
 
 

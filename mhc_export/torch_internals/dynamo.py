@@ -1,4 +1,4 @@
-"""What a backend of `torch.compile` needs of Dynamo's graphs, and of Inductor."""
+"""Wraps what a backend of `torch.compile` needs from Dynamo's graphs, and from Inductor."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The stages of `torch.onnx.export`, which we run one by one to skip its second trace."""
+"""Wraps the stages of `torch.onnx.export`, which we run one by one to skip its second trace."""
 
 import copy
 import functools
@@ -23,9 +23,10 @@ def registry_of(
     without: Collection[Any],
     wrappers: Mapping[Any, Callable[..., Any]],
 ) -> ONNXRegistry:
-    """onnxscript's translations, less those of the operators in `without`, and `translations`.
+    """Build a registry of onnxscript's translations and our own `translations`.
 
-    Each of `wrappers` takes the place of a translation, and gets it as its first argument.
+    The operators in `without` lose onnxscript's. Each of `wrappers` takes the place of a
+    translation, and gets it as its first argument.
     """
     registry, dropped = copy.copy(_stock_registry(opset)), {op.name() for op in without}
     registry.functions = {k: list(v) for k, v in registry.functions.items() if k not in dropped}
@@ -51,7 +52,7 @@ def can_translate(registry: ONNXRegistry, node: Node) -> bool:
 
 
 def decompositions_for(registry: ONNXRegistry) -> dict[Any, Callable[..., Any]]:
-    """Rules that take apart every operator which `registry` cannot translate."""
+    """Return rules that take apart every operator which `registry` cannot translate."""
     known = set(_decomp.get_onnx_implemented_overloads(registry))
     return _decomp.create_onnx_friendly_decomposition_table(known)
 
@@ -80,7 +81,7 @@ def promote_types(module: GraphModule) -> None:
 
 
 class _Promotion(type_promotion._TypePromotionInterpreter):
-    """torch's pass, reading each node's recorded value where torch's runs the node again."""
+    """Runs torch's promotion pass on each node's recorded value, without running the node again."""
 
     def run_node(self, n: Node) -> Any:
         if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):

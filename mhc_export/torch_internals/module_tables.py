@@ -1,4 +1,4 @@
-"""The tables inside an `nn.Module`, and the wrapper that `torch.compile` puts around one."""
+"""Wraps the tables inside an `nn.Module`, and the class that `torch.compile` puts around one."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -14,22 +14,22 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """The module's own parameters by name. Writing to it changes the module, with no checks."""
+    """Return the module's own parameters by name. Writing to this changes the module, unchecked."""
     return module._parameters
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The module's own buffers by name. Writing to it changes the module, with no checks."""
+    """Return the module's own buffers by name. Writing to this changes the module, unchecked."""
     return module._buffers
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
-    """The module's children by name. Writing to it changes the module, with no checks."""
+    """Return the module's children by name. Writing to this changes the module, unchecked."""
     return module._modules
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
-    """The names of the module's own buffers that its state dict leaves out."""
+    """Return the names of the module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
 
 
@@ -41,20 +41,26 @@ def outside_modes() -> Iterator[None]:
 
 
 def compiled_wrappers() -> tuple[type, ...]:
-    """The class of a compiled module, if one can exist. Importing it would take a second."""
+    """Return the class of compiled modules, or nothing if Dynamo has not been imported.
+
+    No such module can exist before that, and importing Dynamo takes a second.
+    """
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     return (dynamo.OptimizedModule,) if dynamo else ()
 
 
 def compile_error() -> type[Exception]:
-    """The base class of the failures of `torch.compile`."""
+    """Return the base class of the failures of `torch.compile`."""
     from torch._dynamo.exc import TorchDynamoException
 
     return TorchDynamoException
 
 
 def with_forward(module: nn.Module, function: Callable[..., Any]) -> nn.Module:
-    """A root with `module`'s own attributes, so that weights keep their names, and a flat call."""
+    """Return a module that shares all of `module`'s attributes, and whose call runs `function`.
+
+    Tracing it keeps the names of the weights.
+    """
 
     class Root(nn.Module):
         # Properties win over the shared attributes. Calls skip the root's hooks, which

@@ -1,4 +1,4 @@
-"""The parts of `torch.load` and `torch.export.load` that let us read their files safely."""
+"""Wraps the parts of `torch.load` and `torch.export.load` that let us read their files safely."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,22 +55,22 @@ def program_from(
 
 
 def saved_dtype(code: int) -> torch.dtype:
-    """The dtype that a saved program means by this number."""
+    """Return the dtype that a saved program means by this number."""
     return _serde().serialize.deserialize_scalar_type(code)
 
 
 def saved_operator(target: str) -> Any:
-    """The operator that a saved program means by `target`, or the text itself if there is none."""
+    """Return the operator that a saved program means by `target`, or the text if there is none."""
     return _serde().serialize.GraphModuleDeserializer().deserialize_operator(target)
 
 
 def size_operators() -> set[str]:
-    """The names under which a saved program calls arithmetic on sizes."""
+    """Return the names under which a saved program calls arithmetic on sizes."""
     return {f"{f.__module__}.{f.__name__}" for f in _serde().serialize._SYM_OPS}
 
 
 def _serde() -> Any:
-    """Imported on use, since plain checkpoints have no need of it."""
+    """Import torch's reader of saved programs on first use. Plain checkpoints do not need it."""
     import torch._export.serde.serialize
 
     return torch._export.serde

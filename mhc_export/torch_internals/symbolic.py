@@ -1,4 +1,4 @@
-"""Tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
+"""Wraps torch's tracing: fake tensors, symbolic sizes, and the settings of torch.export."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -191,7 +191,7 @@ def mended_shape_rules() -> Iterator[None]:
 
 
 def guards_of(env: ShapeEnv) -> list[Any]:
-    """Every relation between sizes that a trace relies on, as sympy expressions."""
+    """Return every relation between sizes that a trace relies on, as sympy expressions."""
     checks = (check for group in env.deferred_runtime_asserts.values() for check in group)
     return [guard.expr for guard in env.guards] + [check.expr for check in checks]
 
@@ -279,5 +279,5 @@ def recorded_frames(choose: Callable[[StackSummary], StackSummary]) -> AbstractC
 
 
 def saved_guards_of(program: ExportedProgram) -> list[str]:
-    """The Python source of the shape guards that were saved with `program`."""
+    """Return the Python source of the shape guards that were saved with `program`."""
     return program._guards_code

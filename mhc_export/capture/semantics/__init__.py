@@ -1,4 +1,4 @@
-"""What each ATen op does to symbolic tensors. An op with no rule here ends a region."""
+"""Defines what each ATen op does to symbolic tensors. An op with no rule here ends a region."""
 
 from mhc_export.capture.semantics import contractions, elementwise, moves, reductions
 from mhc_export.capture.semantics.call import RULES, Call

@@ -1,4 +1,4 @@
-"""What a rule is given, and how it is registered."""
+"""Defines `Call`, which gives a rule its arguments and its arithmetic, and the table of rules."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +20,7 @@ _MAX_WHOLE_POWER = 64
 
 @dataclass(frozen=True)
 class Call:
-    """One node, with grids, constants and numbers for its arguments, and arithmetic on those.
+    """One node's arguments, as grids, constants and numbers, with methods for arithmetic on them.
 
     What is linear in the streams stays a polynomial, and so do sums over the width until they
     are put to use, so that parts of one projection become one row. The rest goes on the tape.
@@ -29,28 +29,28 @@ class Call:
     target: Any
     name: str
     args: dict[str, Any]
-    shape: Any  # of the result; a list of shapes if there are several
+    shape: Any  # the result's shape, or a list of shapes if there are several results
     recorder: Recorder
-    max_cells: int  # of a tensor that has the width
-    in_post: bool  # where a stored vector of the streams' width is a bias, and not a set of gates
+    max_cells: int  # the most expressions that a tensor with a width may hold
+    in_post: bool  # whether a stored vector of size H is a bias, as in POST, and not gates
 
     def grid(self, key: str = "input") -> Grid:
-        """An argument that must depend on the streams."""
+        """Return an argument that must depend on the streams."""
         if not isinstance(self.args[key], Grid):
             raise NoMatchError(f"its argument `{key}` does not come from the streams")
         return self.args[key]
 
     def dims(self) -> Sequence[int]:
-        """The dimensions that a reduction names."""
+        """Return the dimensions that a reduction names, or all of them if it names none."""
         dim = self.args.get("dim")
         return [dim] if isinstance(dim, int) else dim or range(len(self.grid().dims))
 
     def apply(self, code: Code, *operands: Operand) -> Grid:
-        """An elementwise step on values of a token."""
+        """Record an elementwise step on values of a token."""
         return self._recorded(code, *self._aligned(operands))
 
     def add(self, a: Operand, b: Operand, sign: int = 1) -> Grid:
-        """a + b, or a − b."""
+        """Return a + b, or a − b if `sign` is -1."""
         dims, (x, y) = self._aligned([a, b])
         kinds = {_kind(x), _kind(y)}
         if not (kinds & {"wide", "zero"} or kinds <= {"number", "one"} or kinds == {"sum"}):
@@ -66,11 +66,11 @@ class Call:
         return Grid(_each(Expr.__add__, x, y), dims)
 
     def sub(self, a: Operand, b: Operand) -> Grid:
-        """a − b."""
+        """Return a − b."""
         return self.add(a, b, -1)
 
     def mul(self, a: Operand, b: Operand) -> Any:
-        """a · b, also of two constants."""
+        """Return a · b. Both may be constants."""
         if isinstance(b, int | float) and b == 1:
             return a
         if not isinstance(a, Grid) and not isinstance(b, Grid):
@@ -84,7 +84,7 @@ class Call:
         return Grid(_each(Expr.__mul__, x, y), dims)
 
     def div(self, a: Operand, b: Operand) -> Any:
-        """a / b, also of two constants."""
+        """Return a / b. Both may be constants."""
         if isinstance(b, int | float) and not b:
             raise NoMatchError("it divides by zero")
         kind = _kind(a.cells) if isinstance(a, Grid) else None
@@ -97,7 +97,7 @@ class Call:
         return self.mul(a, 1 / _in_fp64(b))
 
     def power(self, x: Operand, exponent: float) -> Any:
-        """x to a fixed power, also of a constant."""
+        """Raise `x`, which may be a constant, to a fixed power."""
         if not isinstance(x, Grid):
             return torch.as_tensor(x, dtype=torch.float64) ** exponent
         if exponent < 0:
@@ -114,7 +114,7 @@ class Call:
         return self.mul(self.mul(half, half), x if exponent % 2 else 1)
 
     def sum(self, x: Grid, dims: Iterable[int]) -> Grid:
-        """The sum along these dimensions, which stay with size 1."""
+        """Sum along these dimensions, which stay with size 1."""
         chosen, over_width = x.along(dims)
         if over_width:
             x = x.map(self.recorder.sum_over_width)
@@ -126,16 +126,16 @@ class Call:
         return x.reduced(chosen, expression_array([algebra.total(line) for line in lines]))
 
     def mean(self, x: Grid, dims: Iterable[int]) -> Grid:
-        """The mean along these dimensions, which stay with size 1."""
+        """Average along these dimensions, which stay with size 1."""
         sums = self.sum(x, dims)
         return self.div(sums, math.prod(x.shape) // math.prod(sums.shape))
 
     def largest(self, x: Grid, dims: Iterable[int]) -> Grid:
-        """The maximum along these dimensions, which stay with size 1."""
+        """Take the maximum along these dimensions, which stay with size 1."""
         return self._reduced(Code.LARGEST, x, x.along(dims)[0])
 
     def softmax(self, code: Code, x: Grid, d: int) -> Grid:
-        """The SOFTMAX or LOG_SOFTMAX along a dimension."""
+        """Record a SOFTMAX or LOG_SOFTMAX along a dimension."""
         (d,), over_width = x.along([d])
         if over_width:
             raise NoMatchError(NOT_LINEAR)
@@ -147,6 +147,7 @@ class Call:
         return x.reduced(chosen, self.recorder.expressions(cells))
 
     def _aligned(self, operands: Sequence[Operand]) -> tuple[tuple[Dim, ...], list[np.ndarray]]:
+        """Broadcast the operands. Return the result's dimensions, and each one's expressions."""
         if not any(isinstance(x, Grid) for x in operands):
             raise NoMatchError("a part of it does not come from the streams")
         dims = broadcast_dims(operands, self.recorder.h if self.in_post else None)
@@ -161,14 +162,18 @@ class Call:
         return Grid(self.recorder.expressions(cells), dims)
 
     def _sums_on_tape(self, x: np.ndarray) -> np.ndarray:
-        """With its sums over the width on the tape, where they can be factors."""
+        """Put any sums over the width in `x` on the tape, so that they can multiply the streams."""
         if any(cell.is_sum for cell in x.flat) and _kind(x) != "wide":
             return self.recorder.expressions(self.recorder.cells(x))
         return x
 
 
 def _kind(cells: np.ndarray) -> str:
-    """What all these expressions are: wide, sum, zero, one, number, or else cell."""
+    """Classify these expressions, which decides whether arithmetic on them goes on the tape.
+
+    They are "wide" if any depends on h, "zero", "one" or "number" if all are constants, "sum" if
+    all are sums over h that are not on the tape yet, and otherwise "cell".
+    """
     flat = cells.ravel().tolist()
     if any(cell.varies for cell in flat):
         return "wide"

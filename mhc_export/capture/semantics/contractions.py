@@ -1,4 +1,4 @@
-"""Contractions. All are an einsum, which is a broadcast product and a sum."""
+"""Has the rules for matrix products. Each is read as an einsum: a broadcast product and a sum."""
 
 import string
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from mhc_export.capture.semantics.call import Call, rule
 
 @cache
 def _labels(equation: str, ranks: tuple[int, ...]) -> tuple[list[list[Any]], list[Any]]:
-    """Labels of each operand and of the result. Those under an ellipsis are negative numbers."""
+    """Parse an einsum's equation into the labels of each operand and of the result.
+
+    The axes under an ellipsis get negative numbers as labels.
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
 
     def spell(term: str, rank: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, activations and comparisons."""
+"""Has the rules for elementwise arithmetic, activations and comparisons."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from mhc_export.capture.grid import Grid, Operand
 from mhc_export.capture.semantics.call import Call, rule
 from mhc_export.gates.program import Code
 
-# Their results are truth values, held as 1 and 0.
+# The results of comparisons are truth values, held as 1 and 0.
 COMPARISONS = frozenset({"lt", "gt", "le", "ge"})
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -23,7 +23,7 @@ _STEPS = {
 
 
 def clamp(c: Call, x: Grid, low: Operand | None, high: Operand | None = None) -> Grid:
-    """`x` held between the bounds that are given."""
+    """Hold `x` between the bounds that are given."""
     for code, bound in ((Code.MAX, low), (Code.MIN, high)):
         endless = isinstance(bound, float) and bound == (
             -math.inf if code is Code.MAX else math.inf
@@ -37,18 +37,18 @@ def _above(c: Call, x: Grid, limit: float, then: Operand, otherwise: Operand) ->
 
 
 def _at_most(c: Call, a: Operand, b: Operand) -> Grid:
-    """a ≤ b, which is false if either is NaN."""
+    """Record a ≤ b, which is false if either is NaN."""
     ordered = c.apply(Code.LESS, c.apply(Code.MIN, c.apply(Code.MIN, a, b), 0.0), 1.0)
     return c.apply(Code.LESS, c.apply(Code.LESS, b, a), ordered)
 
 
 def _expm1(c: Call, x: Grid) -> Grid:
-    """exp(x) − 1, in a form that does not cancel near 0."""
+    """Record exp(x) − 1, in a form that does not cancel near 0."""
     return c.mul(c.apply(Code.TANH, c.mul(x, 0.5)), c.add(c.apply(Code.EXP, x), 1.0))
 
 
 def _log1p(c: Call, x: Grid) -> Grid:
-    """log(1 + x), with the part of x that the sum rounds away added back."""
+    """Record log(1 + x), with the part of x that the sum rounds away added back."""
     small = clamp(c, x, -0.5, 1.0)  # beyond these the sum loses nothing that matters
     rounded = c.add(small, 1.0)
     lost = c.div(c.sub(small, c.sub(rounded, 1.0)), rounded)
@@ -82,7 +82,7 @@ def _log_sigmoid(c: Call, x: Grid) -> Grid:
     return c.mul(c.apply(Code.SOFTPLUS, c.mul(x, -1)), -1)
 
 
-# Each takes the op's own arguments, of which the first comes from the streams.
+# Each takes the call and then the op's arguments. The first of those comes from the streams.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "neg": lambda c, x: c.mul(x, -1),
     "square": lambda c, x: c.mul(x, x),
@@ -157,7 +157,7 @@ def _pow(call: Call) -> Any:
 
 
 def _exp_of_product(c: Call, a: Operand, b: Operand) -> Grid:
-    """exp(a · b), which is 1 if either is 0, even if the other is infinite: 0 ** 0 is 1."""
+    """Record exp(a · b). It is 1 if either is 0, even if the other is infinite, as 0 ** 0 is."""
     product = c.mul(a, b)
     for factor in (a, b):
         product = c.apply(Code.WHERE, factor, product, 0.0)
@@ -186,7 +186,7 @@ def _div(call: Call) -> Grid:
 
 @rule("hypot")
 def _hypot(call: Call) -> Any:
-    """Only the ratio of the sides is squared, as their own squares could overflow or vanish."""
+    """Record sqrt(a² + b²) through the ratio of the sides, whose own squares could overflow."""
     sides = [
         call.apply(Code.ABS, side) if isinstance(side, Grid) else abs(side)
         for side in call.args.values()

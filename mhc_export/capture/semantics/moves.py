@@ -1,4 +1,4 @@
-"""Ops that move elements."""
+"""Has the rules for ops that move, select, repeat and join elements."""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -31,6 +31,7 @@ def _permute(call: Call) -> Grid:
 
 
 def _expanded(call: Call, grid: Grid, shape: Sequence[int]) -> Grid:
+    """Broadcast a grid to `shape`. A new axis of size H or M·H is taken to hold the width."""
     grid = grid.padded(len(shape))
     for d, (old, new) in enumerate(zip(grid.shape, shape, strict=True)):
         if old == new:
@@ -87,7 +88,7 @@ def _getitem(call: Call) -> Grid:
 
 
 def _positions(call: Call) -> range:
-    """What a slice, narrow or select, or its scatter, addresses along its dimension."""
+    """Return the positions that a slice, narrow or select, or its scatter, addresses."""
     args = call.args
     whole = range(args["input"].shape[args["dim"]])
     if "index" in args:

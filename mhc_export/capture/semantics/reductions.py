@@ -1,4 +1,4 @@
-"""Sums, extremes, norms and softmax."""
+"""Has the rules for sums, extremes, norms and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ def _norm(call: Call) -> Any:
 
 
 def _moments(call: Call, dims: Sequence[int], correction: float = 0) -> tuple[Grid, Grid, Grid]:
-    """The input less its mean, the mean, and the variance."""
+    """Return the input less its mean, the mean, and the variance."""
     mean = call.mean(call.grid(), dims)
     centred = call.sub(call.grid(), mean)
     count = math.prod(centred.shape) // math.prod(mean.shape)
