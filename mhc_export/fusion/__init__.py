@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from mhc_export.fusion import attention, norms, projections
-from mhc_export.onnx.cache_inputs import ATTENTION, cache_inputs, is_updated_in_place
+from mhc_export.onnx.builder import RUNTIME_DOMAIN
+from mhc_export.onnx.cache_inputs import cache_inputs, is_updated_in_place
 from mhc_export.options import Target
 
 
@@ -19,13 +20,13 @@ class Fused:
     """How many nodes of each kind a file got."""
 
     attention: int
-    rotary: int  # of those, how many turn their queries and keys themselves
+    rotary: int  # how many attention nodes also apply the rotary embedding
     norms: int
-    in_place: bool  # the whole cache may be buffers, which are also the outputs
+    in_place: bool  # each cache input may be a buffer that is bound as its own output too
     unfused: str | None  # why some attention is left in standard ops
 
     def lines(self) -> list[str]:
-        """As `export` prints it."""
+        """Return the lines that `export` prints."""
         counts = {"attention": self.attention, "rotary": self.rotary, "add and norm": self.norms}
         fused = ", ".join(f"{count} × {kind}" for kind, count in counts.items() if count)
         in_place = " The cache can be updated in place." * self.in_place
@@ -35,7 +36,7 @@ class Fused:
 
 
 def fuse(model: ir.Model, target: Target | None) -> Fused | None:
-    """Rewrite `model`, which has no guards yet. None if it has no cache, or is not for the CPU."""
+    """Rewrite `model`, which has no guards yet. Return None unless it is a cached CPU model."""
     cache = cache_inputs(model)
     if not cache or target is not Target.CPU:
         return None
@@ -43,7 +44,7 @@ def fuse(model: ir.Model, target: Target | None) -> Fused | None:
     joined = norms.fuse(model.graph)
     if nodes or joined:
         projections.join_gated(model.graph)
-        model.opset_imports[ATTENTION[0]] = 1
+        model.opset_imports[RUNTIME_DOMAIN] = 1
         model.graph.sort()
         RemoveUnusedNodesPass()(model)
     rotary = sum(node.attributes.get_int("do_rotary", 0) for node in nodes)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from mhc_export.fusion import projections, rotary
-from mhc_export.fusion.causality import is_causal
+from mhc_export.fusion.causality import is_causal, shows_own_key
 from mhc_export.fusion.walking import (
     NoMatch,
     attempt,
@@ -24,14 +24,15 @@ from mhc_export.fusion.walking import (
     require,
     scalar,
     sizes,
+    substitute,
 )
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.cache_inputs import ATTENTION, PAST, cache_inputs, present_name
 
 _HEADS_FIRST = ((0, 2, 1, 3),)
-_HIDDEN = -1e30  # finite, since the op gives NaN for a row of -inf
+_HIDDEN = -1e30  # the bias of a hidden key. It is finite, since the op gives NaN for a row of -inf
 # Without this input, the op refuses a batch of several tokens on a cache that is not empty.
-_NEW_COUNTS, _ITS_PLACE = "query_seqlens", 16
+_NEW_COUNTS, _NEW_COUNTS_INDEX = "query_seqlens", 16
 
 
 class _Cached(NamedTuple):
@@ -43,6 +44,8 @@ class _Cached(NamedTuple):
 
 
 class _Layer(NamedTuple):
+    """One attention, as it was found in standard ops."""
+
     query: ir.Value  # [batch, heads, seq, width], as is the result
     keys: _Cached
     values: _Cached
@@ -52,7 +55,7 @@ class _Layer(NamedTuple):
 
 
 def fuse(model: ir.Model) -> tuple[list[ir.Node], str | None]:
-    """The new nodes, and why some of the cache has none. Old nodes are left to be removed."""
+    """Return the fused nodes, and why some attention was left. The caller removes the old nodes."""
     graph, nodes, reason = model.graph, list[ir.Node](), None
     if not _runtime_takes_batches():
         return [], "this ONNX Runtime's fused op cannot continue a batch. Upgrade it to 1.32"
@@ -76,7 +79,7 @@ def _runtime_takes_batches() -> bool:
 
 
 def _read(graph: ir.Graph, past: ir.Value) -> _Layer:
-    """Follow the keys to their attention, and match the nodes that the translator writes."""
+    """Follow the cached keys to their attention, and match the nodes that the translator writes."""
     present = next((v for v in graph.outputs if v.name == present_name(str(past.name))), None)
     require(present and sizes(present)[2:3] == ("total",), "its cache is not plain keys and values")
     result: Any = present
@@ -95,7 +98,8 @@ def _read(graph: ir.Graph, past: ir.Value) -> _Layer:
     reduced, axes = operands(largest, "ReduceMax", 2, keepdims=(None, 1))
     require(reduced is bias and numbers(axes) in ([-1], [3]) and scalar(scale) > 0)
     require([*map(scalar, (zero, seen, unseen, least))] == [0, 0, -math.inf, -math.inf])
-    require(sizes(mask) == ("batch", 1, "seq", "total") and is_causal(mask), "its mask is unusual")
+    usual = sizes(mask) == ("batch", 1, "seq", "total") and is_causal(mask) and shows_own_key(mask)
+    require(usual, "its mask is unusual")
 
     layer = _Layer(query, _cached(keys), _cached(values), mask, scalar(scale), result)
     require(layer.keys.past is past and not result.is_graph_output())
@@ -125,7 +129,7 @@ def _cached(value: ir.Value) -> _Cached:
         steps.append(value)
     past, new = operands(value, "Concat", 2, axis=(2, -2))
     steps.append(past)
-    if maker(past, "Reshape"):  # it checks the length
+    if maker(past, "Reshape"):  # the check of the cache's length
         steps.append(past := operands(past, "Reshape")[0])
     require(past.is_graph_input() and past.name.startswith(PAST))
     require(sizes(new) == ("batch", _heads(past), "seq", sizes(past)[3]))
@@ -146,27 +150,24 @@ class _Shared:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.b, self._inputs = Builder("attention_"), {v.name: v for v in graph.inputs}
-        self.lengths, self.masks = cache(self._lengths), cache(self._masks)
+        self.lengths, self.bias = cache(self._lengths), cache(self._bias)
         self.tables = cache(lambda angles: rotary.tables(self.b, angles, self.lengths()[0]))
 
     def _lengths(self) -> tuple[ir.Value, ...]:
-        """`total`; then in int32 each row's last place, `total`, and each row's new tokens."""
+        """Return `total`; and in int32 each row's last place, `total`, and each row's `seq`."""
         b, ids, mask = self.b, self._inputs["input_ids"], self._inputs["attention_mask"]
         total, batch = b.Shape(mask, start=1), b.Shape(ids, end=1)
         last, new = (b.Expand(n, batch) for n in (b.Sub(total, b.ints(1)), b.Shape(ids, start=1)))
         return total, *(b.Cast(n, to=ir.DataType.INT32) for n in (last, b.Squeeze(total), new))
 
-    def _masks(self, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The bias, and a factor [batch, seq, 1] that is 0 for a query that sees no key."""
+    def _bias(self, mask: ir.Value) -> ir.Value:
+        """Return what the op adds to its scores, to hide the keys that `mask` hides."""
         b = self.b
-        seen = b.Cast(mask, to=ir.DataType.FLOAT)
-        bias = b.Mul(
-            b.Sub(b.constant("value_float", 1.0), seen), b.constant("value_float", _HIDDEN)
-        )
-        return bias, b.Squeeze(b.ReduceMax(seen, b.ints(-1)), b.ints(1))
+        return b.Mul(b.Cast(b.Not(mask), to=ir.DataType.FLOAT), b.constant("value_float", _HIDDEN))
 
 
 def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.Node:
+    """Add the fused node for `layer`, and give it the readers and outputs of the old nodes."""
     query, key = layer.query, layer.keys.new
     tables: list[Any] = [None] * 3
     turned = attempt(rotary.read, query), attempt(rotary.read, key)
@@ -175,26 +176,22 @@ def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.No
     parts = [_flat(b, value) for value in (query, key, layer.values.new)]
     packed = attempt(projections.joined, b, parts)
     _, last, total, new = shared.lengths()
-    bias, seeing = shared.masks(layer.mask)
     inputs = [packed, None, None] if packed else parts
-    inputs += [layer.keys.past, layer.values.past, last, total, *tables, bias]
-    inputs += [*[None] * (_ITS_PLACE - len(inputs)), new]
+    inputs += [layer.keys.past, layer.values.past, last, total, *tables, shared.bias(layer.mask)]
+    inputs += [*[None] * (_NEW_COUNTS_INDEX - len(inputs)), new]
     _, heads, _, width = sizes(layer.query)
     settings = {"num_heads": heads, "kv_num_heads": sizes(layer.keys.past)[1], "scale": layer.scale}
     settings["do_rotary"] = int(tables[0] is not None)
-    attended, *presents = b.node(ATTENTION[1], inputs, 3, ATTENTION[0], **settings)
+    flat, *presents = b.node(ATTENTION[1], inputs, 3, ATTENTION[0], **settings)
     node = b.nodes[-1]
 
-    flat = b.Mul(attended, seeing)
-    for value in (attended, flat):
-        value.type, value.shape = layer.query.type, ir.Shape(["batch", "seq", heads * width])
+    flat.type, flat.shape = layer.query.type, ir.Shape(["batch", "seq", heads * width])
     result = b.Transpose(b.Reshape(flat, b.ints(0, 0, heads, width)), perm=_HEADS_FIRST[0])
-    result.type, result.shape = layer.result.type, layer.result.shape
     for after in (each for reader in readers(layer.result) for each in readers(reader.outputs[0])):
         merged = after.outputs[0]
         if attempt(_merged_from, merged) is layer.result and not merged.is_graph_output():
             merged.replace_all_uses_with(flat)
-    layer.result.replace_all_uses_with(result)
+    substitute(layer.result, result)
     for old, present in zip((layer.keys.present, layer.values.present), presents, strict=True):
         present.type, present.shape, name = old.type, old.shape, old.name
         graph.outputs[list(graph.outputs).index(old)] = present
@@ -204,7 +201,11 @@ def _write(graph: ir.Graph, layer: _Layer, shared: _Shared, b: Builder) -> ir.No
 
 
 def _flat(b: Builder, value: ir.Value) -> ir.Value:
-    """[batch, seq, heads · width] from [batch, heads, seq, width]; at best, its own source."""
+    """Turn [batch, heads, seq, width] into [batch, seq, heads · width].
+
+    If `value` was split into heads from such a tensor, that tensor is returned and no node is
+    added.
+    """
     _, heads, _, width = sizes(value)
     before: Any = attempt(lambda: operands(value, "Transpose", perm=_HEADS_FIRST)[0])
     source = before and attempt(lambda: operands(before, "Reshape")[0])
@@ -215,7 +216,7 @@ def _flat(b: Builder, value: ir.Value) -> ir.Value:
 
 
 def _merged_from(value: ir.Value) -> ir.Value:
-    """The tensor whose heads stand side by side in `value`."""
+    """Return the tensor whose heads stand side by side in `value`."""
     (source,) = operands(operands(value, "Reshape")[0], "Transpose", perm=_HEADS_FIRST)
     require(len(sizes(value)) == 3 and sizes(value)[:2] == ("batch", "seq"))
     return source

@@ -1,4 +1,7 @@
-"""Proves that a mask hides every later token. The fused attention hides those in any case."""
+"""Proves that a mask agrees with ONNX Runtime's fused attention, at every length.
+
+That op hides later keys whatever the mask says, and has no rule for a query that sees no key.
+"""
 
 from collections import Counter
 
@@ -10,20 +13,36 @@ Sum = dict[str, int]  # the factor of each named size; "" holds the constant
 
 
 def is_causal(mask: ir.Value) -> bool:
-    """Whether `mask` [..., seq, total] is false wherever key > total - seq + query."""
+    """Return whether `mask` [..., seq, total] is false wherever key > total - seq + query."""
+    return any(_compares_places(term, "LessOrEqual", "GreaterOrEqual") for term in _terms(mask))
+
+
+def shows_own_key(mask: ir.Value) -> bool:
+    """Return whether `mask` has the term by which our steps let padding attend to itself."""
+    choices = filter(None, (maker(term, "Or") for term in _terms(mask)))
+    return any(_compares_places(v, "Equal", "Equal") for node in choices for v in node.inputs)
+
+
+def _terms(mask: ir.Value) -> list[ir.Value]:
+    """Return the conditions that must all hold where `mask` is true."""
     if node := maker(mask, "And"):
-        return any(map(is_causal, node.inputs))
-    if node := maker(mask, "Expand"):
-        return is_causal(node.inputs[0])
-    if not (node := maker(mask, "LessOrEqual", "GreaterOrEqual")):
-        return False
-    keys, queries = node.inputs[:: 1 if node.op_type == "LessOrEqual" else -1]
-    starts = attempt(_start, keys, ("total",)), attempt(_start, queries, ("seq", 1))
-    return starts == ({}, {"total": 1, "seq": -1})
+        return [term for value in node.inputs for term in _terms(value)]
+    return _terms(node.inputs[0]) if (node := maker(mask, "Expand")) else [mask]
+
+
+def _compares_places(value: ir.Value, keys_first: str, queries_first: str) -> bool:
+    """Return whether one of these two ops gives `value`, from the places of keys and queries."""
+    for op_type, order in ((keys_first, 1), (queries_first, -1)):
+        if node := maker(value, op_type):
+            keys, queries = node.inputs[::order]
+            starts = attempt(_start, keys, ("total",)), attempt(_start, queries, ("seq", 1))
+            if starts == ({}, {"total": 1, "seq": -1}):
+                return True
+    return False
 
 
 def _start(value: ir.Value, last_axes: tuple[str | int, ...]) -> Sum:
-    """The first element of `value`, which must count up by one along its only long axis."""
+    """Return the first element of `value`, which must count up by one along its only long axis."""
     shape = sizes(value)
     require(shape[-len(last_axes) :] == last_axes and set(shape[: -len(last_axes)]) <= {1})
     while node := maker(value, "Unsqueeze", "Reshape"):
@@ -34,6 +53,7 @@ def _start(value: ir.Value, last_axes: tuple[str | int, ...]) -> Sum:
 
 
 def _sum(value: ir.Value) -> Counter[str]:
+    """Read an integer as a sum of named sizes and a constant."""
     if numbers(value) is not None:
         return Counter({"": scalar(value)})
     if node := maker(value, "Squeeze"):

@@ -13,20 +13,20 @@ from mhc_export.fusion.walking import (
     require,
     scalar,
     sizes,
+    substitute,
 )
-from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.cache_inputs import ATTENTION
+from mhc_export.onnx.builder import RUNTIME_DOMAIN, Builder
 
 
 def fuse(graph: ir.Graph) -> int:
-    """Return how many were fused. What they replace is left for the caller to remove."""
+    """Fuse each such pair, and return their number. The caller removes the old nodes."""
     divisions = [node for node in graph if node.op_type == "Div"]
     done = (attempt(_fuse, node, Builder(f"norm{i}_")) for i, node in enumerate(divisions))
     return sum(map(bool, done))
 
 
 def _fuse(division: Any, b: Builder) -> bool:
-    """Matches weight · x / sqrt(mean(x²) + eps), where x is a sum."""
+    """Match weight · x / sqrt(mean(x²) + eps), where x is a sum, and replace it."""
     x, root = operands(division.outputs[0], "Div")
     mean, eps = operands(operands(root, "Sqrt")[0], "Add")
     square, axes = operands(mean, "ReduceMean", 2, keepdims=(None, 1))
@@ -41,18 +41,17 @@ def _fuse(division: Any, b: Builder) -> bool:
     require(not (x.is_graph_output() or normed.is_graph_output()))
 
     kind, settings = "SkipSimplifiedLayerNormalization", {"epsilon": float(scalar(eps))}
-    result, *statistics, total = b.node(kind, [*terms, weight], 4, ATTENTION[0], **settings)
+    result, *statistics, total = b.node(kind, [*terms, weight], 4, RUNTIME_DOMAIN, **settings)
     for value in statistics:
         value.name = ""
     division.prepend(b.nodes)
-    for old, new in ((normed, result), (x, total)):
-        new.type, new.shape = x.type, x.shape
-        old.replace_all_uses_with(new)
+    substitute(normed, result)
+    substitute(x, total)
     return True
 
 
 def _is_stored(value: Any, steps: int = 3) -> bool:
-    """Whether `value` is a few steps from weights alone, as 1 + weight is."""
+    """Return whether `value` is a few steps from weights alone, as 1 + weight is."""
     if not (node := bare(value).producer()):
         return bare(value).is_initializer()
     return steps > 0 and all(_is_stored(each, steps - 1) for each in filter(None, node.inputs))

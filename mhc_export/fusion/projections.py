@@ -1,4 +1,4 @@
-"""Joins linear layers that read one tensor, so that the runtime's threads meet only once."""
+"""Joins linear layers that read one tensor, so that the runtime starts its threads only once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +14,20 @@ from mhc_export.fusion.walking import (
     readers,
     require,
     sizes,
+    substitute,
     unwidened,
 )
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import LINEAR, LINEAR_DOMAIN, Storage
 
-# The axis of outputs in the weight of each product that has no other inputs.
+# The products that can be joined, each with the axis of its weight that counts outputs.
 _OUTPUTS = {("", "MatMul"): 1} | {
     (LINEAR_DOMAIN, f"{storage}{LINEAR}"): 0 for storage in Storage if not storage.is_packed
 }
 
 
 def join_gated(graph: ir.Graph) -> None:
-    """Join the two layers of each silu(gate(x)) · up(x). The old nodes are left to be removed."""
+    """Join the two layers of each silu(gate(x)) · up(x). The caller removes the old nodes."""
     for index, node in enumerate([node for node in graph if node.op_type == "Mul"]):
         attempt(_join_gated, node, Builder(f"gated{index}_"))
 
@@ -40,12 +41,11 @@ def _join_gated(product: Any, b: Builder) -> None:
     halves = b.node("Split", [joined(b, (gate, up))], 2, axis=-1, num_outputs=2)
     product.prepend(b.nodes)
     for old, new in zip((gate, up), halves, strict=True):
-        new.type, new.shape = old.type, old.shape
-        old.replace_all_uses_with(new)
+        substitute(old, new)
 
 
 def joined(b: Builder, parts: Sequence[ir.Value]) -> ir.Value:
-    """One value that holds `parts`, which are each [batch, seq, width], side by side."""
+    """Compute `parts`, each [batch, seq, width], side by side in one product, and return that."""
     if split := maker(parts[0], "Split"):
         require(list(split.outputs) == [bare(part) for part in parts])
         return operands(parts[0], "Split", axis=(-1, 2))[0]
@@ -64,12 +64,12 @@ def joined(b: Builder, parts: Sequence[ir.Value]) -> ir.Value:
 
 
 def _is_private(value: ir.Value) -> bool:
-    """Whether this is a stored tensor with one reader, so that joining it stores nothing twice."""
+    """Return whether this is a weight with one reader, so that joining stores nothing twice."""
     return value.is_initializer() and len(readers(value)) == 1
 
 
 def _side_by_side(parts: Sequence[Any], axis: int) -> ir.Value:
-    """A new weight, named after the first of `parts`. It is put together only as it is written."""
+    """Add a weight that joins `parts`. Its data is put together only as the file is written."""
     tensors, name = [part.const_value for part in parts], f"{parts[0].name}.joined"
     shape = list(tensors[0].shape.numpy())
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)

@@ -18,7 +18,7 @@ class Angles(NamedTuple):
 
 
 def read(value: ir.Value) -> tuple[ir.Value, Angles]:
-    """What was turned to give `value`, which is [batch, heads, seq, width], and by what."""
+    """Match a rotary embedding that gives `value`. Return its input and its angles."""
     if not maker(value, "Concat"):
         return _turned(value)
     first, rest = operands(value, "Concat", 2, axis=_LAST)
@@ -29,7 +29,7 @@ def read(value: ir.Value) -> tuple[ir.Value, Angles]:
 
 
 def _turned(value: ir.Value) -> tuple[ir.Value, Angles]:
-    """Matches x · cos + [-second half, first half] · sin."""
+    """Match x · cos + [-second half, first half] · sin."""
     (x, cos), (swapped, sin) = (operands(term, "Mul") for term in operands(value, "Add"))
     negated, low = operands(swapped, "Concat", 2, axis=_LAST)
     require(len(sizes(x)) == 4 and isinstance(width := sizes(x)[-1], int) and width % 16 == 0)
@@ -41,7 +41,7 @@ def _turned(value: ir.Value) -> tuple[ir.Value, Angles]:
 
 
 def _cut(value: ir.Value, start: int, end: int) -> ir.Value:
-    """The tensor of which `value` holds these channels."""
+    """Return the tensor of which `value` holds the channels from `start` to `end`."""
     whole, *bounds = operands(value, "Slice", 5)
     first, last, axis, stride = map(scalar, bounds)
     require(axis in _LAST and len(sizes(whole)) == 4 and isinstance(sizes(whole)[-1], int))
@@ -50,7 +50,7 @@ def _cut(value: ir.Value, start: int, end: int) -> ir.Value:
 
 
 def _has_equal_halves(value: ir.Value) -> bool:
-    """Whether the last axis is one tensor twice. Only steps that keep that may follow."""
+    """Return whether the last axis is one tensor twice, perhaps after steps that keep that."""
     if node := maker(value, "Concat"):
         last = node.attributes.get_int("axis") in (-1, len(sizes(value)) - 1)
         return last and len(node.inputs) == 2 and bare(node.inputs[0]) is bare(node.inputs[1])
@@ -62,10 +62,10 @@ def _has_equal_halves(value: ir.Value) -> bool:
 
 
 def tables(b: Builder, angles: Angles, total: ir.Value) -> list[ir.Value]:
-    """The fused op's cosines, sines and positions.
+    """Build the fused op's cosines, sines and positions.
 
-    It looks angles up in a table. That gets one row for each new token, so positions need no
-    limit, and are the model's own under any padding. The op asks for at least `total` rows.
+    The op looks angles up in a table. Ours has one row for each new token, so positions need no
+    limit, and are the model's own under any padding. It is padded, as the op asks for `total` rows.
     """
     cos = angles.cos
     tokens = b.Gather(b.Shape(cos), b.ints(0, 2))

@@ -1,4 +1,4 @@
-"""Steps for reading a graph backwards. Each raises `NoMatch` if the graph is not as it expects."""
+"""Helpers for matching a graph backwards. They raise `NoMatch` if it is not as they expect."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,21 +9,21 @@ from mhc_export.onnx.precision import NARROW
 
 T = TypeVar("T")
 _KEEP_SHAPE = ("Cast", "Identity")
-UNKNOWN = "it is not written as a plain scaled dot product"
+_UNKNOWN = "it is not written as a plain scaled dot product"
 
 
 class NoMatch(Exception):
     """These nodes cannot be fused. The message says why, and can follow the word "as"."""
 
 
-def require(condition: object, reason: str = UNKNOWN) -> None:
+def require(condition: object, reason: str = _UNKNOWN) -> None:
     """Give up on the match unless `condition` holds."""
     if not condition:
         raise NoMatch(reason)
 
 
 def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
-    """The result of `read`, or None if it does not match."""
+    """Return the result of `read`, or None if it does not match."""
     try:
         return read(*arguments)
     except NoMatch:
@@ -31,7 +31,7 @@ def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
 
 
 def bare(value: Any) -> Any:
-    """`value` before any nodes that change nothing, such as casts in a model that was widened."""
+    """Return `value` as it was before any nodes that change nothing, such as idle casts."""
     while (node := value.producer()) and _changes_nothing(node):
         value = node.inputs[0]
     return value
@@ -44,13 +44,16 @@ def _changes_nothing(node: Any) -> bool:
 
 
 def maker(value: ir.Value | None, *op_types: str) -> Any:
-    """The standard node that gives `value`, if it is one of `op_types`. Otherwise None."""
+    """Return the standard node that gives `value` if it is one of `op_types`, or else None."""
     node = value and bare(value).producer()
     return node if node and not node.domain and node.op_type in op_types else None
 
 
 def operands(value: ir.Value, op_type: str, count: int | None = None, **attributes: Any) -> Any:
-    """The inputs of the node that gives `value`. Each attribute lists the values that will do."""
+    """Return the inputs of the `op_type` node that gives `value`.
+
+    The node must have `count` inputs, if that is given. Each attribute lists its allowed values.
+    """
     node = maker(value, op_type)
     require(node and count in (None, len(node.inputs)))
     for name, allowed in attributes.items():
@@ -60,14 +63,14 @@ def operands(value: ir.Value, op_type: str, count: int | None = None, **attribut
 
 
 def unwidened(value: ir.Value) -> Any:
-    """`value` before a cast from 16 bits to fp32, which keeps its numbers."""
+    """Return `value` as it was before a cast from 16 bits to fp32, which keeps its numbers."""
     cast = maker(value, "Cast")
     widens = cast and cast.inputs[0].dtype in NARROW and value.dtype is ir.DataType.FLOAT
     return bare(cast.inputs[0] if widens else value)
 
 
 def readers(value: ir.Value) -> list[Any]:
-    """The nodes that read `value`, directly or through nodes that change nothing."""
+    """Return the nodes that read `value`, directly or through nodes that change nothing."""
     return [
         reader
         for node in value.consumers()
@@ -75,21 +78,27 @@ def readers(value: ir.Value) -> list[Any]:
     ]
 
 
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Give `new` the type, the shape and the readers of `old`."""
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new)
+
+
 def numbers(value: ir.Value | None) -> list[Any] | None:
-    """The elements of a small constant. None for any other value."""
+    """Return the elements of a small constant, or None for any other value."""
     tensor = ir.convenience.get_const_tensor(unwidened(value)) if value else None
     return None if tensor is None or tensor.size > 1024 else tensor.numpy().ravel().tolist()
 
 
 def scalar(value: ir.Value | None) -> Any:
-    """The number in a constant of one element."""
+    """Return the number in a constant of one element."""
     found: Any = numbers(value)
     require(found and len(found) == 1)
     return found[0]
 
 
 def sizes(value: Any) -> tuple[Any, ...]:
-    """The shape, with a name for each dynamic size. Unknown sizes equal no others."""
+    """Return the shape, with a name for each dynamic size. An unknown size equals no other."""
     while value.shape is None and (node := value.producer()) and node.op_type in _KEEP_SHAPE:
         value = node.inputs[0]
     shape = value.shape or ()

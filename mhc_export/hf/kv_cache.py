@@ -1,7 +1,7 @@
-"""`--kv-cache`: one graph for the prompt and for each later step.
+"""`--kv-cache` for transformers models: one graph for the prompt and for each later step.
 
-The graph and its oracle fill transformers' cache from the same flat tensors. The oracle then
-runs the stock cache layers, whose Python branches on lengths a trace cannot keep.
+The trace and the eager run that checks it fill transformers' cache from the same flat tensors. The
+eager run uses the stock cache layers, whose branches on lengths a trace cannot keep.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mhc_export.errors import InputError
-from mhc_export.hf import holes
+from mhc_export.hf import padding
 from mhc_export.hf.cache_layers import fetch, store, traceable
 from mhc_export.hf.cache_layout import (
     Entry,
@@ -32,7 +32,7 @@ from mhc_export.trace.loaded import Loaded, Range
 
 
 def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
-    """One step of generation, from new tokens and a cache to logits and the next cache.
+    """Wrap `model` as one step: from new tokens and a cache to logits and the next cache.
 
     `settings` are further arguments for the model.
     """
@@ -44,7 +44,7 @@ def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
     own = own_cache(model)
     entries = layout(model, own)
     sampler = partial(_sample, model, entries, own)
-    # Long enough that torch sees no compressed length of 0 or 1, and no two that are equal.
+    # The example is so long that no compressed length is 0 or 1, and no two are equal.
     past = 5 * max(entry.rate or 1 for entry in entries) + 18
     example = sampler({"batch": 3, "seq": 13, "total": past + 13}, 0)
     axes = (("batch", "seq"), ("batch", "total"), *(entry.axes for entry in entries))
@@ -77,6 +77,7 @@ def _step(
     mask: Tensor,
     *tensors: Tensor,
 ) -> dict[str, Any]:
+    """Run the model on new tokens. `tensors` hold the cache, in the order of `entries`."""
     batch, length = input_ids.shape
     total = mask.shape[1]
     assume(mask.shape[0] == batch)
@@ -88,9 +89,9 @@ def _step(
     cache, window = empty_cache(model), fixed_window(model)
     unseen = window - 1 if window else 0
     if unseen:
-        mask = holes.behind_window(mask, length, unseen)
-    if not holes.takes_holes(model):
-        input_ids = holes.refusing_holes(input_ids, mask)
+        mask = padding.behind_window(mask, length, unseen)
+    if not padding.takes_holes(model):
+        input_ids = padding.refusing_holes(input_ids, mask)
     if torch.compiler.is_exporting():
         cache.layers[:] = [traceable(layer, past, window) for layer in cache.layers]
     for entry, tensor in zip(entries, tensors, strict=True):
@@ -99,18 +100,16 @@ def _step(
         layer.is_initialized, layer.cumulative_length = True, past + unseen
 
     inputs = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
-    with holes.passing_over(model, cache, mask, length, unseen):
+    with padding.passing_over(model, cache, mask, length, unseen):
         result = cached_call(model, cache, **inputs, **settings)
     present = {}
     for entry in entries:
         tensor = fetch(cache.layers[entry.layer], entry.part)
         if entry.rate and unseen and not torch.compiler.is_exporting():
-            # The stock layers made room for the padding above.
+            # The stock layers also made entries for the padding that `behind_window` added.
             tensor = tensor[:, : entry.shape(batch, total)[1]]
         present[entry.name] = tensor
-    # Padding predicts nothing. With no key to see, what a model computes there is mostly rounding.
-    real = last(mask, result.logits.shape[1], 1).unsqueeze(-1)
-    return {"logits": result.logits * real.to(result.logits.dtype), "present": present}
+    return {"logits": result.logits, "present": present}
 
 
 def _sample(
@@ -120,15 +119,15 @@ def _sample(
     sizes: Mapping[str, int],
     seed: int,
 ) -> tuple[Tensor, ...]:
-    """The cache's lengths follow from `total`, which is raised if it leaves no room for `seq`."""
+    """Draw the inputs of a step. `total` is raised if it leaves no room for `seq`."""
     batch, length, total = sizes["batch"], sizes["seq"], sizes["total"]
     past = total - length if total > length else total - 1
     if limit := position_limit(model):
         past = max(min(past, limit - length), 0)
     generator = torch.Generator().manual_seed(seed)
     tokens, mask = random_tokens(model, batch, length, generator), padded_mask(batch, past + length)
-    if holes.takes_holes(model):
-        # A later turn that is padded on its left, and earlier turns with holes of any length.
+    if padding.takes_holes(model):
+        # Pad the new turn of some rows on its left, and put holes into others' earlier turns.
         mask[1::3, past : past + length // 2] = 0
         mask[2::3, 1:past] *= torch.rand(mask[2::3, 1:past].shape, generator=generator) < 0.7
     cache = [_like_own(e, own[e.layer, e.part][0], mask[:, :past], generator) for e in entries]
@@ -136,12 +135,12 @@ def _sample(
 
 
 def _like_own(entry: Entry, real: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
-    """The cache after the tokens of `mask`: entries of the model's `real` one, varied by a tenth.
+    """Draw the cache after the tokens of `mask`: entries of the `real` cache, varied by a tenth.
 
     On a cache of plain noise a trained model magnifies rounding until no comparison can decide.
     """
     shape, real = entry.shape(*mask.shape), real.float()
-    if entry.part not in ("conv", "recurrent"):  # those have no entry for each token
+    if entry.part not in ("conv", "recurrent"):  # these two have no axis of tokens
         filled = real.movedim(-2, 0).flatten(1).any(1).nonzero().flatten()
         choices = filled[1:] if len(filled) > 1 else filled.new_zeros(1)
         places = choices[torch.randint(len(choices), (shape[0], shape[-2]), generator=generator)]

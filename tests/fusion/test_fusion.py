@@ -100,6 +100,10 @@ def sees_the_future(model):
     first(model, "LessOrEqual").op_type = "GreaterOrEqual"
 
 
+def hides_padding_from_itself(model):
+    first(model, "Or").op_type = "And"
+
+
 def reads_the_cache(model):
     node = ir.node("Shape", [model.graph.inputs[-1]])
     model.graph.append(node)
@@ -122,6 +126,7 @@ def takes_another_mean(model):
     [
         (lambda model: None, (1, 1, 2)),
         (sees_the_future, (0, 0, 2)),
+        (hides_padding_from_itself, (0, 0, 2)),
         (reads_the_cache, (0, 0, 2)),
         (has_other_halves, (1, 0, 2)),
         (takes_another_mean, (1, 1, 0)),

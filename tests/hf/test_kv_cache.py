@@ -1,5 +1,7 @@
 """The caches and masks that a step of generation is checked on."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -33,6 +35,17 @@ def test_each_family_gets_its_own_states_and_masks_with_holes(family):
         rows, real = drawn.reshape(-1, 1, width), own[entry.layer, entry.part].reshape(-1, width)
         near = ((rows - real).abs() <= 0.6 * real.abs()).all(-1).any(-1)
         assert drawn.any() and (near | ~rows.flatten(1).any(1)).all(), entry.name
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "hy_v4"])
+def test_padding_on_the_left_is_computed_as_a_first_token(family):
+    """It attends to itself. Attention over nothing would leave its numbers to rounding."""
+    build = tiny_hf.FAMILIES.get(family, partial(tiny_hf.decoder, family))
+    loaded = with_cache(model := build(), {})
+    tokens, mask, *cache = loaded.sample({"batch": 2, "seq": 6, "total": 1})
+    assert mask[1].tolist() == [0, 0, 0, 1, 1, 1]
+    alone = model(tokens[1, :3, None]).logits[:, 0]
+    torch.testing.assert_close(loaded.run(tokens, mask, *cache)[0][1, :3], alone)
 
 
 def test_a_model_that_counts_places_by_itself_refuses_a_hole():

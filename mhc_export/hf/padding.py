@@ -1,9 +1,9 @@
-"""Lets a cached step pass over padding that lies between real tokens: a hole in the mask.
+"""Makes a cached step skip padding, wherever in the mask it stands.
 
-A batch's later turns differ in length, so they make holes. transformers counts a hole's places in
-its windows and runs its recurrences through them, so a row's answer would depend on its neighbours.
-Here each row's real tokens get what they would get with no padding. The trace and the model's
-eager code both run under these changes.
+A batch's later turns differ in length, so padding comes to lie between real tokens: a hole.
+transformers counts a hole's places in its windows and runs its recurrences through them, so a row's
+answer would depend on its neighbours. Here each row's real tokens get what they would get with no
+padding. The trace and the model's eager code both run under these changes.
 """
 
 import inspect
@@ -23,7 +23,7 @@ from mhc_export.patching import replaced
 
 
 def takes_holes(model: Any) -> bool:
-    """Whether `passing_over` covers all the ways in which `model` measures distance."""
+    """Return whether `passing_over` covers all the ways in which `model` measures distance."""
     config = model.config.get_text_config(decoder=True)
     own_windows = config.model_type == "gpt_neo" or getattr(config, "attention_chunk_size", None)
     told_positions = "position_ids" in inspect.signature(model.forward).parameters
@@ -31,14 +31,14 @@ def takes_holes(model: Any) -> bool:
 
 
 def refusing_holes(input_ids: Tensor, mask: Tensor) -> Tensor:
-    """The ids, moved past every vocabulary in a row with a hole, so that their lookup fails."""
+    """Move the ids of each row with a hole past every vocabulary, so that their lookup fails."""
     seen = mask.cumsum(1)
     inside = (mask == 0) & (seen > 0) & (seen < mask.sum(1, keepdim=True))
     return input_ids + inside.sum(1, keepdim=True).clamp_max(1) * (1 << 30)
 
 
 def behind_window(mask: Tensor, length: int, held: int) -> Tensor:
-    """The mask as a model must see it whose cache holds the last `held` real keys.
+    """Rewrite the mask for a model whose cache holds only the last `held` real keys.
 
     Each row's earlier tokens move to the right, and `held` places of padding come first, which
     stand for the part of a window that is not yet full.
@@ -53,7 +53,7 @@ def behind_window(mask: Tensor, length: int, held: int) -> Tensor:
 
 @contextmanager
 def passing_over(model: Any, cache: Any, mask: Tensor, length: int, held: int) -> Iterator[None]:
-    """A context in which `model` skips the padding in `mask`, whose last `length` tokens are new.
+    """Make `model` skip the padding in `mask`, whose last `length` tokens are new.
 
     `held` is how many keys a layer of `cache` keeps, or 0 if it keeps all.
     """
@@ -67,6 +67,7 @@ def passing_over(model: Any, cache: Any, mask: Tensor, length: int, held: int) -
         stack.enter_context(
             replaced(masking_utils, "sliding_window_overlay", sliding_window_overlay)
         )
+        stack.enter_context(_seeing_itself(real))
         if held:
             stack.enter_context(_keeping_real_keys(cache, _Closed(real, held)))
         if linear := [part for part in model.modules() if _is_linear_attention(part)]:
@@ -78,15 +79,39 @@ def passing_over(model: Any, cache: Any, mask: Tensor, length: int, held: int) -
         yield
 
 
+@contextmanager
+def _seeing_itself(real: Tensor) -> Iterator[None]:
+    """Let each new token that is padding attend to its own key. Real tokens see what they saw.
+
+    Padding on the left has no other key. No model is trained on attention over nothing, and the
+    later layers of a trained one then magnify rounding until no two runtimes agree.
+    """
+    selected = masking_utils.build_selection_mask
+
+    def padding_mask_function(padding_mask: Tensor) -> Callable[..., Tensor]:
+        return lambda row, _, query, key: padding_mask[row, key] | (key == query)
+
+    def build_selection_mask(topk_indices: Tensor, kv_length: int) -> Tensor:
+        keys = torch.arange(kv_length)
+        own = keys == last(keys, real.shape[1], 0).unsqueeze(1)
+        return selected(topk_indices, kv_length) | (own & (real == 0).unsqueeze(-1))
+
+    with (
+        replaced(masking_utils, "padding_mask_function", padding_mask_function),
+        replaced(masking_utils, "build_selection_mask", build_selection_mask),  # sparse attention
+    ):
+        yield
+
+
 class _Closed:
-    """Closes the holes among new entries, which follow `held` earlier ones: padding goes first."""
+    """Reorders new entries, which follow `held` earlier ones, so that all padding comes first."""
 
     def __init__(self, real: Tensor, held: int) -> None:
         self.real, self.held = real, held
 
     @cached_property
     def places(self) -> Tensor:
-        """Where each entry goes."""
+        """Return the place that each entry moves to."""
         real = torch.cat((self.real.new_ones(self.real.shape[0], self.held), self.real), 1)
         padding = (1 - real).cumsum(1)
         moved = torch.arange(real.shape[1]) + (1 - real).sum(1, keepdim=True) - padding
@@ -94,12 +119,13 @@ class _Closed:
 
     @cached_property
     def sources(self) -> Tensor:
-        """Which entry goes to each place."""
+        """Return the entry that moves to each place."""
         entries = torch.arange(self.places.shape[1]).expand_as(self.places)
         return self.places.scatter(1, self.places, entries)
 
 
 def _keeping_real_keys(cache: Any, closed: _Closed) -> Any:
+    """Patch the cache so that its window keeps the last real keys, and no padding."""
     stock, kept = cache.update, last(closed.sources, closed.held, 1)[:, None, :, None]
 
     def update(keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
@@ -111,12 +137,13 @@ def _keeping_real_keys(cache: Any, closed: _Closed) -> Any:
 
 
 def _convolving(home: Any, closed: _Closed) -> Any:
+    """Patch the convolution in the module `home`, so that it reads only real tokens."""
     stock = home.causal_conv1d_forward
 
     def picked(tensor: Tensor, places: Tensor) -> Tensor:
         return tensor.gather(2, places.unsqueeze(1).expand(-1, tensor.shape[1], -1))
 
-    def convolve(
+    def convolve(  # `replaced` compares these parameters with those of transformers' function
         conv1d: Any,
         hidden_states: Tensor,
         cache: Any,
@@ -138,6 +165,8 @@ def _convolving(home: Any, closed: _Closed) -> Any:
 
 
 def _at_padding(module: Any, real: Tensor, value: float) -> Any:
+    """Overwrite the result of `module` with `value` at each new token that is padding."""
+
     def hook(module: Any, args: Any, result: Tensor) -> Tensor:
         return result.masked_fill((real == 0).view(*real.shape, *[1] * (result.ndim - 2)), value)
 
