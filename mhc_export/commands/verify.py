@@ -20,7 +20,6 @@ from mhc_export.options import LoadOptions, Target
 from mhc_export.parity import record
 from mhc_export.parity.claims import claimed_sizes
 from mhc_export.parity.comparison import Pair
-from mhc_export.parity.probes import VERIFY
 from mhc_export.parity.site_checks import (
     SiteCheck,
     check_reference,
@@ -28,6 +27,7 @@ from mhc_export.parity.site_checks import (
     paired,
     real_inputs,
 )
+from mhc_export.parity.size_plan import VERIFY
 from mhc_export.parity.stored_weights import WeightCheck, check_weights
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.runtimes import Backend

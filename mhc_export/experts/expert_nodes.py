@@ -17,8 +17,8 @@ import torch
 from mhc_export.checkpoint.deferred import Deferred, row_of
 from mhc_export.checkpoint.packed import Packed
 from mhc_export.errors import InputError
+from mhc_export.experts.equal_blocks import equal_blocks
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.expert_blocks import equal_blocks
 from mhc_export.weights import packed_nodes
 
 # As hf/translations.py writes it. Inputs: rows, the stacked weight, how many rows each expert

@@ -15,7 +15,7 @@ from mhc_export.parity.comparison import Comparison, Pair, Run
 from mhc_export.parity.culprit import Culprit, find_culprit
 from mhc_export.parity.distance import Agreement
 from mhc_export.parity.oracle import NAN_IN_PYTORCH, Outcome
-from mhc_export.parity.probes import EXPORT, Effort, probe_sizes
+from mhc_export.parity.size_plan import EXPORT, Effort, plan_sizes
 from mhc_export.parity.vocabulary import KEPT, vocabulary_of
 from mhc_export.progress import announce, step
 from mhc_export.sizes.contract import Contract, Sizes
@@ -87,7 +87,7 @@ def check_whole(
     traced, model = pair.traced, model or storage.load(pair.path)
     search, words = Search(traced, valid), vocabulary_of(model)
     graph = CostModel(traced, {words: KEPT} if words else {})
-    probes = probe_sizes(traced, search, graph, effort)
+    probes = plan_sizes(traced, search, graph, effort)
     every = [*probes.basic, *probes.further]
     wide = [sizes for sizes in every[1:] if words and graph.cost(sizes).outputs > _WHOLE_OUTPUTS]
     runs, agreement = list[Run](), Agreement()
@@ -118,7 +118,7 @@ def check_whole(
                 if cut.at(min(every, key=graph.cost))[0].outcome is Outcome.PASSED:
                     runs, wide = [*runs, *compared(cut, wide)], []
         if wide:  # go as far as whole logits allow
-            probes = probe_sizes(traced, search, CostModel(traced, {}), effort)
+            probes = plan_sizes(traced, search, CostModel(traced, {}), effort)
             rest = [s for s in (*probes.basic, *probes.further) if s in wide or s not in every]
             with pair.opened() as whole:
                 runs += compared(whole, rest)

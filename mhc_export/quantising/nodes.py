@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
 
 from mhc_export.errors import InputError
-from mhc_export.onnx import linear_ops
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import EXPERTS, LINEAR, LINEAR_DOMAIN, Storage
 from mhc_export.progress import step
 from mhc_export.quantising.rounding import BLOCK, FP4, INT4, Grid, rounded
+from mhc_export.targets import cpu_bodies
 
 _RUNTIME = "com.microsoft"
 _PLAIN = [storage for storage in Storage if not storage.is_packed]
@@ -41,7 +41,7 @@ def quantise(model: ir.Model) -> Summary:
             b.replace(node, write(b, node, weights))
             advance(1)
     RemoveUnusedNodesPass()(model)
-    linear_ops.add_bodies(model)
+    cpu_bodies.add_bodies(model)
     RemoveUnusedFunctionsPass()(model)
     model.opset_imports.setdefault(_RUNTIME, 1)
     return Summary(weights.count, (weights.error / (weights.energy or 1)) ** 0.5)

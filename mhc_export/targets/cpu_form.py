@@ -16,7 +16,7 @@ from mhc_export.errors import InputError
 from mhc_export.experts import expert_nodes
 from mhc_export.failures import listed
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.linear_ops import EXPERTS, LINEAR, LINEAR_DOMAIN, Storage
+from mhc_export.onnx.linear_ops import EXPERTS, FP8_STORAGES, LINEAR, LINEAR_DOMAIN, Storage
 from mhc_export.onnx.precision import NARROW, cast_output
 from mhc_export.progress import log
 from mhc_export.weights import linears
@@ -78,7 +78,7 @@ class _Weights:
     def _inputs(self, weight: ir.Value, by_output: bool, groups: int | None) -> list[ir.Value]:
         stored: Any = self.stored(weight, by_output)
         way = ("" if by_output else "transposed_") + (f"{groups}_groups_" if groups else "")
-        if stored.storage in (Storage.FP8, Storage.MXFP8) and _holds_nan(stored.codes):
+        if stored.storage in FP8_STORAGES and _holds_nan(stored.codes):
             raise InputError(f"the weight {weight.name} holds NaN. Use an undamaged checkpoint.")
         values = [add_weight(weight, f"{way}codes", _in_groups(stored.codes, groups))]
         if stored.scales is not None:

@@ -6,13 +6,13 @@ from onnx_ir.passes.common import OutputFixPass
 from mhc_export.capture.result import Captured
 from mhc_export.experts import expert_nodes
 from mhc_export.failures import quiet
-from mhc_export.onnx import linear_ops, volumes
+from mhc_export.onnx import volumes
 from mhc_export.onnx.nodes import add_functions
 from mhc_export.onnx.precision import narrow_types, widen
 from mhc_export.onnx.waiting import drop_waits
 from mhc_export.options import Target
 from mhc_export.progress import step
-from mhc_export.targets import cpu_form, cuda_form
+from mhc_export.targets import cpu_bodies, cpu_form, cuda_form
 from mhc_export.targets.device_sizes import avoid_copies
 from mhc_export.trace.tracing import Traced
 from mhc_export.translator import carriers, near_norms
@@ -40,7 +40,7 @@ def convert(traced: Traced, captured: Captured, target: Target | None = None) ->
             OutputFixPass()(model)
         give_names(model, traced)
         add_functions(model)
-        linear_ops.add_bodies(model)
+        cpu_bodies.add_bodies(model)
         if target is Target.CUDA:
             volumes.on_cuda(model).guard(model)
     return model

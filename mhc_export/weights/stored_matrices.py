@@ -89,3 +89,13 @@ def _packed(parts: Sequence[Packed], shape: torch.Size) -> Stored | None:
         Deferred(grids, scales, torch.uint8 if powers else torch.float32, bool(stack)),
         (height, first.run),
     )
+
+
+def as_fp8(codes: Tensor) -> Tensor:
+    """View bytes as the e4m3 numbers that they hold."""
+    return codes.view(torch.float8_e4m3fn)
+
+
+def as_floats(scales: Tensor) -> Tensor:
+    """Return scales in fp32. Scales that are bytes stand for powers of two."""
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()

@@ -12,7 +12,7 @@ from mhc_export import export, verify
 from mhc_export.errors import InputError
 from mhc_export.model_loader import load
 from mhc_export.options import LoadOptions
-from mhc_export.parity.probes import EXPORT
+from mhc_export.parity.size_plan import EXPORT
 from testkit import tiny_hf
 from testkit.packed_hf import write_packed
 from tests.hf.folders import edit_config

@@ -23,7 +23,7 @@ from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.linear_ops import Storage
 from mhc_export.options import LoadOptions, Target
 from mhc_export.spec import DType, Size
-from mhc_export.targets import cpu_form
+from mhc_export.targets import cpu_bodies, cpu_form
 from testkit import tiny_hf
 from testkit.matrices import assert_product, model_of, stack_of, weight
 from tests.hf.test_packed import dequantised, released
@@ -59,7 +59,7 @@ def results(model, library, ways=WAYS, **feeds):
 def fitted(b, expected):
     b.nodes[-1].outputs[0].dtype = FLOAT
     cpu_form.fit(model := model_of(b.nodes))
-    linear_ops.add_bodies(model)
+    cpu_bodies.add_bodies(model)
     assert [node.op_type for node in linear_ops.linear_nodes(model)] == [expected]
     return model
 

@@ -43,7 +43,7 @@ VERIFY = Effort(
 
 
 @dataclass(frozen=True)
-class Probes:
+class SizePlan:
     """The sizes to run."""
 
     basic: list[Sizes]  # whatever they cost; the first is short
@@ -52,7 +52,7 @@ class Probes:
     work: Callable[[Sizes], int]  # of one run, in multiply-adds
 
 
-def probe_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort) -> Probes:
+def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort) -> SizePlan:
     """The basic sizes, then the longest affordable, both sides of each edge, and random ones.
 
     An edge is a length at which the graph's behaviour changes: a window, a chunk, a top-k, or the
@@ -61,7 +61,7 @@ def probe_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort
     valid, budget = search.contract, _Budget(traced, graph, effort)
     short, basic = search.short, _basic(search)
     if not basic:
-        return Probes([], [], {}, budget.work)
+        return SizePlan([], [], {}, budget.work)
     found = list(basic)
     edges = {}
     for axis, (_, upper) in valid.ranges.items():
@@ -115,7 +115,7 @@ def probe_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
     unreached = {axis: min(rest) for axis, rest in beyond.items() if rest}
-    return Probes(basic, sorted(found[len(basic) :], key=graph.cost), unreached, budget.work)
+    return SizePlan(basic, sorted(found[len(basic) :], key=graph.cost), unreached, budget.work)
 
 
 def _basic(search: Search) -> list[Sizes]:
