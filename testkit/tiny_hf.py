@@ -2,6 +2,7 @@
 
 from itertools import cycle, islice
 
+import tokenizers
 import torch
 import transformers
 
@@ -112,6 +113,16 @@ def tokens(batch, length, *, seed=0, padding=None):
         for row in range(batch):
             mask[row, : row * length // (batch + 1)] = 0
     return input_ids, mask.flip(1) if padding == "right" else mask
+
+
+def save_tokenizer(folder, words=VOCABULARY, template=None):
+    """Save a tokenizer that reads "w5 w7" as the ids 5 and 7."""
+    vocabulary = tokenizers.models.WordLevel({f"w{i}": i for i in range(words)}, "w0")
+    tokenizer = tokenizers.Tokenizer(vocabulary)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
 
 
 def _repeat(pattern, depth):

@@ -33,7 +33,7 @@ def write(path: Path, words: int, layers: int) -> None:
 
 
 def step_times(path: Path, threads: int) -> dict[int, float]:
-    """The median seconds of a step after each length. The lengths take turns."""
+    """Return the median seconds of a step after each length. The lengths take turns."""
     stepper, token = Stepper(path, threads=threads), np.ones((1, 1), np.int64)
     caches = {length: Cache() for length in LENGTHS}
     for length, cache in caches.items():

@@ -32,14 +32,22 @@ FILES = (
     *("plain_bf16", "grown_bf16"),
 )
 LENGTHS, STEPS = (15, 1000), 12
-WINDOWS, WINDOW = 8, 256  # of text, for --quality
+WINDOWS, WINDOW = 8, 256  # --quality reads so many pieces of text, of so many tokens
 
 
 def made(folder: Path, name: str) -> Path:
-    """The folder of one of `FILES`, of the download "plain", or of a checkpoint made from that."""
-    path, (maker, _, kind) = folder / name, name.partition("_")
-    if path.exists():
-        return path
+    """Make one of `FILES`, the download "plain" or a checkpoint from that, unless it is there."""
+    if not (folder / name).exists():
+        draft = folder / f"{name}.draft"  # so that a step that fails is done again
+        shutil.rmtree(draft, ignore_errors=True)
+        make(folder, name, draft)
+        draft.rename(folder / name)
+    return folder / name
+
+
+def make(folder: Path, name: str, path: Path) -> None:
+    """Write the folder that `name` stands for at `path`."""
+    maker, _, kind = name.partition("_")
     if name == "plain":
         snapshot_download(
             MODEL, local_dir=path, allow_patterns=["*.json", "*.txt", "*.safetensors"]
@@ -55,18 +63,18 @@ def made(folder: Path, name: str) -> Path:
     elif maker == "builder":
         options = ["-i", made(folder, "plain"), "-o", path, "-p", kind, "-e", "cpu", "-c", folder]
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-        subprocess.run([*builder, *options], check=True, capture_output=True)
+        subprocess.run([*builder, *options], check=True, stdout=sys.stderr)
     elif kind == "int4":
         quantize(made(folder, f"{maker}_fp32"), f"{path}/")
     else:
         checkpoint, options = made(folder, f"checkpoint_{name}"), LoadOptions(kv_cache=True)
-        export(checkpoint, None, f"{path}/", options, check=False, target="cpu")
+        report = export(checkpoint, None, f"{path}/", options, target="cpu")
+        print(name, *report.whole.lines(), sep="\n", file=sys.stderr)
         shutil.rmtree(checkpoint)
-    return path
 
 
 def opened(path: Path, threads: int) -> genai.Model:
-    """The folder as it is, but for the number of threads."""
+    """Open the folder as it is, but for the number of threads."""
     config = genai.Config(str(path))
     session = {"session_options": {"intra_op_num_threads": threads}}
     config.overlay(json.dumps({"model": {"decoder": session}}))
@@ -74,7 +82,7 @@ def opened(path: Path, threads: int) -> genai.Model:
 
 
 def started(model: genai.Model, tokens: np.ndarray) -> genai.Generator:
-    """A generator that has read `tokens`, and never ends early."""
+    """Return a generator that has read `tokens`, and never ends early."""
     settings = genai.GeneratorParams(model)
     settings.set_search_options(max_length=2048, min_length=2048, do_sample=False)
     generator = genai.Generator(model, settings)
@@ -83,7 +91,7 @@ def started(model: genai.Model, tokens: np.ndarray) -> genai.Generator:
 
 
 def step_times(generator: genai.Generator, length: int) -> list[float]:
-    """The seconds of each step after the first `length` tokens."""
+    """Time each of a few steps after the first `length` tokens, and then undo them."""
     time.sleep(0.05)  # until the threads of the file before have stopped spinning
     marks = []
     for _ in range(STEPS + 2):  # the first has its logits already
@@ -94,7 +102,7 @@ def step_times(generator: genai.Generator, length: int) -> list[float]:
 
 
 def own_rate(decoder: OnnxDecoder, tokens: np.ndarray) -> float:
-    """Tokens a second under transformers' `generate`, as `mhc-export generate` runs."""
+    """Measure tokens a second under transformers' `generate`, as `mhc-export generate` runs."""
     marks = []
 
     def mark(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -107,7 +115,7 @@ def own_rate(decoder: OnnxDecoder, tokens: np.ndarray) -> float:
 
 
 def print_speeds(paths: list[Path], text: np.ndarray, threads: int, rounds: int) -> None:
-    """The median step of all rounds, in which the files take turns."""
+    """Print the speed of each file's median step. The files take turns in each round."""
     models, columns = [opened(path, threads) for path in paths], []
     for length in LENGTHS:
         generators, prompts = [], []
@@ -129,7 +137,7 @@ def print_speeds(paths: list[Path], text: np.ndarray, threads: int, rounds: int)
 
 @torch.no_grad()
 def print_quality(paths: list[Path], text: np.ndarray, threads: int, checkpoint: Path) -> None:
-    """Against the checkpoint in fp32."""
+    """Print how far each file's predictions are from those of the checkpoint in fp32."""
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     windows = text[: len(text) // WINDOWS * WINDOWS].reshape(WINDOWS, -1)[:, :WINDOW].copy()
     ids = torch.from_numpy(windows).long()

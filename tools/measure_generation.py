@@ -38,8 +38,8 @@ SIZES = {
     "sliding_window": 128,
     "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128},
 }
-EXPERTS = "eager,grouped_mm"  # transformers' ways; its third, batched_mm, copies the weights
-STEPS = 16  # of decoding after each prompt
+EXPERTS = "eager,grouped_mm"  # transformers' third way, batched_mm, copies the weights
+STEPS = 16  # the steps that are decoded after each prompt
 
 
 def prepare(folder: Path) -> None:
@@ -54,7 +54,7 @@ def prepare(folder: Path) -> None:
 
 
 def in_transformers(model, experts):
-    """A function that starts a sequence, and gives the function that feeds it tokens."""
+    """Return a function that starts a sequence, and returns the function that feeds it tokens."""
 
     def start():
         model.set_experts_implementation(experts)
@@ -71,7 +71,7 @@ def in_transformers(model, experts):
 
 
 def in_onnx_runtime(session):
-    """As `in_transformers`."""
+    """Return a function like that of `in_transformers`, for our file."""
 
     def start():
         state = empty_cache(session, 1) | {"attention_mask": np.ones((1, 0), np.int64)}
@@ -90,7 +90,7 @@ def in_onnx_runtime(session):
 
 
 def timed(start, tokens):
-    """The seconds of the prompt and of the median step, and the prompt's logits."""
+    """Return the seconds of the prompt and of the median step, and the prompt's logits."""
     time.sleep(0.05)  # until the other side's threads have stopped spinning
     feed, seconds, results = start(), [], []
     for part in (tokens[:, :-STEPS], *np.split(tokens[:, -STEPS:], STEPS, 1)):

@@ -22,15 +22,15 @@ class QuantizeReport:
 
     path: Path
     data_files: tuple[Path, ...]  # external data, which must travel with the file
-    library: Path | None  # its kernels, which must too
+    library: Path | None  # its kernels, which must travel with it too
     companions: tuple[Path, ...]  # the tokenizer and settings, for a decoder in a folder
     matrices: int  # how many were rounded
-    weight_error: float  # as a share of their root mean square
-    bytes_before: int  # of all weights
+    weight_error: float  # the root mean square of their errors, as a share of their own
+    bytes_before: int  # the size of all weights
     bytes_after: int
 
     def lines(self) -> Iterator[str]:
-        """The report as the command prints it."""
+        """Yield the lines that the command prints."""
         files = filter(None, (self.path, *self.data_files, self.library))
         yield f"Wrote {' and '.join(map(str, files))}"
         if self.companions:

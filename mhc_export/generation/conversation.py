@@ -25,13 +25,13 @@ class Answer:
     text: str
     tokens: tuple[int, ...]
     cut_short: bool  # it reached the limit of tokens before the model ended it
-    prompt_tokens: int  # those that were read in this turn
-    cached_tokens: int  # those that earlier turns had read
+    prompt_tokens: int  # how many tokens were read in this turn
+    cached_tokens: int  # how many came from the cache of earlier turns
     first_token_seconds: float
-    tokens_per_second: float | None  # after the first; None if there was only one
+    tokens_per_second: float | None  # counted from the first token; None if it was the only one
 
     def summary(self) -> str:
-        """The figures, as the command prints them."""
+        """Describe the answer's length and speed, as the command prints it."""
         rate = f", {self.tokens_per_second:.1f} a second" if self.tokens_per_second else ""
         cached = f" after {self.cached_tokens} in the cache" * bool(self.cached_tokens)
         return (
@@ -43,7 +43,7 @@ class Answer:
 
 
 class Conversation:
-    """Turns in the tokenizer's chat template. Without a template, one text that is continued."""
+    """Writes turns in the tokenizer's chat template. With no template, it continues one text."""
 
     def __init__(self, decoder: OnnxDecoder, tokenizer: Any, system: str | None = None) -> None:
         if system and not tokenizer.chat_template:
@@ -55,9 +55,10 @@ class Conversation:
     def say(
         self, prompt: str, on_text: Callable[[str], object] | None = None, **settings: Any
     ) -> Answer:
-        """The reply to `prompt`. `on_text` gets each piece, and `settings` go to `generate`."""
+        """Answer `prompt`. `on_text` gets each piece, and `settings` go to `generate`."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
         tokens = self._encoded(messages)
+        self._check(tokens)
         settings = self._completed(settings, len(tokens))
         # A template may write an earlier answer otherwise than the model did.
         pairs = zip(self._tokens, tokens[:-1], strict=False)
@@ -97,18 +98,22 @@ class Conversation:
                 f"{tokenizer.name_or_path}: its chat template fails: {first_line(error)}."
             ) from error
 
+    def _check(self, tokens: list[int]) -> None:
+        if not tokens:
+            raise InputError("The prompt is empty.")
+        stepper = self._decoder.stepper
+        if max(tokens) >= stepper.vocabulary:
+            raise InputError(
+                f"{self._tokenizer.name_or_path}: its tokenizer gives the id {max(tokens)}, but "
+                f"{stepper.path} has only {stepper.vocabulary} words. Use the model's tokenizer."
+            )
+
     def _completed(self, settings: dict[str, Any], length: int) -> dict[str, Any]:
-        """`settings`, for one streamed answer that ends, and that fits the file."""
+        """Complete `settings`, for one streamed answer that ends, and that fits the file."""
         own, stepper = self._decoder.generation_config, self._decoder.stepper
         most = settings.get("max_new_tokens") or own.max_new_tokens or MAX_NEW_TOKENS
-        if not length:
-            raise InputError("The prompt is empty.")
-        if stepper.longest is not None:
-            if length > stepper.longest:
-                raise InputError(
-                    f"{stepper.path}: takes {stepper.longest} tokens, and the text has {length}."
-                )
-            most = min(most, stepper.longest + 1 - length)
+        if stepper.longest is not None:  # the first step refuses a prompt that is too long
+            most = min(most, max(stepper.longest + 1 - length, 1))
         ends = _listed(own.eos_token_id) or _listed(self._tokenizer.eos_token_id)
         usual = {"eos_token_id": ends or None, "pad_token_id": next(iter(ends), None)}
         one = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
@@ -116,7 +121,7 @@ class Conversation:
 
 
 class _Timer(TextStreamer):
-    """Passes on text as it comes, and notes when the prompt and each token did."""
+    """Passes on text as it comes, and notes the time at which the prompt and each token came."""
 
     def __init__(self, tokenizer: Any, on_text: Callable[[str], object] | None) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)

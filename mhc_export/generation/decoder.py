@@ -51,7 +51,7 @@ class OnnxDecoder(PreTrainedModel, GenerationMixin):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the logits."""
+        """The dtype of the logits, whichever the file computes in."""
         return torch.float32
 
     @classmethod
@@ -66,7 +66,7 @@ class OnnxDecoder(PreTrainedModel, GenerationMixin):
         use_cache: bool | None = True,
         return_dict: bool = True,
     ) -> CausalLMOutputWithPast:
-        """The logits of the new tokens, and the cache, which is updated.
+        """Return the logits of the new tokens, and the cache, which is updated.
 
         `attention_mask` covers the tokens in the cache too. Positions follow from it.
         """

@@ -26,13 +26,13 @@ COPIED = (
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", CONFIG, SETTINGS),
 )
-_MAX_BYTES = 256 << 20  # of one of them
+_MAX_BYTES = 256 << 20  # the largest file that is copied
 
 Contents = Mapping[str, bytes]  # by file name
 
 
 def model_in(path: Path) -> Path:
-    """The ONNX file that the user means: `path` itself, or the only one in that folder."""
+    """Return the ONNX file that the user means: `path` itself, or the only one in that folder."""
     if not path.is_dir():
         return path
     found = sorted(file for file in path.glob("[!.]*.onnx") if file.is_file())
@@ -46,7 +46,7 @@ def model_in(path: Path) -> Path:
 
 
 def contents_of(model: Any) -> dict[str, bytes]:
-    """Those of the files that a model has: a path, a hub id or a transformers model in memory."""
+    """Read the files to copy, from a path, a hub id or a transformers model in memory."""
     if not isinstance(model, str | os.PathLike):
         parts = {CONFIG: "config", SETTINGS: "generation_config"}
         found: Any = {name: getattr(model, attribute, None) for name, attribute in parts.items()}
@@ -62,7 +62,7 @@ def contents_of(model: Any) -> dict[str, bytes]:
 
 
 def has_companions(path: Path) -> bool:
-    """Whether there is a model at `path` that was written with such files."""
+    """Return whether there is a model at `path` that was written with such files."""
     return KEY in storage.metadata_of(path)
 
 
@@ -85,7 +85,7 @@ class Companions:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """Where they will be."""
+        """The paths that the files will have."""
         return tuple(self._folder / name for name in self._contents)
 
     def record(self, model: ir.Model) -> None:
@@ -96,7 +96,7 @@ class Companions:
 
     @contextmanager
     def published(self) -> Iterator[None]:
-        """Put the files in place if the block succeeds, and remove those that only were ours."""
+        """Put the files in place if the block succeeds, and remove ours that are not wanted now."""
         changed = {n: c for n, c in self._own.items() if self._earlier.get(n) != _digest(c)}
         stale = self._earlier.keys() - self._contents.keys() if self._contents else ()
         targets = {name: output_file(self._folder / name) for name in (*changed, *stale)}
@@ -112,7 +112,7 @@ class Companions:
 
 
 def _unchanged_since_export(path: Path) -> dict[str, str]:
-    """The digests of the files that were written with the model at `path`, and are as they were."""
+    """Return the digests of the files written with the model at `path` that are unchanged."""
     with suppress(ValueError, AttributeError):
         recorded = json.loads(storage.metadata_of(path).get(KEY, "{}"))
         files = (path.parent / name for name in (*COPIED, GENAI) if recorded.get(name))

@@ -1,4 +1,4 @@
-"""`genai_config.json`, with which onnxruntime-genai runs an exported folder as it is."""
+"""Writes `genai_config.json`, with which onnxruntime-genai runs an exported folder as it is."""
 
 import json
 from pathlib import Path
@@ -17,13 +17,13 @@ _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class _Unsuited(Exception):
-    pass
+    """onnxruntime-genai cannot run the file. The message says why, and can follow the word "as"."""
 
 
 def with_config(
     contents: Contents, model: ir.Model, path: Path, has_library: bool
 ) -> tuple[dict[str, bytes], str | None]:
-    """`contents` and the config for `model`, which will be at `path`; or why there is no config."""
+    """Add the config for `model`, which will be at `path`. Also return why not, if it has none."""
     library = library_beside(path).name if has_library else None
     try:
         return {**contents, GENAI: _config(model, path.name, library, contents)}, None
@@ -43,14 +43,14 @@ def _config(model: ir.Model, name: str, library: str | None, contents: Contents)
         raise _Unsuited("it takes only keys and values of one shape in every layer")
     logits = next(value.shape for value in model.graph.outputs if value.name == "logits")
     if logits is None or logits[1] == 1:
-        raise _Unsuited("it pads on the right, where --last-logits would give a padding's logits")
+        raise _Unsuited("it pads on the right, and this file gives only the last position's logits")
     config, given = (_object(contents, file) for file in (CONFIG, SETTINGS))
     settings = config | _object_in(config, "text_config") | given
     ends = settings.get("eos_token_id")
     longest = read_contract(model.metadata_props).range_of("total").upper
     longest = longest or settings.get("max_position_embeddings")
     if ends in (None, []) or not isinstance(longest, int):
-        raise _Unsuited("the model's settings name no last token, or no longest text")
+        raise _Unsuited("the model's settings lack eos_token_id or max_position_embeddings")
 
     session: dict[str, Any] = {"provider_options": [{"cuda": {}}] * (target is Target.CUDA)}
     session["enable_mem_pattern"] = False  # the mask grows, so no step could reuse a plan
@@ -74,8 +74,8 @@ def _config(model: ir.Model, name: str, library: str | None, contents: Contents)
         "vocab_size": logits[-1],
         "context_length": longest,
         "eos_token_id": ends,
-        "pad_token_id": _first(settings.get("pad_token_id"), ends),
-        "bos_token_id": _first(settings.get("bos_token_id"), ends),
+        "pad_token_id": _token_or_end(settings.get("pad_token_id"), ends),
+        "bos_token_id": _token_or_end(settings.get("bos_token_id"), ends),
     }
     search = {key: given[key] for key in _SEARCH if given.get(key) is not None}
     in_place = all(map(is_updated_in_place, cache))
@@ -84,6 +84,7 @@ def _config(model: ir.Model, name: str, library: str | None, contents: Contents)
 
 
 def _object(contents: Contents, name: str) -> dict[str, Any]:
+    """Parse one of the JSON files. A file that is missing, or holds no object, counts as empty."""
     try:
         return _object_in({name: json.loads(contents.get(name, b"{}"))}, name)
     except (ValueError, RecursionError) as error:
@@ -94,5 +95,6 @@ def _object_in(parent: dict[str, Any], name: str) -> dict[str, Any]:
     return parent[name] if isinstance(parent.get(name), dict) else {}
 
 
-def _first(own: int | None, ends: int | list[int]) -> int:
+def _token_or_end(own: int | None, ends: int | list[int]) -> int:
+    """Return the model's own token if it has one, or else its first end token."""
     return own if own is not None else ends if isinstance(ends, int) else ends[0]

@@ -19,19 +19,19 @@ from mhc_export.runtimes.ort_session import reported
 from mhc_export.sizes.contract import read_contract
 
 _LEAST_ROOM = 256  # tokens that a new buffer holds
-_TOKEN_AXIS = 2  # of a tensor that is updated in place
+_TOKEN_AXIS = 2  # the axis of tokens in a buffer
 
 
 @dataclass
 class Cache:
     """What a file remembers of the tokens so far. Its methods are those that transformers calls."""
 
-    tensors: Mapping[str, np.ndarray] = field(default_factory=dict)  # by input; replaced as a whole
-    length: int = 0  # tokens, with padding. A buffer may have room for more
+    tensors: Mapping[str, np.ndarray] = field(default_factory=dict)  # by the input's name
+    length: int = 0  # the tokens so far, padding included. A buffer may have room for more
     is_compileable: ClassVar[bool] = False
 
     def get_seq_length(self) -> int:
-        """The number of tokens so far."""
+        """Return the number of tokens so far."""
         return self.length
 
     def reorder_cache(self, rows: Any) -> None:
@@ -43,7 +43,7 @@ class Stepper:
     """An open file that takes `input_ids`, `attention_mask` and a cache."""
 
     def __init__(self, path: Path, library: Path | None = None, threads: int | None = None) -> None:
-        """With no `library` it takes the one beside a file with a target, or else builds one."""
+        """Open the file. `library` defaults to the one beside it, or else to a cached build."""
         file = storage.load(path)
         self.path, self._inputs = path, cache_inputs(file)
         logits = next((value for value in file.graph.outputs if value.name == "logits"), None)
@@ -65,13 +65,18 @@ class Stepper:
         self._bound: tuple[object, Any, object] = (None, None, None)
 
     def step(self, input_ids: np.ndarray, mask: np.ndarray | None, cache: Cache) -> np.ndarray:
-        """The logits of the new tokens. `mask` covers all tokens so far, and `cache` is updated."""
+        """Return the new tokens' logits, and update `cache`. `mask` covers all tokens so far."""
         batch, total = len(input_ids), cache.length + input_ids.shape[1]
         mask = np.ones((batch, total), np.int64) if mask is None else mask
         if mask.shape != (batch, total):
             raise InputError(
                 f"attention_mask has the shape {list(mask.shape)}, not {[batch, total]}. It must "
                 f"cover the {cache.length} tokens in the cache, and the new ones."
+            )
+        if self.longest is not None and total > self.longest:
+            raise InputError(
+                f"{self.path}: takes {self.longest} tokens, and the text has {total}. "
+                "Shorten it, or ask for fewer new tokens."
             )
         if not cache.length:
             cache.tensors = {str(value.name): _empty(value, batch) for value in self._inputs}
@@ -108,8 +113,8 @@ class Stepper:
         return logits
 
     def _binding(self, tensors: Mapping[str, np.ndarray]) -> Any:
-        """Binds each buffer as an input and as its own output, once for all steps that use it."""
-        known, binding, _ = self._bound
+        """Bind each buffer as an input and as its own output, once for all steps that use it."""
+        known, binding, _ = self._bound  # `tensors` is never changed, only replaced as a whole
         if known is not tensors:
             binding = self._runner.session.io_binding()
             values = {name: ort.OrtValue.ortvalue_from_numpy(t) for name, t in tensors.items()}
@@ -121,13 +126,14 @@ class Stepper:
 
 
 def _empty(value: ir.Value, batch: int) -> np.ndarray:
-    """Zeros, with a size of 0 on each axis that grows."""
+    """Make an empty cache tensor: zeros, with a size of 0 on each axis that grows."""
     assert value.shape is not None and value.dtype is not None
     sizes = (size if isinstance(size, int) else 0 for size in value.shape[1:])
     return np.zeros((batch, *sizes), value.dtype.numpy())
 
 
 def _with_room(held: np.ndarray, room: int) -> np.ndarray:
+    """Copy a buffer into one that holds `room` tokens."""
     batch, heads, length, width = held.shape
     larger = np.zeros((batch, heads, room, width), held.dtype)
     larger[:, :, :length] = held

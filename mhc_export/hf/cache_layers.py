@@ -13,15 +13,15 @@ from mhc_export.hf.selection import full_groups, last, with_rows
 
 
 def traceable(layer: Any, past: int, window: int | None) -> Any:
-    """An empty layer that does what `layer` does after `past` tokens, for any lengths."""
+    """Return an empty layer that does what `layer` does after `past` tokens, for any lengths."""
     if isinstance(layer, DummyLayer):
         return layer
     return _Recurrent() if isinstance(layer, LinearAttentionLayer) else _Attention(past, window)
 
 
 def store(layer: Any, part: str, tensor: Tensor, window: int | None) -> None:
-    """Put one tensor of the layout into its layer."""
-    if part == "key":  # an entry for values, if there is one, follows
+    """Put one tensor of the cache into its place in `layer`."""
+    if part == "key":  # if the cache has values of their own, a later call stores them
         layer.keys, layer.values = tensor, tensor if window else tensor[..., :0]
     elif part == "value":
         layer.values = tensor
@@ -37,7 +37,7 @@ def store(layer: Any, part: str, tensor: Tensor, window: int | None) -> None:
 
 
 def fetch(layer: Any, part: str) -> Tensor:
-    """What a layer now holds in the place that `store` filled."""
+    """Return what `layer` now holds in the place that `store` filled."""
     if part in ("key", "value"):
         return getattr(layer, f"{part}s")
     if part in ("conv", "recurrent"):
@@ -48,7 +48,7 @@ def fetch(layer: Any, part: str) -> Tensor:
 
 
 class _Attention(DynamicCompressedLayer):
-    """Keys, values and compressed streams. Its window, if it has one, is full."""
+    """Holds keys, values and compressed streams. Its window, if it has one, is always full."""
 
     def __init__(self, past: int, window: int | None) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class _Attention(DynamicCompressedLayer):
         group_size: int,
         name: str,
         tail: Tensor | None,
-        groups: Tensor | None,  # only for undoing a step, which an export never does
+        groups: Tensor | None,  # unused: transformers keeps these to undo a step
     ) -> Tensor:
         counts, earlier = attention_mask, self.compressed_states[name]
         capacity = (self.past + query_length + group_size - 1) // group_size
@@ -92,7 +92,7 @@ class _Attention(DynamicCompressedLayer):
 
 
 class _Recurrent(LinearAttentionLayer):
-    """The last inputs of a linear attention's convolution, and its state."""
+    """Holds the last inputs of a linear attention's convolution, and its recurrent state."""
 
     def get_seq_length(self) -> int:
         return self.cumulative_length

@@ -1,4 +1,4 @@
-"""The tensors that carry a generation from one call to the next."""
+"""Lists the tensors in which a transformers model carries a generation from call to call."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ from mhc_export.trace.loaded import Axes, inference
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 _PROBED_TOKENS = 19  # a prime, so that the last group of a compressed stream is open
 _MAX_ELEMENTS = 1 << 28  # for each sequence, before its first token
-_WITHOUT = "Export without it: that graph reads the whole sequence on each call."
+_ADVICE = "Export without it: that graph reads the whole sequence on each call."
 
 
 class Entry(NamedTuple):
@@ -28,17 +28,17 @@ class Entry(NamedTuple):
     layer: int
     part: str  # key, value, conv, recurrent, a compressed stream (compressor, indexer) or its tail
     axes: Axes
-    rate: int | None = None  # tokens to an element of the axis that grows; None for a fixed shape
-    dtype: torch.dtype | None = None  # None for the model's own
+    rate: int | None = None  # tokens for each element of the growing axis; None if none grows
+    dtype: torch.dtype | None = None  # None means the model's own dtype
     group: int | None = None  # for a tail, the tokens in one group
 
     @property
     def name(self) -> str:
-        """What follows `past_key_values.` in its input's name, and `present.` in its output's."""
+        """The name after `past_key_values.` in the input, and after `present.` in the output."""
         return f"{self.layer}.{self.part}"
 
     def shape(self, batch: int, past: int) -> tuple[int, ...]:
-        """The shape after `past` tokens."""
+        """Return the tensor's shape after `past` tokens."""
         rate = self.rate or 1
         # The maximum only spares the trace a guard that the count is not negative.
         grown = past if rate == 1 else torch.sym_max((past + rate - 1) // rate, 0)
@@ -49,25 +49,27 @@ def check_supported(config: Any) -> None:
     """Refuse a model whose config already shows that its cache cannot be exported."""
     text = config.get_text_config(decoder=True)
     if text.model_type in _FAMILIES:
-        _listed(text)
+        _family_entries(text)
     elif config.is_encoder_decoder:
         raise InputError(
-            f"--kv-cache takes decoders, and {config.model_type} has an encoder too. {_WITHOUT}"
+            f"--kv-cache takes decoders, and {config.model_type} has an encoder too. {_ADVICE}"
         )
     elif other := sorted(set(cache_utils.get_layer_types_and_kwargs(text)[0]) - _PLAIN_LAYERS):
         raise InputError(
             "--kv-cache takes DeepSeek V4, HY V4, GLM-5.3 and decoders that cache plain keys and "
-            f"values, but {config.model_type} has {other[0]} layers. {_WITHOUT}"
+            f"values, but {config.model_type} has {other[0]} layers. {_ADVICE}"
         )
 
 
 def layout(model: Any, own: Mapping[tuple[int, str], Tensor]) -> list[Entry]:
-    """The tensors of the model's cache, layer by layer. `own` is the result of `own_cache`.
+    """List the tensors of the model's cache, layer by layer. `own` is the result of `own_cache`.
 
-    A config does not say how wide plain keys and values are in any one way, so `own` tells that.
+    Configs have no common way to say how wide plain keys and values are, so `own` tells that.
     """
     if (config := model.config.get_text_config(decoder=True)).model_type in _FAMILIES:
-        return [entry._replace(dtype=entry.dtype or model.dtype) for entry in _listed(config)]
+        return [
+            entry._replace(dtype=entry.dtype or model.dtype) for entry in _family_entries(config)
+        ]
     return [
         Entry(index, part, ("batch", tensor.shape[1], "past", tensor.shape[3]), 1, tensor.dtype)
         for (index, part), tensor in own.items()
@@ -75,12 +77,12 @@ def layout(model: Any, own: Mapping[tuple[int, str], Tensor]) -> list[Entry]:
 
 
 def fixed_window(model: Any) -> int | None:
-    """The size of the window, if keys are kept for that many tokens only. Others keep them all."""
+    """Return the window's size if the model keeps keys for that many tokens only, or else None."""
     return model.config.sliding_window if model.config.model_type == "deepseek_v4" else None
 
 
 def empty_cache(model: Any) -> Any:
-    """transformers' own cache for `model`, in which only a fixed window ever drops a key."""
+    """Make transformers' own cache for `model`, in which only a fixed window ever drops a key."""
     cache = cache_utils.DynamicCache(config=model.config)
     for index, layer in enumerate(cache.layers):
         if type(layer) is cache_utils.DynamicSlidingWindowLayer and not fixed_window(model):
@@ -96,7 +98,7 @@ def cached_call(model: Any, cache: Any, **inputs: Any) -> Any:
 
 
 def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
-    """The tensors, by layer and part, that `model` caches for a few random tokens."""
+    """Run `model` on a few random tokens, and return its cached tensors by layer and part."""
     cache, kind = empty_cache(model), type(model).__name__
     length = min(_PROBED_TOKENS, position_limit(model) or _PROBED_TOKENS)
     tokens = random_tokens(model, 1, length, torch.Generator().manual_seed(0))
@@ -105,10 +107,12 @@ def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
             cached_call(model, cache, input_ids=tokens, attention_mask=torch.ones_like(tokens))
     except Exception as error:  # a model with a cache of its own kind fails in its own way
         raise InputError(
-            f"--kv-cache: {kind} does not run on a plain cache: {describe(error)} {_WITHOUT}"
+            f"--kv-cache: {kind} does not run on a plain cache: {describe(error)} {_ADVICE}"
         ) from error
     if (config := model.config.get_text_config(decoder=True)).model_type in _FAMILIES:
-        return {(e.layer, e.part): fetch(cache.layers[e.layer], e.part) for e in _listed(config)}
+        return {
+            (e.layer, e.part): fetch(cache.layers[e.layer], e.part) for e in _family_entries(config)
+        }
     held = {
         (index, part): tensor
         for index, layer in enumerate(cache.layers)
@@ -116,11 +120,12 @@ def own_cache(model: Any) -> dict[tuple[int, str], Tensor]:
         if tensor is not None
     }
     if not held or any(t.ndim != 4 or t.shape[::2] != (1, length) for t in held.values()):
-        raise InputError(f"--kv-cache: {kind} caches no key and value for each token. {_WITHOUT}")
+        raise InputError(f"--kv-cache: {kind} caches no key and value for each token. {_ADVICE}")
     return held
 
 
-def _listed(config: Any) -> list[Entry]:
+def _family_entries(config: Any) -> list[Entry]:
+    """List the cache of a family with mHC from its config, and refuse one that is too large."""
     layers = range(config.num_hidden_layers)
     entries = [entry for layer in layers for entry in _FAMILIES[config.model_type](config, layer)]
     if (size := sum(math.prod(entry.shape(1, 0)) for entry in entries)) > _MAX_ELEMENTS:
@@ -132,7 +137,7 @@ def _listed(config: Any) -> list[Entry]:
 
 
 def _deepseek_layer(config: Any, layer: int) -> list[Entry]:
-    """Keys serve as values too. The window is right-aligned, so its shape never changes."""
+    """List one layer's cache. Its keys serve as values too, and their window has a fixed shape."""
     entries = [Entry(layer, "key", ("batch", 1, config.sliding_window - 1, config.head_dim))]
     kind = config.layer_types[layer]
     if kind == "sliding_attention":
@@ -165,13 +170,13 @@ def _glm_layer(config: Any, layer: int) -> list[Entry]:
 
 
 def _latent(config: Any, layer: int) -> list[Entry]:
-    """As in transformers, `key` is the latent of keys and values, and `value` the rotary key."""
+    """List a latent attention's cache. As in transformers, `value` holds the rotary key."""
     widths = {"key": config.kv_lora_rank, "value": config.qk_rope_head_dim}
     return [Entry(layer, part, ("batch", 1, "past", n), 1) for part, n in widths.items() if n]
 
 
 def _compressed(layer: int, stream: str, width: int, rate: int, spanned: int) -> list[Entry]:
-    """One entry for each `rate` tokens; and the values and gates of the groups still in use."""
+    """List a stream with one entry for each `rate` tokens, and the tail of its open groups."""
     return [
         Entry(layer, stream, ("batch", f"past_groups_of_{rate}", width), rate),
         Entry(layer, f"{stream}_tail", ("batch", spanned * rate, 2 * spanned * width), group=rate),

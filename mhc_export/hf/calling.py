@@ -29,7 +29,7 @@ _AXES = {
 def without_cache(
     model: Any, inputs: Any, settings: Mapping[str, Any], asked: Sequence[InputSpec] = ()
 ) -> Loaded:
-    """One pass over whole sequences.
+    """Wrap `model` as one pass over whole sequences.
 
     `inputs` are the user's, or None for random ones. `settings` are further arguments. `asked` is
     the user's `--input`. Tokens keep their usual axes here, which `reshaped` then renames.
@@ -77,14 +77,14 @@ def without_cache(
 
 
 def plain_settings(model: Any) -> dict[str, Any]:
-    """Arguments that turn off the extras which the model's config turns on."""
+    """Return the arguments that turn off the extra outputs which the model's config turns on."""
     extras = ("use_cache", "output_router_logits")
     config = model.config.get_text_config()
     return {"return_dict": True} | {name: False for name in extras if getattr(config, name, False)}
 
 
 def last_logits(model: Any) -> dict[str, Any]:
-    """The argument with which a model computes logits for its last position only."""
+    """Return the argument with which a model computes logits for its last position only."""
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
         raise InputError(
             f"--last-logits needs a model that takes logits_to_keep, as causal language models "
@@ -94,7 +94,7 @@ def last_logits(model: Any) -> dict[str, Any]:
 
 
 def main_outputs(result: Any) -> Any:
-    """The logits, or else the hidden states, then the other results that are single tensors."""
+    """Keep the results that are single tensors, with the logits first if there are any."""
     if not isinstance(result, Mapping):
         return result
     names = sorted(result, key=lambda name: name != "logits")
@@ -102,13 +102,13 @@ def main_outputs(result: Any) -> Any:
 
 
 def random_tokens(model: Any, batch: int, length: int, generator: torch.Generator) -> Tensor:
-    """Token ids drawn evenly from the model's vocabulary."""
+    """Draw token ids evenly from the model's vocabulary."""
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, (batch, length), generator=generator)
 
 
 def padded_mask(batch: int, length: int) -> Tensor:
-    """A mask whose rows in turn have no padding, some on the left, and some on the right."""
+    """Make a mask whose rows in turn have no padding, some on the left, and some on the right."""
     mask = torch.ones(batch, length, dtype=torch.int64)
     mask[1::3, : length // 3] = 0
     mask[2::3, length - length // 3 :] = 0
@@ -116,7 +116,7 @@ def padded_mask(batch: int, length: int) -> Tensor:
 
 
 def _usual_names(model: Any, others: Sequence[InputSpec], asked: Sequence[InputSpec]) -> list[str]:
-    """The inputs of tokens that the model gets, beside the `others` that the user described."""
+    """Name the token inputs that the model gets, beside the `others` that the user described."""
     taken = inspect.signature(model.forward).parameters
     if unknown := [spec.name for spec in others if spec.name not in taken]:
         raise InputError(f"takes no input {unknown[0]}. Its first is {model.main_input_name}.")
@@ -132,7 +132,7 @@ def _usual_names(model: Any, others: Sequence[InputSpec], asked: Sequence[InputS
 
 
 def _random_input(spec: InputSpec, sizes: Mapping[str, int]) -> Tensor:
-    """Noise for numbers, and the one valid guess for the rest: a full mask, or indices of 0."""
+    """Draw an input: noise for floats, ones for a mask, and zeros, always valid, for indices."""
     shape = shape_at(spec.axes, sizes)
     if spec.dtype.is_floating_point and not is_mask(spec.name):
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(spec.dtype)
@@ -154,7 +154,7 @@ def _random_inputs(
 
 
 def position_limit(model: Any) -> int | None:
-    """The longest sequence that a table of positions allows. None if there is no table."""
+    """Return the longest sequence that the model's table of positions allows, if it has one."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     for name, module in model.named_modules():
         positional = any(word in name for word in ("position", "wpe"))

@@ -1,4 +1,4 @@
-"""config.json, and the classes of transformers that it allows. No other code is ever loaded."""
+"""Reads config.json, and finds transformers' classes for it. No other code is ever loaded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,19 +20,14 @@ _HEADS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """What config.json holds, less what would load code. Counts that are too large are refused."""
+    """Read config.json, without the settings that would load code. Refuse absurd counts."""
     settings = read_json(path)
-    with _blaming(path):
+    with blaming(path):
         return _vetted(settings, "", path)
 
 
-def read_config(path: Path) -> Any:
-    """The config in the file at `path`, as an instance of transformers' own class for it."""
-    return config_of(read_settings(path), path)
-
-
 def config_of(settings: dict[str, Any], path: Path) -> Any:
-    """transformers' config for the result of `read_settings(path)`."""
+    """Make transformers' config from the result of `read_settings(path)`."""
     kind = settings.get("model_type")
     if not isinstance(kind, str):
         raise InputError(
@@ -45,7 +40,7 @@ def config_of(settings: dict[str, Any], path: Path) -> Any:
             "that comes with a model is never run. Upgrade transformers, or add "
             "--model my_model.py:build."
         )
-    with _blaming(path):
+    with blaming(path):
         config_class = transformers.CONFIG_MAPPING[kind]
         settings = config_class._decode_special_floats(settings)
         # The eager form reads one expert at a time, so mapped weights are never joined.
@@ -53,7 +48,7 @@ def config_of(settings: dict[str, Any], path: Path) -> Any:
 
 
 def architectures(config: Any, path: Path) -> list[type]:
-    """The classes to try: the one in the config, or those with a head, then the bare one."""
+    """List the classes to try: the one in the config, or those with a head, then the bare one."""
     for name in config.architectures or ():
         named = getattr(transformers, str(name), None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
@@ -67,8 +62,8 @@ def architectures(config: Any, path: Path) -> list[type]:
 
 
 def skeleton(architecture: type, config: Any, source: Path | str) -> Any:
-    """The model without data in any tensor."""
-    with _blaming(source), config_limits.counting_modules(source), torch.device("meta"):
+    """Build the model with no data in any tensor."""
+    with blaming(source), config_limits.counting_modules(source), torch.device("meta"):
         return architecture(config).eval()
 
 
@@ -86,7 +81,8 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(source: Path | str) -> Iterator[None]:
+def blaming(source: Path | str, fault: str = "does not describe a valid model") -> Iterator[None]:
+    """Silence transformers, and report any error of its own as this `fault` of `source`."""
     try:
         with silenced():
             yield
@@ -95,12 +91,13 @@ def _blaming(source: Path | str) -> Iterator[None]:
     except Exception as error:  # a bad value fails wherever it is first used
         cause = f"{first_line(error)} {first_line(error.__cause__) if error.__cause__ else ''}"
         raise InputError(
-            f"{source}: does not describe a valid model: {type(error).__name__}: {cause.strip()}. "
+            f"{source}: {fault}: {type(error).__name__}: {cause.strip()}. "
             "Correct it, or download it again."
         ) from error
 
 
 def _vetted(value: Any, key: str, path: Path) -> Any:
+    """Copy a setting without the choices of implementation in it, and check its counts."""
     if isinstance(value, dict):
         return {
             name: _vetted(item, name, path)

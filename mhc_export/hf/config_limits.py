@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mhc_export.errors import InputError
 from mhc_export.spec import MAX_ROUNDS
 
-# By the name of a setting, which differs from model to model.
+# The largest value of each count. Patterns match its name, which differs from model to model.
 _LIMITS = {
     re.compile(r"^(n|num)_(\w+_)?(layers?|blocks)$|(^|_)depths?$|^(en|de)coder_layers$"): 1024,
     re.compile(r"^attention_types$|^block_repeats$|^(n|num)_(\w+_)?stages$"): 1024,
@@ -25,9 +25,9 @@ _LIMITS = {
     re.compile(r"^num_labels$"): 1 << 20,
     re.compile(r"top_?k$|_budget$|_experts$|_heads$"): 1 << 16,
 }
-_MODULES = 1 << 18  # of a model without its tensors, at about 2.5 KiB each
-_BUFFER_BYTES = 1 << 30  # of what a model computes from its config, such as tables of positions
-_MISSING_ELEMENTS = 1 << 26
+_MODULES = 1 << 18  # the most in one model; each takes about 2.5 KiB without its tensors
+_BUFFER_BYTES = 1 << 30  # the most that a model may compute itself, as in tables of positions
+_MISSING_ELEMENTS = 1 << 26  # the most that transformers may make up before it reports them
 
 
 def check_setting(key: str, value: Any, source: Path) -> None:

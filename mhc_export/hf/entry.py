@@ -1,4 +1,4 @@
-"""From a transformers folder, hub id or model to a `Loaded`."""
+"""Turns a transformers folder, hub id or model into a `Loaded`."""
 
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
         config_path = (source if source.is_dir() else source.parent) / "config.json"
         some_weights = partial(read_state_dict, source, options)
     settings, scheme = quantised.split_scheme(read_settings(config_path))
-    dtype = _asked(options)
+    dtype = _asked_dtype(options)
     if str(kind := settings.get("model_type")) in foreign.FAMILIES:
         if not options.only_mhc:
             raise InputError(
@@ -54,7 +54,7 @@ def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
         path = remote.weights_file() if isinstance(source, str) else source
         weights, gates = split_grown(read_state_dict(path, options))
         weights = quantised.widened(weights, scheme, kept=not options.dequantize)
-        if scheme:  # as transformers dequantises
+        if scheme:  # the dtype that transformers would dequantise to
             dtype = dtype or config.dtype or torch.bfloat16
         model = pretrained.from_weights(config, config_path, weights, dtype)
         pretrained.regrow_saved(model, gates)
@@ -62,10 +62,10 @@ def load(source: Path | str, inputs: Any, options: LoadOptions) -> Loaded:
 
 
 def prepare(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
-    """Take a model that is in memory, and leave it as it is."""
+    """Wrap a model that is in memory, without changing it."""
     _check_options(inputs, options)
     _check_config(model.config, options)
-    dtype = _asked(options)
+    dtype = _asked_dtype(options)
     if options.only_mhc:
         empty = skeleton(type(model), model.config, type(model).__name__)
         return only_mhc.stand_in(empty, lambda _: model.state_dict(), dtype or model.dtype)
@@ -101,5 +101,5 @@ def _called(model: Any, inputs: Any, options: LoadOptions) -> Loaded:
     return without_cache(model, inputs, settings, parse_specs(options.input_specs))
 
 
-def _asked(options: LoadOptions) -> torch.dtype | None:
+def _asked_dtype(options: LoadOptions) -> torch.dtype | None:
     return TORCH_DTYPES[options.dtype] if options.dtype else None

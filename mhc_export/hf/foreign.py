@@ -1,4 +1,4 @@
-"""The mHC of families that transformers has no class for, from their configs and tensors alone."""
+"""Builds the mHC of families that transformers has no class for, from configs and tensors."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from mhc_export.spec import DType, Gate, Kind, Mix, Op, Size, Slot
 
 class _Family(NamedTuple):
     maths: Maths
-    settings: Mapping[str, type]  # those that it needs beyond `_SETTINGS`
+    settings: Mapping[str, type]  # the settings that it needs beyond `_SETTINGS`, with their types
     renamings: Mapping[str, str]  # from a checkpoint's names to those that transformers would use
 
 
@@ -87,7 +87,7 @@ class Decoder(nn.Module):
             module.forward = forward
 
     def place(self, name: str) -> str | None:
-        """Our name for a checkpoint's tensor, or None if it is neither mHC nor one of its norms."""
+        """Return our name for a checkpoint's tensor, or None unless it is mHC or a norm."""
         name = _PREFIX.sub("", name, count=1)
         for pattern, replacement in self.family.renamings.items():
             name = re.sub(pattern, replacement, name)
@@ -100,6 +100,7 @@ class Decoder(nn.Module):
 
 
 def _config(settings: Mapping[str, Any], kinds: Mapping[str, type], path: Path) -> Any:
+    """Pick the settings that `kinds` names, and refuse one that is missing or out of range."""
     for key, kind in kinds.items():
         value: Any = settings.get(key)
         least = 1 if kind is int else 0
@@ -113,6 +114,7 @@ def _config(settings: Mapping[str, Any], kinds: Mapping[str, type], path: Path) 
 
 
 def _gates(op: Op, size: Size) -> nn.Module:
+    """Make a module with the empty weights that `op` takes."""
     module = nn.Module()
     for slot in (Slot.FN, Slot.SCALE, Slot.BASE):
         if slot in op.inputs:

@@ -1,4 +1,4 @@
-"""The files of a model on the Hugging Face hub. Only those that are needed are fetched."""
+"""Fetches a model's files from the Hugging Face hub, and only those that are needed."""
 
 import glob
 import json
@@ -18,12 +18,12 @@ from mhc_export.errors import InputError
 from mhc_export.failures import first_line
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_MAX_RANGE_BYTES = 1 << 28  # of one mHC tensor
+_MAX_RANGE_BYTES = 1 << 28  # the largest mHC tensor that is fetched
 _CONNECTIONS = 16
 
 
 class Repository:
-    """One commit of a model: the newest, as of fetching its config."""
+    """One commit of a model: the newest at the time that its config is fetched."""
 
     def __init__(self, name: str) -> None:
         self.api = HfApi()
@@ -82,20 +82,20 @@ class Repository:
             return None
 
     def _header(self, shard: str) -> tuple[int, dict[str, TensorInfo]]:
-        """Where the data of a safetensors file starts, and the table of its tensors."""
+        """Return where the data of a safetensors file starts, and the table of its tensors."""
         start = 8 + int.from_bytes(self._bytes(shard, 0, 8), "little")
         table = self.api.parse_safetensors_file_metadata(self.name, shard, revision=self.commit)
         return start, table.tensors
 
     def _tensor(self, shard: str, start: int, name: str, entry: TensorInfo) -> tuple[str, Tensor]:
-        """safetensors reads only whole files, so it is given a file of this one tensor."""
+        """Fetch one tensor. safetensors reads only whole files, so it is given a header too."""
         data = self._bytes(shard, *(start + offset for offset in entry.data_offsets))
         place = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [0, len(data)]}
         header = json.dumps({name: place}).encode()
         return name, safetensors.torch.load(len(header).to_bytes(8, "little") + header + data)[name]
 
     def _bytes(self, file: str, start: int, end: int) -> bytes:
-        """huggingface_hub's reader would take in a whole shard if a server ignored the range."""
+        """Fetch a range. The hub's own reader would take a whole shard if a server ignored it."""
         if not 0 < end - start <= _MAX_RANGE_BYTES:
             raise InputError(f"its {file} is not a safetensors file. Check the repository.")
         url = hf_hub_url(self.name, file, revision=self.commit)
@@ -113,6 +113,7 @@ class Repository:
 
 @contextmanager
 def _reaching(failure: str) -> Iterator[None]:
+    """Report any error in the block as this `failure`, with its cause."""
     try:
         yield
     except InputError:

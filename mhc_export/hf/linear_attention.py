@@ -1,4 +1,4 @@
-"""Linear attention as one op. transformers' Python loop over chunks fixes the length."""
+"""Traces linear attention as one op, since transformers' loop over chunks fixes the length."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def delta_attention(
     use_qk_l2norm_in_kernel: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """GLM's `chunk_kimi_delta_attention` or Qwen's `torch_chunk_gated_delta_rule`.
+    """Replace GLM's `chunk_kimi_delta_attention` and Qwen's `torch_chunk_gated_delta_rule`.
 
     Qwen has one decay for each head, not each channel, and shares keys among heads. The size of
     their chunks does not change the result.
@@ -59,7 +59,7 @@ def causal_convolution(
     state_idx: int = 0,
     **kwargs: Any,
 ) -> Tensor:
-    """GLM's `causal_conv1d_forward`, the same for one token as for many."""
+    """Replace GLM's `causal_conv1d_forward`, with the same steps for one token as for many."""
     if cache is None:
         joined = pad(hidden_states, (conv1d.kernel_size[0], 0))
     else:
@@ -78,7 +78,7 @@ def padding_mask(
     past_key_values: Any = None,
     **kwargs: Any,
 ) -> Tensor | None:
-    """`create_recurrent_attention_mask`: which new tokens are real. A single one always is."""
+    """Replace `create_recurrent_attention_mask`: mark real new tokens. A lone one always is."""
     if attention_mask is None:
         return None
     new = last(attention_mask, inputs_embeds.shape[1], 1)
@@ -89,9 +89,9 @@ def padding_mask(
 def delta_rule(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gated delta rule, token by token: the last state, and the outputs.
+    """Run the gated delta rule token by token. Return the last state, and the outputs.
 
-    All but `state` are row vectors, [seq, batch, heads, 1, width].
+    All inputs but `state` are row vectors, [seq, batch, heads, 1, width].
     """
     outputs = []
     for q, k, v, d, b in zip(query, key, value, decay, beta, strict=True):

@@ -1,4 +1,4 @@
-"""`mhc_export.nn.load_grown`: a grown transformers model from its folder, ready to train on."""
+"""`mhc_export.nn.load_grown`: opens a grown transformers model from its folder, for training."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ from mhc_export.checkpoint.state_dicts import read_state_dict
 from mhc_export.errors import InputError
 from mhc_export.failures import about, listed
 from mhc_export.files import user_path
-from mhc_export.hf.config import architectures, read_config
+from mhc_export.hf.config import architectures, config_of, read_settings
 from mhc_export.hf.pretrained import regrow_saved
 
 
@@ -28,8 +28,9 @@ def load_grown(folder: str | os.PathLike[str], **options: Any) -> Any:
         InputError: the model was not grown, or a weight is missing or unexpected.
     """
     path = user_path(folder)
-    config = read_config(path / "config.json")
-    architecture: Any = architectures(config, path / "config.json")[0]
+    config_path = path / "config.json"
+    config = config_of(read_settings(config_path), config_path)
+    architecture: Any = architectures(config, config_path)[0]
     with about(path):
         plain, gates = split_grown(read_state_dict(path))
         if not gates:

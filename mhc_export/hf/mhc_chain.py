@@ -1,4 +1,4 @@
-"""A decoder's mHC as a chain of our own ops, with a rotation in place of each sublayer.
+"""Runs a decoder's mHC as a chain of our own ops, with a rotation in place of each sublayer.
 
 A decoder here has `layers`, `hc_head` and `norm`, and each layer has the modules of `SITES`.
 """
@@ -25,7 +25,7 @@ class Maths(NamedTuple):
     gate: Gate = Gate.OWN
 
     def recipe(self, config: Any) -> Recipe:
-        """The constants of a model with this config."""
+        """Read the recipe of a model from its config."""
         eps = config.hc_eps
         shared = {"rms_eps": config.rms_norm_eps, "pre_eps": eps}
         if self.mix is Mix.IDENTITY:
@@ -35,12 +35,12 @@ class Maths(NamedTuple):
 
 
 def rotated(hidden_states: Tensor) -> Tensor:
-    """Takes a sublayer's place. With an identity, all streams would stay nearly parallel."""
+    """Rotate the channels, in a sublayer's place. An identity would leave the streams parallel."""
     return torch.cat((hidden_states[..., 1:], hidden_states[..., :1]), -1)
 
 
 def run(decoder: Any, maths: Maths, inputs_embeds: Tensor) -> dict[str, Tensor]:
-    """The decoder's last hidden states, through whichever `forward` its modules have now."""
+    """Compute the last hidden states, through whichever `forward` the modules have now."""
     streams = inputs_embeds.unsqueeze(2).expand(-1, -1, decoder.config.hc_mult, -1).contiguous()
     delayed = []
     if maths.gate is Gate.DELAYED:  # the first site takes stream 0
@@ -54,7 +54,7 @@ def run(decoder: Any, maths: Maths, inputs_embeds: Tensor) -> dict[str, Tensor]:
 
 
 def op_forwards(decoder: Any, maths: Maths) -> dict[nn.Module, Callable[..., Any]]:
-    """For each mHC module and each layer, a `forward` that calls our ops on its weights."""
+    """Make a `forward` for each mHC module and each layer, which calls our ops on its weights."""
     recipe = maths.recipe(decoder.config)
 
     def gated(op: Op, site: nn.Module, streams: Tensor, pre: Tensor | None = None) -> Any:

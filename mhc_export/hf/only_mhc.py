@@ -29,12 +29,12 @@ from mhc_export.trace.loaded import Loaded
 
 Reader = Callable[[Keep], Mapping[str, Tensor]]  # gives the tensors whose names it is asked for
 
-_CANDIDATES = re.compile(r"hc_|_hc\.|norm\.weight$")  # spares renaming every expert's tensors
+_CANDIDATES = re.compile(r"hc_|_hc\.|norm\.weight$")  # only these names are worth renaming
 
 
 class _Family(NamedTuple):
     maths: Maths
-    attention_extras: int  # what attention returns beside its output
+    attention_extras: int  # how many more results its attention returns beside the output
 
 
 _FAMILIES = {
@@ -86,7 +86,7 @@ def stand_in(model: Any, read: Reader, dtype: torch.dtype | None) -> Loaded:
 
 
 def foreign_stand_in(decoder: foreign.Decoder, read: Reader, dtype: torch.dtype | None) -> Loaded:
-    """As `stand_in`, for a family that transformers has no class for."""
+    """Do what `stand_in` does, for a family that transformers has no class for."""
     dtype = _fill(decoder, read, decoder.place, dtype or decoder.dtype, lambda _: decoder.places)
     return _loaded(decoder, decoder, decoder.maths, dtype)
 
@@ -135,12 +135,16 @@ def _loaded(model: nn.Module, decoder: Any, maths: Maths, dtype: torch.dtype) ->
 
 
 def _is_mhc_of_unknown_layer(model: Any, name: str) -> bool:
-    """Layers for multi-token prediction, which transformers ignores too, do not count."""
+    """Return whether `name` is mHC of a layer that `model` lacks and does not ignore.
+
+    transformers ignores the layers for multi-token prediction.
+    """
     ignored = any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected)
     return not ignored and not set(MHC_MODULES).isdisjoint(name.split("."))
 
 
 def _prune(model: nn.Module, decoder: Any, family: _Family) -> None:
+    """Delete all but the layers, the head and the last norm, and make each sublayer a rotation."""
     for parent in [module for module in model.modules() if decoder in module.modules()]:
         for name, child in list(parent.named_children()):
             if decoder not in child.modules() and name not in ("layers", "hc_head", "norm"):
@@ -152,7 +156,7 @@ def _prune(model: nn.Module, decoder: Any, family: _Family) -> None:
 
 @contextmanager
 def _as_ops(decoder: Any, maths: Maths) -> Iterator[None]:
-    """These modules are our own copies, and only `mhc_chain` calls them meanwhile."""
+    """Make the decoder call our ops while it is traced. It is our own copy, so that is safe."""
     with exportable(decoder), ExitStack() as stack:
         for module, forward in mhc_chain.op_forwards(decoder, maths).items():
             stack.enter_context(patch.object(module, "forward", forward))

@@ -1,4 +1,4 @@
-"""Exportable forms that replace parts of transformers while a model is traced.
+"""Replaces parts of transformers with exportable forms while a model is traced.
 
 The mHC code is never among them.
 """
@@ -28,7 +28,7 @@ _HYBRID = {
 }
 _QWEN = _HYBRID | {"torch_chunk_gated_delta_rule": linear_attention.delta_attention}
 
-# Layers of linear attention, which take a recurrent kernel for a single token.
+# Classes with these endings are linear attention, and choose another kernel for a single token.
 _RECURRENT = ("LinearAttention", "GatedDeltaNet")
 
 # For each model of transformers, the functions to replace.
@@ -61,7 +61,7 @@ FUNCTIONS: Mapping[str, Mapping[str, Any]] = {
 
 @contextmanager
 def exportable(model: nn.Module) -> Iterator[None]:
-    """A context in which `model` can be traced for every length.
+    """Patch transformers, so that `model` can be traced for every length.
 
     Raises UnavailableError if a function to replace is not as in the tested transformers.
     """

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def interleaved(self: Any, freq: Tensor) -> Tensor:
-    """`recomposition_frequencies`: time, height and width take turns until a section ends.
+    """Replace `recomposition_frequencies`: time, height and width take turns in each section.
 
     The original's writes into slices would rule out a length of 1.
     """
@@ -20,7 +20,7 @@ def interleaved(self: Any, freq: Tensor) -> Tensor:
 
 
 def rotate_pairs(x: Tensor) -> Tensor:
-    """DeepSeek's `rotate_half`, which turns each pair (a, b) into (-b, a), in two nodes."""
+    """Replace DeepSeek's `rotate_half`: turn each pair (a, b) into (-b, a), in two nodes."""
     pairs = x.shape[-1] // 2
     partners = torch.tensor([channel ^ 1 for channel in range(2 * pairs)])
     return x.index_select(-1, partners) * torch.tensor([-1, 1] * pairs, dtype=x.dtype)

@@ -15,7 +15,7 @@ from transformers.masking_utils import create_compression_mask
 
 
 def select_topk_indices(scores: Tensor, budget: int, deterministic: bool = False) -> Tensor:
-    """Always `budget` indices, with -1 for those that are not available.
+    """Select exactly `budget` indices, with -1 for those that are not available.
 
     ONNX's TopK prefers the first of equal scores, so it is always `deterministic`.
     """
@@ -24,7 +24,7 @@ def select_topk_indices(scores: Tensor, budget: int, deterministic: bool = False
 
 
 def build_selection_mask(topk_indices: Tensor, kv_length: int) -> Tensor:
-    """For each query, which of `kv_length` keys it selected."""
+    """Mark, for each query, which of `kv_length` keys it selected."""
     chosen = topk_indices.new_zeros(*topk_indices.shape[:-1], kv_length + 1, dtype=torch.int32)
     return chosen.scatter(-1, topk_indices + 1, 1)[..., 1:] > 0
 
@@ -39,7 +39,7 @@ def recent_counts(
     cu_seq_lens_q: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """`create_compression_mask`, cut to the new tokens' counts. DeepSeek reads no others."""
+    """Replace `create_compression_mask`: keep the new tokens' counts, all that DeepSeek reads."""
     counts = create_compression_mask(
         config, inputs_embeds, attention_mask, cache, layer_idx, group_size, cu_seq_lens_q, **kwargs
     )
@@ -54,7 +54,7 @@ def prepare_compression_groups(
     tail: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Real tokens in groups, after those of `tail`; and the group that is still open."""
+    """Group the real tokens, after those of `tail`. Return the groups, and the new open tail."""
     counts = attention_mask
     batch, length, width = states.shape
     groups, span = (length + group_size - 1) // group_size, (1 + overlap_groups) * group_size
@@ -83,19 +83,19 @@ def prepare_disjoint_groups(
     tail: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The `prepare_compression_groups` of GLM and Qwen4, whose groups never overlap."""
+    """Replace `prepare_compression_groups` of GLM and Qwen4, whose groups never overlap."""
     return prepare_compression_groups(states, attention_mask, group_size, 0, tail, **kwargs)
 
 
 def prepare_indexer_keys(keys: Tensor, attention_mask: Tensor, **kwargs: Any) -> Tensor:
-    """HY's keys, with those of real tokens first."""
+    """Reorder HY's keys, so that those of real tokens come first."""
     return prepare_compression_groups(keys, attention_mask, 1, **kwargs)[0].squeeze(2)
 
 
 def select_indexer_tokens(
     scores: Tensor, attention_mask: Tensor, budget: int, **kwargs: Any
 ) -> Tensor:
-    """HY's choice of keys: their positions, or -1."""
+    """Choose HY's keys for each query. Return their positions, or -1."""
     return select_compression_indices(scores, attention_mask, budget, 1, **kwargs)
 
 
@@ -107,7 +107,7 @@ def select_compression_indices(
     include_tail: bool = True,
     **kwargs: Any,
 ) -> Tensor:
-    """GLM's and Qwen4's choice of keys, by groups: their positions, or -1."""
+    """Choose GLM's or Qwen4's keys for each query, by groups. Return their positions, or -1."""
     counts = attention_mask
     before, after = _around_new_tokens(counts, scores.shape[1])
     visible = torch.where(after > before, after, 0).unsqueeze(-1)
@@ -129,7 +129,7 @@ def select_compression_indices(
 
 
 def expand_kv(self: Any, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor]:
-    """A latent attention's keys and values, without writes into an empty tensor."""
+    """Compute a latent attention's keys and values, without writes into an empty tensor."""
     widths = (self.qk_nope_head_dim, self.v_head_dim)
     heads = self.kv_b_proj(kv_nope.squeeze(1)).unflatten(-1, (-1, sum(widths))).transpose(1, 2)
     keys, values = heads.split(widths, -1)
@@ -139,22 +139,22 @@ def expand_kv(self: Any, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor
 
 
 def full_groups(counts: Tensor, group_size: int) -> Tensor:
-    """`counts // group_size`. No count is negative, so ONNX's one Div will do."""
+    """Return `counts // group_size`. No count is negative, so ONNX's one Div will do."""
     return counts.div(group_size, rounding_mode="trunc")
 
 
 def last(tensor: Tensor, count: int, axis: int) -> Tensor:
-    """The last `count` entries on an axis. A slice would make the trace compare the two lengths."""
+    """Take the last `count` entries on an axis. A slice would make the trace compare lengths."""
     return tensor.index_select(axis, torch.arange(count) + (tensor.shape[axis] - count))
 
 
 def with_rows(table: Tensor, places: Tensor, rows: Tensor) -> Tensor:
-    """`table` [batch, n, width] with `rows` written at `places`; -1 is the last place."""
+    """Copy `table` [batch, n, width] with `rows` written at `places`; -1 is the last place."""
     places = torch.where(places < 0, table.shape[1] - 1, places)
     return table.scatter(1, places.unsqueeze(-1).expand_as(rows), rows)
 
 
 def _around_new_tokens(counts: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The count before, and the count after, each of the last `length` tokens."""
+    """Return the count before, and the count after, each of the last `length` tokens."""
     new = torch.arange(length) + (counts.shape[1] - length)
     return counts.index_select(1, new - 1), counts.index_select(1, new)

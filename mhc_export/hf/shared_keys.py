@@ -17,7 +17,7 @@ def attention(
     dropout: float = 0.0,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """DeepSeek's `eager_attention_forward`, with half as many passes over the scores.
+    """Replace DeepSeek's `eager_attention_forward`, with half as many passes over the scores.
 
     A head's sink is the score of one more key, which is zero and so adds nothing to the result.
     """

@@ -1,4 +1,4 @@
-"""The `torch.ops.mhc_hf` ops in ONNX."""
+"""Translates the ops of `torch.ops.mhc_hf` to ONNX."""
 
 # mypy: ignore-errors
 # onnxscript compiles these functions from their source, and reads annotations as ONNX types.
@@ -12,7 +12,7 @@ from mhc_export.torch_internals.dispatch import overload_of
 
 
 def expert_linear(rows, weight, counts, owners, transpose):
-    """A placeholder, which experts/expert_nodes.py writes out once the weights are known."""
+    """Write a placeholder, which experts/expert_nodes.py writes out once the weights are known."""
     inputs, attributes = [rows, weight, counts, owners], {"transpose": transpose}
     node = ir.node("ExpertLinear", inputs, attributes, domain="mhc_hf", version=1)
     evaluator.default().nodes.append(node)
@@ -23,7 +23,7 @@ def expert_linear(rows, weight, counts, owners, transpose):
 def delta_rule(
     first: FLOAT, query: FLOAT, key: FLOAT, value: FLOAT, decay: FLOAT, beta: FLOAT
 ) -> tuple[FLOAT, FLOAT]:
-    """A Scan over tokens that carries the state."""
+    """Scan over the tokens, carrying the state."""
 
     @graph()
     def token(state, q, k, v, d, b):
@@ -36,13 +36,8 @@ def delta_rule(
     return final, outputs
 
 
-def exact_shape(tensor, shape):
-    """A Reshape fails if the sizes disagree."""
-    return op.Reshape(tensor, shape, allowzero=1)
-
-
 TRANSLATIONS = {
     overload_of(experts.expert_linear): expert_linear,
     overload_of(linear_attention.delta_rule): delta_rule,
-    overload_of(shape_check.exact_shape): exact_shape,
+    **shape_check.TRANSLATIONS,
 }

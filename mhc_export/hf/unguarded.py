@@ -53,9 +53,10 @@ def sdpa_attention(
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    """transformers' own. Its branches on the length only choose a faster kernel.
+    """Call transformers' own function with no guards, as its branches only choose a kernel.
 
-    The exception is a causal layer with no mask and more keys than queries.
+    A causal layer with no mask and more keys than queries keeps its guards: there the result
+    differs.
     """
     settings = (dropout, scaling, is_causal, position_bias)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal

@@ -9,26 +9,25 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPass
 
 from mhc_export.errors import InputError
-from mhc_export.onnx.builder import Builder
+from mhc_export.onnx.builder import RUNTIME_DOMAIN, Builder
 from mhc_export.onnx.linear_ops import EXPERTS, LINEAR, LINEAR_DOMAIN, Storage
 from mhc_export.progress import step
 from mhc_export.quantising.rounding import BLOCK, FP4, INT4, Grid, rounded
 from mhc_export.targets import cpu_bodies
 
-_RUNTIME = "com.microsoft"
 _PLAIN = [storage for storage in Storage if not storage.is_packed]
 _LINEARS, _STACKS = ({f"{storage}{kind}" for storage in _PLAIN} for kind in (LINEAR, EXPERTS))
 _PRODUCTS = {"MatMul", "Gemm", "MatMulNBits", "GroupQueryAttention"}
 _ACTIVATIONS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _LEAST_OUTPUTS = 32  # a narrower layer gives gates or scores, and saves next to nothing
-_INT8_PRODUCTS = 4  # an accuracy level. The CPU provider is twice as fast with it
+_INT8_PRODUCTS = 4  # the accuracy level at which MatMulNBits rounds its input too, for speed
 
 
 class Summary(NamedTuple):
     """What was rounded."""
 
     matrices: int
-    error: float  # of all their numbers, as a share of their root mean square
+    error: float  # the root mean square of the errors, as a share of that of the weights
 
 
 def quantise(model: ir.Model) -> Summary:
@@ -43,11 +42,12 @@ def quantise(model: ir.Model) -> Summary:
     RemoveUnusedNodesPass()(model)
     cpu_bodies.add_bodies(model)
     RemoveUnusedFunctionsPass()(model)
-    model.opset_imports.setdefault(_RUNTIME, 1)
+    model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     return Summary(weights.count, (weights.error / (weights.energy or 1)) ** 0.5)
 
 
 def _way_to_write(node: Any) -> Any:
+    """Return the function that writes `node` with 4-bit weights, or None to leave it."""
     kind = node.op_type
     if node.domain == LINEAR_DOMAIN and kind in _STACKS:
         return _experts if _dimensions(node.inputs[1], 3)[-1] % BLOCK == 0 else None
@@ -64,21 +64,21 @@ def _way_to_write(node: Any) -> Any:
 
 
 def _dimensions(weight: ir.Value, rank: int) -> tuple[int, ...]:
-    """The shape of stored floats of this rank. For any other value, sizes that suit nothing."""
+    """Return the shape of a stored float tensor of this rank. For other values, return ones."""
     tensor: Any = weight.const_value if weight.is_initializer() else None
     fits = tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) == rank
     return tensor.shape.numpy() if fits and tensor.size else (1,) * rank
 
 
 def _is_tokens(value: Any) -> bool:
-    """Whether `value` is an input of the file, perhaps behind its guards."""
+    """Return whether `value` is an input of the file, perhaps behind its guards."""
     while (node := value.producer()) and node.op_type == "Reshape":
         value = node.inputs[0]
     return value.is_graph_input() and value.shape is not None
 
 
 def _decides_choice(product: ir.Node) -> bool:
-    """Whether a TopK reads the result before any other product does."""
+    """Return whether a TopK reads the result before any other product does, as in a router."""
     seen, waiting = set(), list(product.successors())
     while waiting:
         if (node := waiting.pop()).op_type == "TopK":
@@ -132,17 +132,18 @@ def _linear(b: Builder, node: Any, weights: _Weights) -> ir.Value:
     outputs, inputs = weight.const_value.shape.numpy()[:: -1 if transposed else 1]
     stored = weights.int4(weight, transposed, weight.dtype if transposed else ir.DataType.FLOAT)
     settings = {"bits": 4, "block_size": BLOCK, "accuracy_level": _INT8_PRODUCTS}
-    return b.node("MatMulNBits", [x, *stored], 1, _RUNTIME, K=inputs, N=outputs, **settings)[0]
+    settings |= {"K": inputs, "N": outputs}
+    return b.node("MatMulNBits", [x, *stored], 1, RUNTIME_DOMAIN, **settings)[0]
 
 
 def _experts(b: Builder, node: Any, weights: _Weights) -> ir.Value:
-    """Our library's product for experts takes FP4, which is as large and about as exact."""
+    """Write experts in FP4, which our library multiplies. It is about as exact as int4."""
     x, stack, owners = node.inputs
     return b.node(f"{Storage.FP4}{EXPERTS}", [x, *weights.fp4(stack), owners], 1, LINEAR_DOMAIN)[0]
 
 
 def _lookup(b: Builder, gather: Any, weights: _Weights) -> ir.Value:
-    """Unpacks the chosen rows in standard ops, which fail on a token that is out of range."""
+    """Write an embedding that unpacks its chosen rows in standard ops, which refuse a bad token."""
     table, ids = gather.inputs
     transposed = bool(gather.attributes.get_int("axis", 0) % 2)
     widened = all(node.op_type == "Cast" for node in gather.outputs[0].consumers())

@@ -11,14 +11,14 @@ import ml_dtypes
 import numpy as np
 
 BLOCK = 32  # numbers that share a scale
-_BLOCKS_AT_ONCE = 4096  # these stay in the cache
+_BLOCKS_AT_ONCE = 4096  # so many blocks fit the processor's cache
 
 
 class Grid(NamedTuple):
     """The 16 numbers that a code can stand for."""
 
     numbers: tuple[float, ...]  # by code
-    nearest: Callable[[np.ndarray], np.ndarray]  # the code for each element
+    nearest: Callable[[np.ndarray], np.ndarray]  # gives the code for each element
 
 
 INT4 = Grid(tuple(range(-8, 8)), lambda x: np.floor(x + 8.5).clip(0, 15).astype(np.uint8))
@@ -38,7 +38,7 @@ class Rounded(NamedTuple):
 
 
 def rounded(matrix: np.ndarray, grid: Grid) -> Rounded:
-    """Each number goes to the nearest multiple of its scale that `grid` has."""
+    """Round each number to the nearest multiple of its block's scale that `grid` has."""
     rows, columns = matrix.shape
     blocks = np.zeros((rows, -(-columns // BLOCK) * BLOCK), np.float32)
     blocks[:, :columns] = matrix

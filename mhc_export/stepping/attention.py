@@ -1,4 +1,4 @@
-"""Finds causal attention in a graph: torch's fused operator, or a softmax between two products."""
+"""Finds causal attention in a graph: torch's SDPA operator, or a softmax between two products."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
-from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
+from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, is_pointwise, refusal
 from mhc_export.stepping.triangles import Triangle, causal, triangle
 from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows.rules import letter
 
-FUSED = "scaled_dot_product_attention"
+SDPA = "scaled_dot_product_attention"
 
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
@@ -34,7 +34,7 @@ class Operand:
 
     @property
     def node(self) -> Node:
-        """The tensor."""
+        """The node that gives this tensor."""
         return operands(self.user)[self.place]
 
 
@@ -46,34 +46,34 @@ class Attention:
     key: Operand
     value: Operand
     masks: Mapping[Node, Triangle]
-    steps: tuple[Node, ...] = ()  # the nodes that hold scores or weights, if it is not fused
+    steps: tuple[Node, ...] = ()  # the nodes that hold scores or weights, unless it is one SDPA
 
 
 def find_attention(graph: WholeGraph, nodes: list[Node]) -> list[Attention]:
-    """Each attention among `nodes`. Raises InputError, with the line, if one is not causal."""
+    """Find each attention among `nodes`. Raises InputError, with the line, unless it is causal."""
     found = []
     for node in nodes:
-        if op_name(node) == FUSED and token_axes(graph, operands(node)[1]):
-            found.append(_fused(graph, node))
+        if op_name(node) == SDPA and token_axes(graph, operands(node)[1]):
+            found.append(_from_sdpa(graph, node))
         elif op_name(node) in _SOFTMAXES and len(token_axes(graph, node)) > 1:
-            found.append(_by_hand(graph, node, set(nodes)))
+            found.append(_from_softmax(graph, node, set(nodes)))
     return found
 
 
 def operands(node: Node) -> list[Node]:
-    """The tensors that a product or the fused operator takes, in order."""
+    """List the tensors that a product or SDPA takes, in order."""
     name = op_name(node)
     return list(node.args[1] if name == "einsum" else node.args[: 2 if name == "bmm" else 3])  # type: ignore[arg-type]
 
 
 def token_axes(graph: WholeGraph, node: Node) -> list[int]:
-    """The axes of a node that grow with the length, counted from the end: -1 is the last."""
+    """List a node's axes that grow with the length, counted from the end: -1 is the last."""
     value = node.meta.get("val")
     sizes = [expression(size) for size in value.shape] if isinstance(value, Tensor) else []
     return [axis - len(sizes) for axis, size in enumerate(sizes) if size.has(graph.length)]
 
 
-def _fused(graph: WholeGraph, node: Node) -> Attention:
+def _from_sdpa(graph: WholeGraph, node: Node) -> Attention:
     given = named_arguments(node.target, node.args, node.kwargs)
     if any(token_axes(graph, tensor) != [-2] for tensor in operands(node)):
         raise refusal(node, _UNKNOWN)
@@ -86,13 +86,14 @@ def _fused(graph: WholeGraph, node: Node) -> Attention:
 
 
 def _hides(mask: Triangle) -> bool:
-    """Whether a mask that selects scores, or is added to them, hides just the later keys."""
+    """Return whether a mask that selects scores, or is added to them, hides just later keys."""
     if isinstance(mask.seen, bool):
         return mask.seen and not mask.hidden
     return mask.seen == 0 and mask.hidden <= _HIDING
 
 
-def _by_hand(graph: WholeGraph, softmax: Node, live: set[Node]) -> Attention:
+def _from_softmax(graph: WholeGraph, softmax: Node, live: set[Node]) -> Attention:
+    """Follow a softmax back to the product that gives its scores, and on to that with values."""
     if token_axes(graph, softmax) != [-2, -1] or (softmax.args[1] + 1) % _rank(softmax):  # type: ignore[operator]
         raise refusal(softmax, _NOT_CAUSAL)
     steps, masks = [softmax], dict[Node, Triangle]()
@@ -120,12 +121,11 @@ def _by_hand(graph: WholeGraph, softmax: Node, live: set[Node]) -> Attention:
 
 
 def _is_by_element(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or op_name(node) in (*_SAME, "where", "masked_fill")
+    return is_pointwise(node) or op_name(node) in (*_SAME, "where", "masked_fill")
 
 
 def _refuse_leaks(graph: WholeGraph, steps: list[Node]) -> None:
-    """Give later keys the highest scores. The steps up to the softmax must leave them no weight."""
+    """Give later keys the highest scores, and refuse steps that leave them any weight."""
     scores, softmax = steps[0], steps[-1]
     replay, example = Replay(graph, 1, 2), scores.meta["val"]
     trial = torch.where(causal(2), -_SCORE, _SCORE).to(example.dtype)
@@ -140,7 +140,7 @@ def _refuse_leaks(graph: WholeGraph, steps: list[Node]) -> None:
 
 
 def _scored(graph: WholeGraph, product: Node) -> tuple[Operand, Operand]:
-    """The queries and the keys of a product whose result is [..., queries, keys]."""
+    """Return the queries and the keys of a product whose result is [..., queries, keys]."""
     pair = [Operand(product, place) for place in range(len(operands(product)))][-2:]
     axes = [token_axes(graph, operand.node) for operand in pair]
     if op_name(product) != "einsum":
@@ -155,7 +155,7 @@ def _scored(graph: WholeGraph, product: Node) -> tuple[Operand, Operand]:
 
 
 def _weighted(graph: WholeGraph, product: Node, weights: Node) -> Operand:
-    """The values of a product that sums them over the keys."""
+    """Return the values of a product that sums them over the keys."""
     pair = operands(product)
     if len(pair) == 2 and pair.count(weights) == 1:
         place = 1 - pair.index(weights)
@@ -170,7 +170,7 @@ def _weighted(graph: WholeGraph, product: Node, weights: Node) -> Operand:
 
 
 def _letters(graph: WholeGraph, einsum: Node) -> list[list[str | int]]:
-    """The letters of the axes that count tokens: for each operand, and then for the result."""
+    """List the letters of the axes that count tokens, for each operand and then the result."""
     given, arrow, result = str(einsum.args[0]).replace(" ", "").partition("->")
     if not arrow:
         raise refusal(einsum, _UNKNOWN)

@@ -1,4 +1,4 @@
-"""From a decoder's whole forward pass to one step of generation, with the usual inputs."""
+"""Turns a decoder's whole forward pass into one step of generation, with the usual inputs."""
 
 import bisect
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from onnxscript import opset18
 from torch import Tensor
 from torch.fx import Node
 
@@ -15,7 +14,7 @@ from mhc_export.capture.editor import ProgramEditor
 from mhc_export.errors import InputError
 from mhc_export.failures import quiet
 from mhc_export.graphs import made_functional, op_name
-from mhc_export.hf.shape_check import exact_shape
+from mhc_export.hf import shape_check
 from mhc_export.options import Range
 from mhc_export.progress import log
 from mhc_export.sizes.contract import Sizes
@@ -24,7 +23,6 @@ from mhc_export.stepping.plan import Plan
 from mhc_export.stepping.replay import Replay, WholeGraph
 from mhc_export.stepping.step import step
 from mhc_export.stepping.whole_pass import WholePass
-from mhc_export.torch_internals.dispatch import overload_of
 from mhc_export.torch_internals.symbolic import size_oblivious
 from mhc_export.trace.inputs.specs import InputSpec, as_options
 from mhc_export.trace.loaded import Loaded
@@ -34,11 +32,11 @@ from mhc_export.trace.tracing import Traced
 from mhc_export.trace.valid_sizes.decide import decide
 
 _EXAMPLE = {"batch": 3, "seq": 13, "total": 36}
-_LEAST_CONTEXT = 8  # room to trace at sizes that all differ
+_LEAST_CONTEXT = 8  # tokens; this leaves room to trace at sizes that all differ
 
 
 def with_cache(whole: Traced) -> Loaded:
-    """A step that is traced from the graph of `whole`, and judged by its code.
+    """Make a step that is traced from the graph of `whole`, and is checked against its code.
 
     Raises InputError, with the line, unless tokens meet only in causal attention.
     """
@@ -81,12 +79,8 @@ def with_cache(whole: Traced) -> Loaded:
         | dict.fromkeys(("seq", "total"), Range(1, limit)),
         trace_sizes=sizes | {"past": sizes["total"] - sizes["seq"]},
         tracing=size_oblivious,  # the cache may be empty
-        translations={overload_of(exact_shape): _reshape},
+        translations=shape_check.TRANSLATIONS,
     )
-
-
-def _reshape(tensor: Any, shape: Any) -> Any:
-    return opset18.Reshape(tensor, shape, allowzero=1)
 
 
 def _refuse_other_inputs(whole: Traced) -> None:
@@ -104,7 +98,7 @@ def _refuse_other_inputs(whole: Traced) -> None:
 
 
 def _valid_sizes(whole: Traced, plan: Plan, output: int) -> tuple[Range, int | None]:
-    """The batches, and the longest text, for which the graph is the model's code."""
+    """Return the batches, and the longest text, for which the graph equals the model's code."""
     batch, length = map(str, whole.axes[0])
     contract = decide(whole, partial(_agrees, whole, plan.graph, output))
     lower, upper = contract.ranges[length]
@@ -121,7 +115,7 @@ def _valid_sizes(whole: Traced, plan: Plan, output: int) -> tuple[Range, int | N
 
 
 def _table_ends(plan: Plan) -> Iterator[int]:
-    """The longest text for each stored table that positions, perhaps shifted, are looked up in."""
+    """Yield the longest text that each stored table of positions allows."""
     for node in plan.tables:
         is_lookup = op_name(node) in ("embedding", "index", "index_select")
         if is_lookup and len(token_axes(plan.graph, node)) == 1:
@@ -133,6 +127,7 @@ def _table_ends(plan: Plan) -> Iterator[int]:
 
 
 def _overruns(graph: WholeGraph, lookup: Node, length: int) -> bool:
+    """Return whether `lookup` runs past its table in a text of this length."""
     try:
         with torch.no_grad():
             Replay(graph, 1, length).run([lookup], {})
@@ -142,6 +137,7 @@ def _overruns(graph: WholeGraph, lookup: Node, length: int) -> bool:
 
 
 def _agrees(whole: Traced, graph: WholeGraph, output: int, sizes: Sizes) -> bool:
+    """Return whether the graph gives the logits of the model's code at `sizes`."""
     (ids,) = whole.sample(sizes)
     try:
         with torch.no_grad():

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.stepping.attention import Attention, Operand, find_attention, token_axes
-from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
+from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, is_pointwise, refusal
 from mhc_export.trace.rows import rules as row_rules
 from mhc_export.trace.rows.follower import ROWS, Follower, Rows, State
 
@@ -45,16 +44,16 @@ class Entry:
         return [int(shape[axis]) for axis in range(-len(shape), 0) if axis not in outer]
 
     def shape(self, batch: Any, length: Any) -> tuple[Any, ...]:
-        """The shape in the file."""
+        """Return the tensor's shape in the file."""
         return batch, math.prod(self.inner[:-1]), length, self.inner[-1]
 
     def packed(self, tensor: Tensor) -> Tensor:
-        """A value of the node, as the file holds it."""
+        """Arrange a value of the node as the file holds it."""
         moved = tensor.movedim((self.layout.rows, self.layout.tokens), (0, -2))
         return moved.unsqueeze(1) if moved.ndim == 3 else moved.flatten(1, -3)
 
     def unpacked(self, held: Tensor) -> Tensor:
-        """The reverse of `packed`."""
+        """Arrange a tensor of the file as the node has it. This undoes `packed`."""
         if len(heads := self.inner[:-1]) != 1:
             held = held.unflatten(1, heads) if heads else held.squeeze(1)
         return held.movedim((0, -2), (self.layout.rows, self.layout.tokens))
@@ -80,7 +79,7 @@ class Plan:
         self.last_only = graph.logits in self._tokens.of_last
         self._refuse_other_outputs()
 
-        # What depends on positions and not on the ids: embeddings of positions, or rotary angles.
+        # A table depends on positions and not on the ids, as rotary angles do.
         self.tables = {n for n in nodes if n not in graph.of_ids and token_axes(graph, n)}
         self.entries = [
             self._entry(f"{index}.{part}", operand)
@@ -91,17 +90,16 @@ class Plan:
             raise refusal(graph.logits, "the model has no attention, so there is nothing to keep")
 
     def layout(self, node: Node) -> Layout:
-        """Raises InputError unless the node has one axis for its rows, and others for tokens."""
+        """Return the node's layout. Raises InputError unless rows and tokens have separate axes."""
         if (found := self._layout(node)) is None:
             raise refusal(node, "this step needs the batch and the tokens on axes of their own")
         return found
 
     def table_layout(self, table: Node, user: Node) -> Layout:
-        """The layout that `user` needs a table in, once each row has positions of its own."""
+        """Return the layout that `user` needs a table in, once each row has its own positions."""
         if own := self._layout(table):
             return own
-        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
-        if not (is_pointwise or op_name(user) in _BROADCASTS):
+        if not (is_pointwise(user) or op_name(user) in _BROADCASTS):
             raise refusal(user, "positions must be added to tokens, or multiply them, one by one")
         return self.layout(user)
 
@@ -147,10 +145,10 @@ class _Tokens(Follower):
     def __init__(self, graph: WholeGraph, attentions: list[Attention]) -> None:
         super().__init__([graph.length])
         self.graph, self.attentions = graph, {a.value.user: a for a in attentions}
-        self.of_last: set[Node] = set()  # what is computed from the last token alone
+        self.of_last: set[Node] = set()  # the nodes that are computed from the last token alone
 
     def state(self, node: Node, name: str, states: Mapping[Node, Any]) -> State:
-        """A result is `Rows` if each token's part of it would be the same in a longer text."""
+        """Return `Rows` if each token's part of the result would be the same in a longer text."""
         if node in self.of_last:
             return node if super().state(node, name, states) else None
         if attention := self.attentions.get(node):
@@ -186,7 +184,7 @@ class _Tokens(Follower):
         return Rows(1)
 
     def _picks_last(self, name: str, given: Mapping[str, Any]) -> bool:
-        """Whether a call is `x[:, -1]`, `x[:, -1:]` or `x[:, [-1]]`."""
+        """Return whether a call is `x[:, -1]`, `x[:, -1:]` or `x[:, [-1]]`."""
         shape = self.shape(given["self"].meta["val"])
         if name == "index":
             *others, index = given["indices"]

@@ -41,7 +41,7 @@ class WholeGraph:
         self.of_ids = self.made_from(self.ids)
 
     def made_from(self, source: Node) -> set[Node]:
-        """`source`, and all nodes that depend on its values."""
+        """Return `source`, and all nodes that depend on its values."""
         found = {source}
         for node in self._order:
             if node.op == "call_function" and found.intersection(inputs_of(node)):
@@ -51,7 +51,7 @@ class WholeGraph:
     def needed(
         self, wanted: Iterable[Node], sources: Callable[[Node], Iterable[Node]]
     ) -> list[Node]:
-        """The `wanted` nodes and all that they are computed from, in the graph's order."""
+        """List the `wanted` nodes and all that they are computed from, in the graph's order."""
         found, waiting = set(), list(wanted)
         while waiting:
             if (node := waiting.pop()) not in found:
@@ -60,7 +60,7 @@ class WholeGraph:
         return sorted(found, key=self._order.__getitem__)
 
     def stored(self, node: Node) -> Tensor:
-        """A weight, buffer or constant. Tracing swaps the module's tensors, so this asks it."""
+        """Return a weight, buffer or constant. It asks the module, as tracing swaps its tensors."""
         spec = self._stored[node.name]
         if spec.kind is InputKind.CONSTANT_TENSOR:
             return self.program.constants[spec.target]  # type: ignore[index,return-value]
@@ -74,7 +74,7 @@ class Replay:
         self.graph, self.batch, self.length = graph, batch, length
 
     def run(self, wanted: Sequence[Node], known: Values) -> list[Any]:
-        """The values of the `wanted` nodes, given some that are `known`."""
+        """Compute the values of the `wanted` nodes, given some that are `known`."""
         nodes = self.graph.needed(wanted, lambda n: () if n in known else self.sources(n))
         nodes = [node for node in nodes if node not in known]
         last_user = {source: node for node in nodes for source in self.sources(node)}
@@ -87,11 +87,11 @@ class Replay:
         return [values[node] for node in wanted]
 
     def sources(self, node: Node) -> list[Node]:
-        """The nodes whose values `compute` needs."""
+        """List the nodes whose values `compute` needs."""
         return inputs_of(node)
 
     def compute(self, node: Node, values: Values) -> Any:
-        """The value of one node."""
+        """Compute the value of one node."""
         if node.op == "placeholder":
             return self.graph.stored(node)
         if op_name(node) == "sym_size":
@@ -111,18 +111,23 @@ class Replay:
         return (aten.reshape.default if is_view else node.target)(*args, **kwargs)  # type: ignore[operator]
 
     def size(self, traced: Any) -> Any:
-        """What a size of the trace is now."""
+        """Evaluate a size of the trace for this batch and length."""
         formula = _formula(self.graph.batch, self.graph.length, expression(traced))
         return formula(self.batch, self.length)
 
 
 def inputs_of(node: Node) -> list[Node]:
-    """The nodes whose values, and not only their sizes or dtypes, an operator reads."""
+    """List the nodes whose values, and not only their sizes or dtypes, an operator reads."""
     return [] if op_name(node) == "sym_size" else read_by(node)
 
 
+def is_pointwise(node: Node) -> bool:
+    """Return whether torch marks the node's operator as working on each element alone."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def refusal(node: Node, reason: str) -> InputError:
-    """The error for a model that can have no cache, with the line of its code."""
+    """Make the error for a model that can have no cache, with the line of its code."""
     line = source_of(node)
     return InputError(
         f"--kv-cache: {reason}."

@@ -1,6 +1,6 @@
 """One step of generation: the model's own graph on the new tokens, with attention over a cache.
 
-Padding takes no position and is seen by no token. Its own logits, keys and values are zeros.
+Padding takes no position, and no real token sees it. Its own logits, keys and values are zeros.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ from torch.fx import Node, traceback
 from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.hf.shape_check import exact_shape
-from mhc_export.stepping.attention import FUSED, operands
+from mhc_export.stepping.attention import SDPA, operands
 from mhc_export.stepping.plan import Layout, Plan
 from mhc_export.stepping.replay import Replay, Values, inputs_of
 from mhc_export.torch_internals.symbolic import assume, expression
 
 
 def step(plan: Plan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
-    """The logits of the new tokens, and the cache with those tokens added."""
+    """Compute the logits of the new tokens, and the cache with those tokens added."""
     batch, length = input_ids.shape
     assume(mask.shape[0] == batch)
     assume(mask.shape[1] >= length)
@@ -46,16 +46,18 @@ class _Recorded(Replay):
 
 
 class _Step(_Recorded):
+    """Replays the graph on the new tokens, and gives each attention the cached ones too."""
+
     def __init__(
         self, plan: Plan, batch: Any, length: Any, mask: Tensor, cache: Sequence[Tensor]
     ) -> None:
         super().__init__(plan.graph, batch, length)
         self.plan, self.total, self.real = plan, mask.shape[1], mask != 0
-        self.whole = _Recorded(plan.graph, batch, self.total)  # for every token so far
+        self.whole = _Recorded(plan.graph, batch, self.total)  # computes for every token so far
         self.past = dict(zip((entry.name for entry in plan.entries), cache, strict=True))
         self.present: dict[str, Tensor] = {}
         self.masks = {mask: own for a in plan.attentions for mask, own in a.masks.items()}
-        self.fused = {a.value.user for a in plan.attentions if not a.steps}
+        self.sdpa_nodes = {a.value.user for a in plan.attentions if not a.steps}
         self.steps = {node for a in plan.attentions for node in a.steps}
         self.looked_up: dict[tuple[Node, Layout, Any], Tensor] = {}
         # A slice of the last tokens would make the trace compare the two lengths.
@@ -63,7 +65,7 @@ class _Step(_Recorded):
         self.padding = mask.index_select(1, self.places) == 0
 
     def sources(self, node: Node) -> list[Node]:
-        """Tables and masks are made anew, and keys and values from what is kept of them."""
+        """List what `compute` needs. It makes tables and masks anew, and keys from the cache."""
         entries = [entry for entry in self.plan.entries if entry.operand.user is node]
         sources = inputs_of(node)
         if entries:
@@ -72,9 +74,9 @@ class _Step(_Recorded):
         return [n for n in sources if n not in self.plan.tables] + [e.node for e in entries]
 
     def compute(self, node: Node, values: Values) -> Any:
-        """The value of one node, for the new tokens."""
+        """Compute the value of one node, for the new tokens."""
         tables = [source for source in inputs_of(node) if source in self.plan.tables]
-        if tables and node not in self.fused:
+        if tables and node not in self.sdpa_nodes:
             values = {**values, **{table: self._table(table, node) for table in tables}}
         entries = [entry for entry in self.plan.entries if entry.operand.user is node]
         if not entries:
@@ -88,7 +90,7 @@ class _Step(_Recorded):
             self.present[entry.name] = held
             known = {entry.node: entry.unpacked(held)}
             (tensors[entry.operand.place],) = self.whole.run([entry.operand.node], known)
-        if op_name(node) == FUSED:
+        if op_name(node) == SDPA:
             given = named_arguments(node.target, node.args, node.kwargs)
             settings = {name: given[name] for name in ("scale", "enable_gqa")}
             return self.call(node, (*tensors, self._visible(node)), settings)
@@ -102,12 +104,12 @@ class _Step(_Recorded):
 
     @cached_property
     def visible(self) -> Tensor:
-        """[batch, 1, seq, total]. Padding sees itself, so that no softmax is over nothing."""
+        """Which keys each query sees, [batch, 1, seq, total]. Padding sees its own too."""
         keys, queries = torch.arange(self.total), self.places.unsqueeze(1)
         return (keys <= queries) & (self.real[:, None, None] | (keys == queries))
 
     def _visible(self, scores: Node) -> Tensor:
-        """`visible`, to be broadcast over a node whose last axis but one holds the queries."""
+        """Shape `visible` to broadcast over a node whose last axis but one holds the queries."""
         layout = self.plan.layout(scores)
         rows = self._by_row(self.visible, scores, layout)
         if layout.rows == -3:
@@ -115,7 +117,7 @@ class _Step(_Recorded):
         return rows[(slice(None), *[None] * (-4 - layout.rows))]
 
     def _table(self, table: Node, user: Node) -> Tensor:
-        """What `user` reads in place of a tensor that depends on positions alone."""
+        """Compute what `user` reads in place of a tensor that depends on positions alone."""
         if user in self.steps and (mask := self.masks.get(table)):
             dtype = table.meta["val"].dtype
             if dtype is torch.bool and mask.seen != mask.hidden:
@@ -132,7 +134,7 @@ class _Step(_Recorded):
         return self.looked_up[key]
 
     def _by_row(self, tensor: Tensor, like: Node, layout: Layout) -> Tensor:
-        """`tensor` [batch, ...] for a node that may have heads or streams in its batch axis."""
+        """Repeat the rows of `tensor` for a node that has heads or streams in its batch axis."""
         size = like.meta["val"].shape[layout.rows]
         if expression(size) == self.graph.batch:
             return tensor
@@ -140,7 +142,7 @@ class _Step(_Recorded):
 
 
 def _at(table: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """Each row's entries of a table, at its `positions` [rows, seq]."""
+    """Look up each row's entries of a table, at its `positions` [rows, seq]."""
     if table.is_complex():
         pairs = Layout(layout.rows - 1, layout.run, layout.tokens - 1)
         return torch.view_as_complex(_at(torch.view_as_real(table), positions, pairs))

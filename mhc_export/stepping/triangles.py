@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
-from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, refusal
+from mhc_export.stepping.replay import Replay, WholeGraph, inputs_of, is_pointwise, refusal
 from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows import rules as row_rules
 
@@ -43,7 +43,7 @@ class _Kind(Enum):
 
 
 def triangle(graph: WholeGraph, mask: Node) -> Triangle:
-    """The values of `mask` [..., queries, keys]. Raises InputError if it is no causal mask."""
+    """Read the two values of `mask` [..., queries, keys]. Raises InputError unless it is causal."""
     reason = "attention has a mask or a bias other than the causal triangle"
     kinds: dict[Node, _Kind] = {}
     stored = []
@@ -66,12 +66,12 @@ def triangle(graph: WholeGraph, mask: Node) -> Triangle:
 
 
 def causal(length: int) -> Tensor:
-    """For each query, the keys that it may see."""
+    """Mark, for each query, the keys that it may see."""
     return torch.ones(length, length, dtype=torch.bool).tril()
 
 
 def _kind(graph: WholeGraph, node: Node, kinds: dict[Node, _Kind]) -> _Kind | None:
-    """What a node can know of positions. None if that may be more than their order."""
+    """Return what a node can know of positions, or None if that may be more than their order."""
     name, value = op_name(node), node.meta.get("val")
     given = [kinds[source] for source in inputs_of(node)]
     if not isinstance(value, Tensor):
@@ -102,12 +102,12 @@ def _kind(graph: WholeGraph, node: Node, kinds: dict[Node, _Kind]) -> _Kind | No
         return _Kind.ORDER if name in _COMPARISONS else _Kind.DISTANCE if is_difference else None
     if given == [_Kind.DISTANCE] and name in _COMPARISONS:
         return _Kind.ORDER if arguments["other"] in (-1, 0, 1) else None
-    by_element = name in _BY_ELEMENT or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    by_element = name in _BY_ELEMENT or is_pointwise(node)
     return _Kind.ORDER if by_element and set(given) <= {_Kind.FIXED, _Kind.ORDER} else None
 
 
 def _keeps_places(node: Node) -> bool:
-    """Whether a copy takes the same entry for a pair of tokens, however long the text is."""
+    """Return whether a copy takes the same entry for a pair of tokens at every length."""
     arguments = _arguments(node)
     return not any(isinstance(arguments.get(name), Node) for name in ("start", "index", "step"))
 

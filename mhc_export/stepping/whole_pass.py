@@ -30,12 +30,12 @@ class WholePass:
         self._held: list[Tensor] = []  # the cache of each text, as far as it was needed
 
     def sample(self, sizes: Mapping[str, int], seed: int) -> tuple[Tensor, ...]:
-        """The inputs of a step. `total` is moved if it leaves no room for `seq`, or is too long."""
+        """Draw the inputs of a step. `total` is moved if it is too short for `seq`, or too long."""
         batch, length, total = sizes["batch"], sizes["seq"], sizes["total"]
         past = total - length if total > length else total - 1
         if self.limit:
             past = max(min(past, self.limit - length), 0)
-        # Rows in turn: no padding; prompts that are padded on the left; a hole and the right.
+        # Rows in turn have no padding, turns padded on the left, and a hole and right padding.
         mask = torch.ones(batch, past + length, dtype=torch.int64)
         mask[1::3, : past // 3] = mask[1::3, past : past + length // 2] = 0
         mask[2::3, past // 2 : past * 3 // 4] = mask[2::3, past + length - length // 3 :] = 0
@@ -45,7 +45,7 @@ class WholePass:
         return self._drawn(batch, length, seed), mask, *(part.contiguous() for part in cache)
 
     def results(self, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
-        """The outputs of a step whose cache came from `sample`."""
+        """Compute the right outputs of a step whose cache came from `sample`."""
         (batch, length), past = input_ids.shape, mask.shape[1] - input_ids.shape[1]
         present = [torch.nn.functional.pad(held, (0, 0, 0, length)) for held in cache]
         logits = None
@@ -72,7 +72,7 @@ class WholePass:
         return {"logits": logits, "present": dict(zip(names, present, strict=True))}
 
     def _pass(self, text: Tensor, given: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        """The logits of the model's own code, and the keys and values of its graph.
+        """Return the logits of the model's own code, and the keys and values of its graph.
 
         If the `given` cache was rounded, the effect of that on the whole graph is added.
         """
@@ -94,7 +94,7 @@ class WholePass:
         return parts + values[len(entries) :]
 
     def _cache(self, length: int) -> list[Tensor]:
-        """The keys and values of at least the first `length` tokens of each text."""
+        """Return the keys and values of at least the first `length` tokens of each text."""
         if not self._held or self._held[0].shape[2] < length:
             ahead = length + length // 4 + 8
             with torch.no_grad():
@@ -120,7 +120,7 @@ class _Overwriting(Replay):
         self.given = {e.node: (e, held) for e, held in zip(plan.entries, given, strict=False)}
 
     def compute(self, node: Node, values: Values) -> Any:
-        """The value of one node."""
+        """Compute one node. If it is cached, put the given tokens in place of its first ones."""
         value = super().compute(node, values)
         if node not in self.given:
             return value

@@ -7,9 +7,7 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
-import transformers
 
 from mhc_export import InputError, LoadOptions, OnnxDecoder, export, generate
 from mhc_export.cli.app import run
@@ -32,12 +30,7 @@ def model():
 def source(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("source") / "tiny"
     model.save_pretrained(folder)
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_hf.VOCABULARY)}, "w0")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-    wrapped.chat_template = TEMPLATE
-    wrapped.save_pretrained(folder)
+    tiny_hf.save_tokenizer(folder, template=TEMPLATE)
     (folder / "words.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     return folder
 

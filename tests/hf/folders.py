@@ -16,7 +16,7 @@ def edit_config(folder, **changes):
 
 
 def edit_weights(folder, changes):
-    """None removes a tensor."""
+    """Replace the tensors that `changes` names. None removes one."""
     path = folder / "model.safetensors"
     weights = {name: t.clone() for name, t in (load_file(path) | changes).items() if t is not None}
     save_file(weights, path)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from onnxruntime.capi import onnxruntime_pybind11_state as failures
@@ -30,7 +30,7 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def exported(request, tmp_path_factory):
-    """The model, and the paths of its file and of its library, if it has mHC."""
+    """Return the model, and the paths of its file and of its library, if it has mHC."""
     folder, model = tmp_path_factory.mktemp(request.param), MODELS[request.param]()
     options = replace(CACHED, last_logits=request.param in ("deepseek_v4", "gpt2"))
     report = export(saved(model, folder / "model"), None, folder / "model.onnx", options)
@@ -39,7 +39,7 @@ def exported(request, tmp_path_factory):
     return model, str(report.path), library
 
 
-opened = lru_cache(1)(OnnxDecoder)
+opened, session_of = lru_cache(1)(OnnxDecoder), lru_cache(1)(raw_generation.open_session)
 
 
 def greedy(model, input_ids, mask):
@@ -87,7 +87,7 @@ def test_other_ways_to_generate_give_transformers_tokens(exported, settings):
 @pytest.mark.parametrize("seed", range(3))
 def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
     model, *paths = exported
-    session, turns = raw_generation.open_session(*paths), (5, 1, 12, 1, 1, 9, 3)
+    session, turns = session_of(*paths), (5, 1, 12, 1, 1, 9, 3)
     input_ids, _ = tiny_hf.tokens(3, sum(turns), seed=seed)
     mask = (torch.rand(input_ids.shape, generator=torch.Generator().manual_seed(seed)) < 0.7).long()
     mask[0, 5:17], mask[:, -1] = 0, 1  # a hole that is longer than the window
@@ -109,7 +109,7 @@ def test_padding_anywhere_leaves_each_row_as_it_is_alone(exported, seed):
 
 
 def test_a_cache_that_does_not_fit_the_mask_is_refused(exported):
-    session = raw_generation.open_session(*exported[1:])
+    session = session_of(*exported[1:])
     feeds = {"input_ids": np.zeros((1, 1), np.int64), "attention_mask": np.ones((1, 9), np.int64)}
     with pytest.raises((failures.Fail, failures.RuntimeException), match="Reshape"):
         session.run(None, feeds | raw_generation.empty_cache(session, 1))
@@ -117,10 +117,7 @@ def test_a_cache_that_does_not_fit_the_mask_is_refused(exported):
 
 def test_the_example_prints_text(exported, tmp_path, monkeypatch, capsys):
     model, *paths = exported
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny_hf.VOCABULARY)}, "w0")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    tiny_hf.save_tokenizer(tmp_path)
     arguments = [
         paths[0],
         paths[1] or "none",
@@ -137,7 +134,7 @@ def test_the_example_prints_text(exported, tmp_path, monkeypatch, capsys):
 
 def test_inputs_have_the_usual_names_and_logits_the_asked_length(exported):
     model, *paths = exported
-    session = raw_generation.open_session(*paths)
+    session = session_of(*paths)
     input_ids, mask = tiny_hf.tokens(2, 5)
     feeds = {"input_ids": input_ids.numpy(), "attention_mask": mask.numpy()}
     (logits,) = session.run(["logits"], feeds | raw_generation.empty_cache(session, 2))
@@ -147,10 +144,9 @@ def test_inputs_have_the_usual_names_and_logits_the_asked_length(exported):
     assert "past_key_values.1.key" in [entry.name for entry in session.get_inputs()]
 
 
-def test_a_file_with_no_cache_is_explained(tmp_path):
-    path = export(tiny_hf.decoder(depth=1), None, tmp_path / "model.onnx").path
-    with pytest.raises(InputError, match=r"model\.onnx.*--kv-cache"):
-        OnnxDecoder(path)
+def test_a_file_with_no_cache_is_explained():
+    with pytest.raises(InputError, match=r"mhc_v1\.onnx.*--kv-cache"):
+        OnnxDecoder(Path(__file__).parents[1] / "stored" / "mhc_v1.onnx")
 
 
 @pytest.mark.parametrize(
