@@ -30,6 +30,31 @@ def picked(x):
     return x[torch.arange(x.shape[0])[:, None], x.sum(-1).argsort(-1)]
 
 
+def numbers(x):
+    return torch.arange(x.shape[0])
+
+
+def zeroed(x, *indices, value=0.0):
+    y = x.clone()
+    y[indices] = value
+    return y
+
+
+def best(x):
+    return x[:, :, 0].argmax(1)
+
+
+def marked_in_shared_memory(x):
+    marks = torch.zeros(8).expand(x.shape[0], 8)
+    marks[numbers(x), x[:, 0].argmax(-1)] = 1.0
+    return x * marks[:, None]
+
+
+def on_the_diagonal(x):
+    torch._check(x.shape[0] <= 8)
+    return x + x.diagonal(0, 0, 2).T[..., None]
+
+
 # Each takes and gives [batch, seq, 8].
 APART = {
     "linear": lambda x: functional.gelu(x @ W),
@@ -42,6 +67,9 @@ APART = {
     "einsum": lambda x: torch.einsum("bsd,btd,bte->bse", x, x, x),
     "convolution": lambda x: functional.conv1d(x.mT, W[..., None]).mT,
     "its own row": picked,
+    "a write to its own row": lambda x: zeroed(x, numbers(x), best(x)),
+    "a write through a mask": lambda x: zeroed(x, x[..., 0] > 0),
+    "a diagonal of features": lambda x: (x[..., None] * W).diagonal(0, 2, 3),
     "filled": lambda x: torch.cat([x.new_ones(x.shape[0], 1, 8), x], 1)[:, :-1] + x.new_ones(8),
     "in place": lambda x: (x + 0).clamp_(0, 1),
 }
@@ -69,6 +97,21 @@ MIXED = {
         x.permute(1, 2, 0), W[..., None].repeat(1, 1, 3), padding=1
     ).permute(2, 0, 1),
     "a write to one row": written,
+    "a write at every row's index": lambda x: zeroed(x, numbers(x)[:, None], best(x)),
+    "a write to shared memory": marked_in_shared_memory,
+    "flat tokens, by the row's number": lambda x: x.flatten(0, 1)[
+        numbers(x)[:, None].expand(x.shape[:2]).flatten()
+    ].view(x.shape),
+    "its place, indexed": lambda x: x + numbers(x)[:, None, None][:, [0]],
+    "its place, written": lambda x: zeroed(
+        x.long(), slice(None), [0], value=numbers(x)[:, None, None]
+    ).float(),
+    "its place, as a mask": lambda x: zeroed(x, numbers(x).bool()),
+    "its place, rounded": lambda x: x[numbers(x).bool().long()],
+    "regrouped as bytes": lambda x: (
+        x + x.sum((1, 2)).view(torch.uint8).view(4, -1).sum(0)[:, None, None]
+    ),
+    "its place, on a diagonal": on_the_diagonal,
 }
 
 
@@ -86,6 +129,20 @@ def is_proven(*steps):
 @pytest.mark.parametrize("name", APART | MIXED)
 def test_one_step(name):
     assert is_proven((APART | MIXED)[name]) == (name in APART)
+
+
+@pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded")
+@pytest.mark.parametrize("name", APART | MIXED)
+def test_the_steps_are_labelled_rightly(name):
+    step = (APART | MIXED)[name]
+    rows, length = (8, 600) if step is capped else (5, 6)
+    x = torch.randn(rows, length, 8, generator=torch.Generator().manual_seed(0))
+    together = step(x)
+    try:
+        same = torch.allclose(together, torch.cat([step(row) for row in x.split(1)]), atol=1e-4)
+    except IndexError:  # it asks for a row that a lone one does not have
+        same = False
+    assert same == (name in APART)
 
 
 @settings(max_examples=10)

@@ -1,10 +1,7 @@
-"""Proves from a traced graph that each row of a batch gets the result that it would get alone.
+"""Follows the batch axis through a graph, and notes for each value whether its rows stay apart.
 
-A server may join requests only then, and no trial can show it: a cap on the tokens of an expert
-acts only on large batches. So the batch axis is followed through every operator. It is the one axis
-whose symbolic size holds the batch's size. Whatever cannot be followed is not proven.
-
-`Follower` takes any axis for the batch. Given the sequence, it proves that tokens stay apart.
+The batch axis of a tensor is the one whose symbolic size holds the batch's size. Any axis can play
+that part: given the sequence, `Follower` proves that tokens stay apart.
 """
 
 import math
@@ -18,27 +15,35 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from mhc_export.aliasing import named_arguments
+from mhc_export.aliasing import mutates, named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.spec import DOMAIN
 from mhc_export.torch_internals.dispatch import OpOverload, schema_of, tree_leaves
 from mhc_export.torch_internals.symbolic import expression
-from mhc_export.trace.rows import rules as row_rules
+from mhc_export.trace.rows import rules
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # the size of the followed axis
 BLOCKS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")
+_INDEX_DTYPES = (torch.int64, torch.int32)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A tensor whose rows are apart. Along its batch axis, each row comes in runs of `run`."""
+    """The state of a tensor in which each element belongs to one row, and depends on no other.
+
+    Exactly one of its axes grows with the batch. Along that axis the rows take turns, `run`
+    elements at a time. So [batch · seq] has a run of `seq`, and [seq · batch] a run of 1.
+    """
 
     run: Any
-    counts: bool = False  # it holds each row's own number, which is fit only for indexing
+    # Whether it holds each row's number, as `arange(batch)` does. A row that runs alone has the
+    # number 0, so the only safe use is to pick that same row from another tensor.
+    counts: bool = False
 
 
-# A value has rows; or is the same for every batch (None); or is spoiled by the node that is given.
+# What is known of a value. None means that it is the same for every batch. A Node means that it is
+# spoiled: from that node on, rows may have affected each other.
 State = Rows | Node | None
 
 
@@ -48,10 +53,11 @@ class Follower:
     def __init__(self, symbols: Iterable[Any]) -> None:
         self.batch = dict.fromkeys(symbols, ROWS)
         self.states: dict[Node, Any] = {}  # of every node so far
-        self.written: Node | None = None  # spoiled values went into memory that others may read
+        # The first write in place that may spoil other views of the same memory.
+        self.written: Node | None = None
 
     def through(self, module: GraphModule, given: Sequence[State]) -> list[State]:
-        """The state of each output of `module`, given that of each input."""
+        """Return the state of each output of `module`, given the state of each input."""
         graph, states = module.graph, self.states
         states.update(zip(graph.find_nodes(op="placeholder"), given, strict=True))
         mixtures = {_origin(n) for n in graph.nodes if op_name(n).startswith("expert")}
@@ -66,91 +72,119 @@ class Follower:
                 whole = states.get(node.args[0])
                 states[node] = whole[node.args[1]] if isinstance(whole, list) else whole
             elif _origin(node) in mixtures and isinstance(node.meta.get("val"), Tensor):
-                states[node] = self._in_mixture(node, states, sorting)
+                states[node] = self._in_mixture(node, sorting)
                 sorting.add(node)
             else:
                 states[node] = self.state(node, name, states)
-                if _writes(node) and (
-                    isinstance(states[node], Node)
-                    or states[node] != states.get(node.all_input_nodes[0])
-                ):
+                if mutates(node) and not self._is_safe_write(node):
                     self.written = self.written or node
         return [states.get(node) for node in tree_leaves(graph.output_node().args)]
 
     def is_plain_batch(self, node: Any) -> bool:
-        """Whether the first axis is the batch itself, and no other grows with it."""
+        """Return whether the node's first axis is the batch, and no other axis grows with it."""
         shape = self.shape(node.meta["val"]) if isinstance(node.meta["val"], Tensor) else []
         return self.axis(shape) == 0 and shape[0] == ROWS
 
     def state(self, node: Node, name: str, states: Mapping[Node, Any]) -> State:
-        """The state of the result of one operator."""
+        """Return the state of the result of `node`, whose operator is called `name`."""
         value, sources = node.meta.get("val"), node.all_input_nodes
         if isinstance(value, _NUMBERS) and name.startswith("sym_"):  # a size is judged by its uses
-            return node if self._expression(value).free_symbols - self._backed(value) else None
+            return node if self._depends_on_values(value) else None
         if spoiled := next((s for s in map(states.get, sources) if isinstance(s, Node)), None):
             return spoiled
-        read = read_by(node)
-        rows = {source: state for source in read if isinstance(state := states.get(source), Rows)}
+        rows = {s: state for s in read_by(node) if isinstance(state := states.get(s), Rows)}
         results = [self.shape(t) for t in tree_leaves(value) if isinstance(t, Tensor)]
         if not results:
             return node if rows else None
-        sized = [s for s in sources if isinstance(s.meta.get("val"), _NUMBERS) and self.grows(s)]
-        if not (rows or sized):
+        sizes = [s for s in sources if isinstance(s.meta.get("val"), _NUMBERS) and self.grows(s)]
+        if not (rows or sizes):
             return None
-        found = [self.axis(shape) for shape in results]
-        if node.meta.get("unbacked_bindings"):  # a size that all rows' values decide
+        # An unbacked size, such as that of `nonzero`, is decided by the values of all rows.
+        if node.meta.get("unbacked_bindings") or not isinstance(node.target, OpOverload):
             return node
-        if not isinstance(node.target, OpOverload) or (axis := found[0]) is None or None in found:
+        lengths = {None if (a := self.axis(shape)) is None else shape[a] for shape in results}
+        if len(lengths) > 1 or None in lengths:
             return node
-        size, given = results[0][axis], named_arguments(node.target, node.args, node.kwargs)
-        if name == "arange" and size == ROWS and _counts_from_zero(given):
-            return Rows(1, counts=True)
-        if sized and (name not in (*row_rules.RESHAPES, *row_rules.SHAPED) or _fills(given, sized)):
+        found = self._rows_of(node, name, rows, sizes, results[0])
+        # In another dtype, the numbers of two rows may be rounded to one, or be read as a mask.
+        if found is None or (found.counts and node.meta["val"].dtype not in _INDEX_DTYPES):
             return node
-        if name in row_rules.RESHAPES:
-            return self._reshaped(node, results[0], axis, states.get(sources[0]))
+        return found
+
+    def _rows_of(
+        self, node: Node, name: str, rows: Mapping[Node, Rows], sizes: list[Node], shape: list[Any]
+    ) -> Rows | None:
+        """Return how the rows lie in a result of this `shape`, or None if they may be mixed.
+
+        `rows` has the operands that have rows, and `sizes` those that grow with the batch.
+        """
+        given = named_arguments(node.target, node.args, node.kwargs)
+        first, axis = node.all_input_nodes[0], self.axis(shape) or 0
+        length = shape[axis]
+        if name == "arange":
+            numbers_rows = (given.get("start", 0), length, given.get("step", 1)) == (0, ROWS, 1)
+            return Rows(1, counts=True) if numbers_rows else None
+        # The batch's size may give a result its shape, but must never become a value.
+        if sizes and (name not in rules.TAKE_SHAPES or given.get("fill_value") in sizes):
+            return None
+        if name in rules.RESHAPES:
+            return self._reshaped(first, rows[first], node) if first in rows else None
 
         own = {source: self.shape(source.meta["val"]) for source in rows}
-        batched = {source: self.axis(shape) or 0 for source, shape in own.items()}
+        batched = {source: self.axis(own[source]) or 0 for source in rows}
         if name == "repeat_interleave" and isinstance(count := given["repeats"], int):
-            ((source, state),) = rows.items()
-            if given["dim"] in (batched[source], batched[source] - len(own[source])):
-                return node if state.counts else Rows(sympy.expand(state.run * count))
-        counters = [source for source, state in rows.items() if state.counts]
+            if given["dim"] in (batched[first], batched[first] - len(own[first])):
+                return None if rows[first].counts else Rows(sympy.expand(rows[first].run * count))
         # A tensor that was only filled has the same values in every row, however they are laid out.
-        runs = {state.run for state in rows.values()} or {_whole(size / ROWS)}
-        keeps_size = all(own[source][at] == size for source, at in batched.items())
-        keeps_size &= all(shape[at] == size for shape, at in zip(results, found, strict=True))  # type: ignore[index]
-        if len(runs) > 1 or None in runs or not keeps_size:
-            return node
-        if counters and name not in ("index", "index_put"):
-            moved = name in (*row_rules.MOVES, "expand") and counters == [sources[0]]
-            return rows[sources[0]] if moved else node
-        if name in ("repeat", "tile") and not rows and sources[0].meta["val"].ndim:
+        runs = {state.run for state in rows.values()} or {_whole(length / ROWS)}
+        if len(runs) > 1 or None in runs or any(own[s][at] != length for s, at in batched.items()):
+            return None
+        counters = [source for source, state in rows.items() if state.counts]
+        if counters == [first] and name in (*rules.MOVES, "expand"):
+            return rows[first]
+        # A row's number picks that row only from an axis with one entry for each row.
+        if counters and (name not in ("index", "index_put") or length != ROWS):
+            return None
+        if name in ("repeat", "tile") and not rows and first.meta["val"].ndim:
             # The copies of a tensor differ from row to row unless each row gets a whole one.
-            return (
-                Rows(*runs) if size == ROWS * self._length(sources[0], axis, results[0]) else node
-            )
-        call = row_rules.Call(given, batched, counters, axis, len(results[0]))
-        by_token = node.target.namespace == DOMAIN or torch.Tag.pointwise in node.target.tags
-        rule = row_rules.RULES.get(name)
-        return Rows(*runs) if by_token or (rule and rule(call)) else node
+            return Rows(*runs) if length == ROWS * self._length(first, axis, shape) else None
+        op: Any = node.target
+        by_token = op.namespace == DOMAIN or torch.Tag.pointwise in op.tags
+        rule, call = rules.RULES.get(name), rules.OpCall(given, batched, counters, axis, len(shape))
+        return Rows(*runs) if by_token or (rule and rule(call)) else None
 
-    def _reshaped(self, node: Node, shape: list[Any], axis: int, before: State) -> State:
-        """A row keeps its elements if the step from one row to the next stays the same."""
-        if not isinstance(before, Rows):
-            return node
-        old = self.shape(node.all_input_nodes[0].meta["val"])
-        step = before.run * math.prod(old[(self.axis(old) or 0) + 1 :])
-        run = _whole(sympy.sympify(step) / math.prod(shape[axis + 1 :]))
-        fits = run is not None and _whole(shape[axis] / (ROWS * run)) is not None
-        return Rows(run, before.counts) if fits else node
+    def _reshaped(self, source: Node, before: Rows, node: Node) -> Rows | None:
+        """Follow a reshape. A row keeps its elements if the next row starts as many bytes later."""
 
-    def _in_mixture(self, node: Node, states: Mapping[Node, Any], sorting: set[Node]) -> State:
-        """A step of our own mixture of experts, which sorts tokens by expert and then back again.
+        def length_and_step(tensor: Tensor) -> tuple[Any, Any]:
+            shape = self.shape(tensor)
+            axis = self.axis(shape) or 0
+            return shape[axis], sympy.Integer(tensor.dtype.itemsize) * math.prod(shape[axis + 1 :])
 
-        It drops no token, so its steps are trusted as long as it is given whole rows in order.
+        _, old_step = length_and_step(source.meta["val"])
+        length, step = length_and_step(node.meta["val"])
+        run = _whole(before.run * old_step / step)
+        fits = run is not None and _whole(length / (ROWS * run)) is not None
+        return Rows(run, before.counts) if fits else None
+
+    def _is_safe_write(self, node: Node) -> bool:
+        """Return whether a write in place leaves its target's state true for every view of it."""
+        state, target = self.states[node], node.all_input_nodes[0]
+        if isinstance(state, Node) or state != self.states.get(target):
+            return False
+        if state is None:
+            return True
+        # The rows of an expanded tensor all lie in the same memory.
+        tensor = target.meta["val"]
+        return self._expression(tensor.stride(self.axis(self.shape(tensor)))) != 0
+
+    def _in_mixture(self, node: Node, sorting: set[Node]) -> State:
+        """Follow a step of `hf.experts.mixture`, which sorts tokens by expert and back again.
+
+        That function drops no token, so its steps are trusted as long as it is given whole rows in
+        order. `sorting` holds its earlier steps.
         """
+        states = self.states
         for source in (source for source in node.all_input_nodes if source not in sorting):
             state = states.get(source)
             if isinstance(state, Node):
@@ -161,64 +195,56 @@ class Follower:
         return next((s for s in inner if isinstance(s, Node)), None) or self._in_order(node)
 
     def _in_order(self, node: Node) -> Rows | None:
+        """Return the state that the node has if its rows come one after another, on axis 0."""
         shape = self.shape(node.meta["val"])
         return Rows(_whole(shape[0] / ROWS)) if self.axis(shape) == 0 else None
 
     def _length(self, source: Node, axis: int, result: list[Any]) -> Any:
-        """The length of `source` along the axis that becomes `axis` of a result."""
+        """Return the length of `source` along the axis that becomes `axis` of a result."""
         shape = self.shape(source.meta["val"])
         return ([1] * len(result) + shape)[len(shape) + axis]
 
     def grows(self, number: Node) -> bool:
-        """Whether a size depends on the batch's."""
+        """Return whether a size depends on the batch's size."""
         return self._expression(number.meta["val"]).has(ROWS)
 
-    def _backed(self, number: Any) -> set[Any]:
-        """The symbols of a size that stand for axes, as opposed to values that were read."""
-        symbols = self._expression(number).free_symbols
-        return {free for free in symbols if not free.name.startswith(("u", "zu"))}
+    def _depends_on_values(self, size: Any) -> bool:
+        """Return whether a size holds an unbacked symbol, which torch names u0 or zuf0."""
+        return any(s.name.startswith(("u", "zu")) for s in self._expression(size).free_symbols)
 
     def _expression(self, size: Any) -> Any:
-        found = expression(size)
-        return sympy.sympify(found).xreplace(self.batch)
+        return sympy.sympify(expression(size)).xreplace(self.batch)
 
     def shape(self, tensor: Tensor) -> list[Any]:
-        """The shape of a tensor, with `ROWS` for the batch's size."""
+        """Return the shape of a tensor, with `ROWS` for the batch's size."""
         return [self._expression(size) for size in tensor.shape]
 
     def axis(self, shape: Sequence[Any]) -> int | None:
-        """The one axis that grows with the batch."""
+        """Return the axis that grows with the batch, or None if there are none or several."""
         found = [index for index, size in enumerate(shape) if size.has(ROWS)]
         return found[0] if len(found) == 1 else None
 
 
 def _whole(quotient: Any) -> Any:
-    """The quotient of two sizes, if it is a whole number that is the same for every batch."""
+    """Return a quotient of sizes if it is a whole number that no batch size changes, else None."""
     if not quotient.is_integer or quotient.has(ROWS):
         quotient = sympy.cancel(quotient)
     return sympy.expand(quotient) if quotient.is_integer and not quotient.has(ROWS) else None
 
 
 def read_by(node: Node) -> list[Node]:
-    """The inputs of an operator, less those that give only a dtype."""
+    """Return the inputs whose values an operator reads. `x.new_ones` reads only x's dtype."""
     name, sources = op_name(node), node.all_input_nodes
     return sources[1:] if name.startswith("new_") else sources[:1] if name == "type_as" else sources
 
 
 def _origin(node: Node) -> tuple[str, Any]:
-    """The module that made a node, and the line of the model's code."""
+    """Return the line of the model's code that made a node, and the module that was running."""
     modules: Iterator[Any] = reversed((node.meta.get("nn_module_stack") or {}).values())
     return node.meta.get("stack_trace", ""), next(modules, None)
 
 
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
-def _counts_from_zero(given: Mapping[str, Any]) -> bool:
-    return given.get("start", 0) == 0 and given.get("step", 1) == 1
 
 
-def _fills(given: Mapping[str, Any], sized: Sequence[Node]) -> bool:
-    """Whether the batch's size becomes a value."""
-    return any(given.get("fill_value") is size for size in sized)

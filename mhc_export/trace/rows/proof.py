@@ -12,9 +12,10 @@ from mhc_export.trace.rows.follower import Follower, Rows, State
 
 
 def first_mixing(program: ExportedProgram, axes: Sequence[Axes]) -> Node | None:
-    """The node from which the rows along the inputs' first axis may affect each other, if any.
+    """Return the node from which the rows of a batch may affect each other, or None if none can.
 
-    That is the first input itself, unless all inputs start with one dynamic axis.
+    Rows lie along the first axis of every input and output. An input that does not start with the
+    same dynamic axis as the others counts as such a node.
     """
     first = {own[0] if own else 0 for own in axes}
     inputs = shapes.input_values(program)

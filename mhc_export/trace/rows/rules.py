@@ -1,9 +1,9 @@
-"""For each kind of ATen operator, whether a call keeps the rows of a batch apart.
+"""Says, for each kind of ATen operator, whether a call keeps the rows of a batch apart.
 
-The caller has checked that the call's result, and each of its `batched` arguments, has exactly one
-axis that grows with the batch. An operator that sums over that axis, or cuts or joins along it, has
-failed already. The rules here are for those that could mix rows and keep the shape.
-An operator with no rule is never taken to be safe.
+`Follower` has checked that the call's result, and each of its `batched` arguments, has exactly one
+axis that grows with the batch, of one length. An operator that sums over that axis, or cuts or
+joins along it, has failed already. The rules here are for those that could mix rows and keep the
+shape. An operator with no rule is never taken to be safe.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -16,8 +16,8 @@ from torch.fx import Node
 
 
 @dataclass(frozen=True)
-class Call:
-    """One call of an operator."""
+class OpCall:
+    """One call of an operator, with what is known about the rows of its arguments."""
 
     given: Mapping[str, Any]  # its arguments by name
     batched: Mapping[Node, int]  # the axis of each argument that has rows
@@ -26,12 +26,12 @@ class Call:
     rank: int
 
     def axis_of(self, name: str) -> int | None:
-        """The batch axis of one argument, or None if it has none."""
+        """Return the batch axis of one argument, or None if it has none."""
         value = self.given.get(name)
         return self.batched.get(value) if isinstance(value, Node) else None
 
     def only_first(self) -> bool:
-        """Whether rows enter through the first argument alone."""
+        """Return whether only the first argument has rows."""
         return list(self.batched) == [next(iter(self.given.values()))]
 
 
@@ -39,8 +39,8 @@ def _rank(node: Node) -> int:
     return node.meta["val"].ndim
 
 
-def _along(call: Call) -> bool:
-    """The operator works along `dim` or `dims`, and along all axes if it is given none."""
+def _along(call: OpCall) -> bool:
+    """Allow work along `dim` or `dims` that spares the batch axis. No `dim` means all axes."""
     names = [name for name in ("dim", "dims", "dimension") if name in call.given]
     dims = call.given[names[0]] if names else None
     dims = [dims] if isinstance(dims, int) else dims
@@ -49,90 +49,100 @@ def _along(call: Call) -> bool:
     )
 
 
-def _before_last(count: Callable[[Mapping[str, Any]], int]) -> Callable[[Call], bool]:
-    """The operator works on that many of the last axes."""
+def _before_last(count: Callable[[Mapping[str, Any]], int]) -> Callable[[OpCall], bool]:
+    """Return the rule for an operator that works on the last `count(arguments)` axes."""
     return lambda call: all(a < _rank(n) - count(call.given) for n, a in call.batched.items())
 
 
-def _first_axis(call: Call) -> bool:
-    """A layer whose first axis is its batch. In training, a batch norm takes means over that."""
+def _first_axis(call: OpCall) -> bool:
+    """Allow a layer whose first axis is the batch, unless it takes statistics of that batch."""
     return call.only_first() and not (call.axis or any(call.batched.values()) or _trains(call))
 
 
-def _trains(call: Call) -> bool:
+def _trains(call: OpCall) -> bool:
     return bool(call.given.get("training"))
 
 
-def _recurrent(call: Call) -> bool:
+def _recurrent(call: OpCall) -> bool:
+    """Allow a recurrent layer whose batch axis, and not its axis of time, holds the rows."""
     states = [axis for node, axis in call.batched.items() if node is not call.given.get("input")]
     wanted = 0 if call.given.get("batch_first") else 1
     return call.rank == 3 and call.axis_of("input") == wanted and set(states) <= {1}
 
 
 def letter(text: str, axis: int, rank: int) -> str | int:
-    """What an einsum's `text` for one tensor calls an axis. Those of an ellipsis get numbers."""
+    """Return the letter that an einsum's `text` gives an axis; in an ellipsis, a number below 0."""
     before, _, after = text.partition("...")
     hidden = range(len(before) + len(after) - rank, 0)
     return [*before, *hidden, *after][axis]  # type: ignore[return-value]
 
 
-def _einsum(call: Call) -> bool:
-    """Each operand must have its rows under the letter that the result has them under."""
+def _einsum(call: OpCall) -> bool:
+    """Allow an einsum whose operands and result all have their rows under the same letter."""
     operands, arrow, result = call.given["equation"].replace(" ", "").partition("->")
     pairs = zip(operands.split(","), call.given["tensors"], strict=True)
     found = {letter(t, call.batched[n], _rank(n)) for t, n in pairs if n in call.batched}
     return bool(arrow) and found == {letter(result, call.axis, call.rank)}
 
 
-def _gather(call: Call) -> bool:
-    """A table with no rows may be looked up along the very axis on which the indices have them."""
+def _gather(call: OpCall) -> bool:
+    """Allow rows to look up a table that has no rows, or to gather along their other axes."""
     if call.axis_of("self") is None:
         return call.axis_of("index") == call.given["dim"] % call.rank
     return _aligned(call)
 
 
-def _aligned(call: Call) -> bool:
-    """All tensors have their rows on one axis, which is not the one that is indexed."""
+def _aligned(call: OpCall) -> bool:
+    """Allow a call whose tensors all have their rows on one axis, which is not the indexed one."""
     tensors = [v for v in call.given.values() if isinstance(v, Node) and _is_tensor(v)]
     return _along(call) and all(call.batched.get(node) == call.axis for node in tensors)
 
 
-def _index_select(call: Call) -> bool:
+def _index_select(call: OpCall) -> bool:
     return call.axis_of("self") is None or (call.only_first() and _along(call))
 
 
-def _index(call: Call) -> bool:
-    """Rows may index a table, or be indexed on their other axes, or each pick its own row."""
+def _index(call: OpCall) -> bool:
+    """Allow rows to index a table, to be indexed on their other axes, or to pick their own row."""
     axis, indices = call.axis_of("self"), call.given["indices"]
     used = [index for index in indices if index is not None]
+    own = indices[axis] if axis is not None and axis < len(indices) else None
+    # A row's number may index the batch axis, and be used nowhere else in the call.
+    others = [call.given["self"], call.given.get("values"), *used]
+    if any(others.count(counter) > 1 or counter is not own for counter in call.counters):
+        return False
     if any(index.meta["val"].dtype is torch.bool for index in used):
         value = call.given.get("values")  # `x[mask] = 0` is a `where`
         return len(indices) == 1 and axis is not None and value is not None and not _rank(value)
-    if axis is not None and axis < len(indices) and indices[axis] is not None:
-        return indices[axis] in call.counters and not set(used) - {indices[axis]} & {*call.counters}
-    return not set(used) & {*call.counters} and (axis is None or not set(used) & {*call.batched})
+    # Indices broadcast from the right. With rows on two axes, every row would meet every other.
+    places = {call.batched[index] - _rank(index) for index in used if index in call.batched}
+    if own is not None:
+        return own in call.counters and len(places) == 1
+    return axis is None or not places
 
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), Tensor)
 
 
-def _always(call: Call) -> bool:
+def _always(call: OpCall) -> bool:
     return True
 
 
-# These take sizes as arguments only to give the result its shape.
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "_unsafe_view", "view_as", "reshape_as")
-SHAPED = (
+# These take sizes as arguments only to give the result its shape.
+TAKE_SHAPES = (
+    *RESHAPES,
     *("expand", "expand_as", "broadcast_to", "repeat", "tile", "exact_shape"),
     *("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full"),
 )
-# These only move values, so the numbers of rows stay what they are.
+# These only move or convert values.
 MOVES = (
     *("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "lift_fresh_copy"),
     *("permute", "transpose", "t", "mT", "movedim", "moveaxis", "swapaxes", "numpy_T"),
     *("squeeze", "unsqueeze", "slice", "narrow", "select", "convert_element_type"),
 )
+# These cannot mix rows without changing the length of the batch axis.
 _BY_SHAPE = (
     *("cat", "concat", "concatenate", "stack", "split", "split_with_sizes", "chunk", "unbind"),
     *("zeros_like", "ones_like", "empty_like", "full_like", "broadcast_tensors", "one_hot"),
@@ -145,6 +155,7 @@ _BY_SHAPE = (
     *("leaky_relu", "elu", "hardtanh", "hardsigmoid", "softplus", "mish", "relu6", "isfinite"),
     *("tensor_split", "diagonal", "diag_embed"),
 )
+# These mix the elements along the axes that they are given, and keep the shape.
 _ALONG = (
     *("softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"),
     *("cummax", "cummin", "sort", "argsort", "topk", "flip", "roll", "glu", "diff", "unfold"),
@@ -160,8 +171,8 @@ _LAYERS = (
     *("pixel_shuffle", "pixel_unshuffle", "prelu", "im2col"),
 )
 
-RULES: Mapping[str, Callable[[Call], bool]] = {
-    **dict.fromkeys((*RESHAPES, *SHAPED, *MOVES, *_BY_SHAPE), _always),
+RULES: Mapping[str, Callable[[OpCall], bool]] = {
+    **dict.fromkeys((*TAKE_SHAPES, *MOVES, *_BY_SHAPE), _always),
     **dict.fromkeys(_ALONG, _along),
     **dict.fromkeys(_LAYERS, _first_axis),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
