@@ -7,9 +7,10 @@ import os
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import sympy
 import torch
 
 from mhc_export.errors import InputError
@@ -19,8 +20,10 @@ from mhc_export.torch_internals.symbolic import GuardOnDataDependentSymNode
 _MAX_LENGTH = 300
 _NOT_MODEL_CODE = (
     f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(sympy.__file__).parent}{os.sep}",  # torch works out sizes with it
     f"{Path(__file__).parent}{os.sep}",
-    "<",
+    "<frozen ",
+    "<eval_with_key>",  # the code that torch.fx writes for a graph
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -41,6 +44,14 @@ def is_model_code(filename: str) -> bool:
     """Whether a source file is the model's, as opposed to Python's, torch's or ours."""
     standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not standard and not filename.startswith(_NOT_MODEL_CODE)
+
+
+def model_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
+    """Return the innermost of these frames that is the model's, as `file:line: source`."""
+    own = [frame for frame in frames if is_model_code(frame.filename)]
+    # Generated code, such as a dataclass's `__init__`, has no source to show.
+    shown = [frame for frame in own if frame.line] or own
+    return f"{shown[-1].filename}:{shown[-1].lineno}: {shown[-1].line}" if shown else None
 
 
 def listed(names: list[str], most: int = 4) -> str:
@@ -64,10 +75,8 @@ def describe(error: BaseException) -> str:
         )
     else:
         cause = f"{type(error).__name__}: {first_line(error)}."
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-    if not frames:
-        return cause
-    return f"{cause}\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+    line = model_line(traceback.extract_tb(error.__traceback__))
+    return f"{cause}\n  at {line}" if line else cause
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from mhc_export.errors import InputError, UnavailableError
+from mhc_export.errors import InputError, MhcError, UnavailableError
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries these folders inside the package; a checkout has them beside it.
@@ -33,7 +33,7 @@ PLUGINS = _ROOT / "plugins"
 
 # In a model's folder, files with these endings are earlier outputs. All others are the model's.
 _OUTPUT_SUFFIXES = (".onnx", ".html", ".htm")
-SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no fault of the input
+SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SCRATCH_PREFIX = ".mhc-export-"
 
 
@@ -45,6 +45,11 @@ class _Command(NamedTuple):
 
 _command: ContextVar[_Command | None] = ContextVar("command", default=None)
 _held_locks: dict[Path, int] = {}  # with the id of the process that holds each
+
+
+def failure_type(error: OSError) -> type[MhcError]:
+    """Return the error to raise for a failed write. A lack of room is no fault of the input."""
+    return UnavailableError if error.errno in SHORTAGES else InputError
 
 
 def cache_dir() -> Path:
@@ -135,7 +140,7 @@ def staging_dir(target: Path) -> Iterator[Path]:
         with scratch_dir(target.parent) as folder:
             yield folder
     except OSError as error:
-        raise (UnavailableError if error.errno in SHORTAGES else InputError)(
+        raise failure_type(error)(
             f"{target}: cannot be written: {error.strerror or error}. "
             "Choose a writable place with enough free space."
         ) from error

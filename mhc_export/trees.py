@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mhc_export.errors import InputError
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
 
-Path = tuple[str | int, ...]
+Keys = tuple[str | int, ...]
 
 # The dtype in which each kind of number is returned. A bool is also an int, so it comes first.
 _NUMBERS: dict[torch.dtype, Any] = {
@@ -25,7 +25,7 @@ _NUMBERS: dict[torch.dtype, Any] = {
 }
 
 
-def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Keys, Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with each tensor replaced. Other leaves stay."""
     return _mapped(
         lambda p, x: function(p, x) if isinstance(x, Tensor) else x, tree, (), itertools.count()
@@ -33,7 +33,7 @@ def map_tensors(function: Callable[[Path, Tensor], Any], tree: Any) -> Any:
 
 
 def _mapped(
-    function: Callable[[Path, Any], Any], tree: Any, path: Path, visited: Iterator[int]
+    function: Callable[[Keys, Any], Any], tree: Any, path: Keys, visited: Iterator[int]
 ) -> Any:
     def mapped(key: Any, child: Any) -> Any:
         return _mapped(function, child, (*path, key), visited)
@@ -58,9 +58,9 @@ def _mapped(
     return function(path, tree)
 
 
-def tensors_in(tree: Any) -> dict[Path, Tensor]:
+def tensors_in(tree: Any) -> dict[Keys, Tensor]:
     """Each tensor in `tree`, by the keys that lead to it."""
-    found: dict[Path, Tensor] = {}
+    found: dict[Keys, Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
 
@@ -70,11 +70,11 @@ def number_dtype(value: Any) -> torch.dtype | None:
     return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
 
 
-def numbers_in(tree: Any) -> dict[Path, Tensor]:
+def numbers_in(tree: Any) -> dict[Keys, Tensor]:
     """Each bool, int and float in `tree`, as a tensor with no axes."""
-    found: dict[Path, Tensor] = {}
+    found: dict[Keys, Tensor] = {}
 
-    def note(path: Path, leaf: Any) -> Any:
+    def note(path: Keys, leaf: Any) -> Any:
         if dtype := number_dtype(leaf):
             plain = leaf.item() if isinstance(leaf, np.generic) else leaf
             found[path] = torch.scalar_tensor(plain, dtype=dtype)
@@ -84,13 +84,26 @@ def numbers_in(tree: Any) -> dict[Path, Tensor]:
     return found
 
 
-def flat_name(path: Path) -> str:
+def flat_name(path: Keys) -> str:
     """The keys joined by dots, as in `batch.ids`."""
     return ".".join(map(str, path))
 
 
+def in_order(inputs: Any, names: Sequence[str], source: str = "was given") -> tuple[Tensor, ...]:
+    """Return the tensors of a call, on the CPU, in the order of the input `names`.
+
+    They are matched by name if all names fit, and otherwise by position. `source` is for the error.
+    """
+    found = {flat_name(path): t.detach().cpu() for path, t in tensors_in(inputs).items()}
+    if found.keys() == set(names):
+        return tuple(found[name] for name in names)
+    if len(found) != len(names) or (isinstance(inputs, Mapping) and len(names) > 1):
+        raise InputError(f"takes {', '.join(names)}, but {source} {', '.join(found)}.")
+    return tuple(found.values())
+
+
 def output_names(
-    paths: list[Path], taken: tuple[str, ...], numbers: Iterable[Path] = ()
+    paths: list[Keys], taken: tuple[str, ...], numbers: Iterable[Keys] = ()
 ) -> tuple[str, ...]:
     """Keys and fields name outputs; the others are `output`, or `output_0`, `output_1`, ...
 

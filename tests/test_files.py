@@ -1,5 +1,6 @@
 """Outputs never replace inputs, and hidden files do not outlive their process."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -7,8 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from mhc_export.errors import InputError
+from mhc_export.checkpoint.mapped import mapped_empty
+from mhc_export.diagnosis.report import Snapshot
+from mhc_export.diagnosis.training_log import LogWriter
+from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import atomic_file, keeping_inputs, note_input, output_file, scratch_dir
 
 WRITER = """
@@ -133,3 +138,17 @@ def test_a_programs_own_signal_handler_stays():
             assert signal.getsignal(signal.SIGTERM) is print
     finally:
         signal.signal(signal.SIGTERM, earlier)
+
+
+def test_a_full_disk_is_no_fault_of_the_input(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setenv("MHC_EXPORT_CACHE", str(tmp_path))
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(UnavailableError, match="No space left"):
+        mapped_empty([1 << 20], torch.float32)
+    writer = LogWriter(tmp_path / "streams.jsonl")
+    monkeypatch.setattr(Path, "open", full)
+    with pytest.raises(UnavailableError, match="No space left"):
+        writer.append(Snapshot("step 0", 0, ()))

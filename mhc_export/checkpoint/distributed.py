@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from mhc_export.checkpoint.allowed import Ignored, Rule
-from mhc_export.checkpoint.formats import escapes, head
+from mhc_export.checkpoint.formats import escapes, first_bytes
 from mhc_export.checkpoint.mapped import mapped_empty
 from mhc_export.checkpoint.pickles import read_pickle, read_plain_pickle
 from mhc_export.checkpoint.user_code import UserCode
@@ -57,7 +57,7 @@ def read_distributed(path: Path, wanted: Callable[[Sequence[Any]], bool]) -> dic
     """The saved tensors, nested as they were given to `save`. `wanted` sees each one's keys."""
     folder = path if path.is_dir() else path.parent
     note_input(folder)
-    head(folder / _INDEX, 64)
+    first_bytes(folder / _INDEX)
     index = read_plain_pickle(folder / _INDEX, _IndexRule(UserCode()))
     try:
         return _Folder(folder, index).tensors(wanted)
@@ -116,7 +116,7 @@ class _Folder:
         file = self._folder / place.relative_path
         if not file.exists():
             raise InputError(f"{file}: is missing. Copy the files of every rank into this folder.")
-        head(file, 64)
+        first_bytes(file)
         if place.offset + place.length > file.stat().st_size:
             raise InputError(f"{file}: is truncated. Copy it again.")
         return file

@@ -30,14 +30,14 @@ class Format(Enum):
     NUMPY = auto()
 
 
-def head(path: Path, size: int) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """The first bytes of a file that is really there. Every reader of a model starts with this."""
     note_input(path)
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: is not a regular file. Give the path of a file.")
         with path.open("rb") as file:
-            start = file.read(size)
+            start = file.read(64)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error
     if not start:
@@ -49,7 +49,7 @@ def head(path: Path, size: int) -> bytes:
 
 def format_of(path: Path) -> Format:
     """The kind of a file. Raises InputError, with the cause, if it is none that we read."""
-    start = head(path, 64)
+    start = first_bytes(path)
     if start.startswith(b"PK"):
         return _zip_format(path)
     if start.startswith(b"\x93NUMPY"):
@@ -112,7 +112,7 @@ def _zip_format(path: Path) -> Format:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON file that holds an object."""
-    head(path, 64)
+    first_bytes(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path}: is above the limit of {MAX_JSON_BYTES >> 20} MiB for JSON.")
     try:

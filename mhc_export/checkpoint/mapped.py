@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mhc_export.errors import InputError
-from mhc_export.files import cache_dir, scratch_file
+from mhc_export.files import cache_dir, failure_type, scratch_file
 
 _SMALL_BYTES = 1 << 18  # below this a mapping of its own costs more than it saves
 
@@ -27,7 +26,7 @@ def mapped_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             os.posix_fallocate(file.fileno(), 0, size)
             data = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)
     except OSError as error:
-        raise InputError(
+        raise failure_type(error)(
             f"{folder}: cannot hold a copy of the weights: {error.strerror}. "
             "Free space there, or set MHC_EXPORT_CACHE to another folder."
         ) from error

@@ -88,24 +88,17 @@ class Names:
 
 def read_mhc(reading: Reading, op: Op, recipe: Recipe, tensors: dict[Slot, Tensor]) -> Reading:
     """Add the gates of a PRE or a HEAD, given its parameters and its outputs."""
-    streams, m = reading.streams, reading.streams.shape[-2]
     pre, post, comb = map(tensors.get, (Slot.PRE, Slot.POST_OUT, Slot.COMB_OUT))
     reading = reading._replace(pre=pre, post=post, comb=comb)
     if not op.groups:
         return reading
-    # An op returns neither its own pre gate nor the logits of C.
-    flat = streams.flatten(-2).to(torch.promote_types(streams.dtype, torch.float32))
-    if op.program:
-        wide = {slot: tensors[slot].to(flat.dtype) for slot in (Slot.FN, Slot.BASE)}
-        own_gates = reference.gates(op, recipe, streams.to(flat.dtype), wide)
-        return reading._replace(pre=own_gates.pre) if op.gate is Gate.OWN else reading
-    fn, scale, base = (tensors[slot].to(flat.dtype) for slot in (Slot.FN, Slot.SCALE, Slot.BASE))
-    z = torch.nn.functional.linear(flat, fn) * reference.inverse_rms(flat, recipe.rms_eps)
+    # An op returns neither its own pre gate nor C after one round, so compute them.
+    wide = torch.promote_types(reading.streams.dtype, torch.float32)
+    parameters = {s: tensors[s].to(wide) for s in (Slot.FN, Slot.SCALE, Slot.BASE) if s in tensors}
+    one_round = replace(recipe, sinkhorn_iters=1)
+    own = reference.gates(op, one_round, reading.streams.to(wide), parameters)
     if op.gate is Gate.OWN:
-        own = (z[..., :m] * scale[0] + base[:m]).sigmoid() + recipe.pre_eps
-        reading = reading._replace(pre=own.unsqueeze(-1))
-    if op.sinkhorn:
-        logits = (z[..., 2 * m :] * scale[2] + base[2 * m :]).unflatten(-1, (m, m))
-        first = reference.sinkhorn(logits, op.sinkhorn, replace(recipe, sinkhorn_iters=1))
-        reading = reading._replace(sinkhorn=FirstRound(first, op.sinkhorn, recipe))
+        reading = reading._replace(pre=own.pre)
+    if op.sinkhorn and not op.program and own.comb is not None:
+        reading = reading._replace(sinkhorn=FirstRound(own.comb, op.sinkhorn, recipe))
     return reading

@@ -1,6 +1,6 @@
 """A model made ready for diagnosis: its batches, and a way to run each with its sites in view."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,8 +21,9 @@ from mhc_export.trace import shapes
 from mhc_export.trace.inputs.specs import InputSpec
 from mhc_export.trace.loaded import Loaded, named_sizes
 from mhc_export.trace.state import write_to_copies
-from mhc_export.trace.tracing import Traced, trace_loaded
-from mhc_export.trees import flat_name, numbers_in, output_names, tensors_in
+from mhc_export.trace.tracing import Traced, trace_at, trace_loaded
+from mhc_export.trace.valid_sizes.relations import fails_at, in_axes
+from mhc_export.trees import in_order, numbers_in, output_names, tensors_in
 
 Batch = tuple[Tensor, ...]
 
@@ -80,11 +81,7 @@ class Subject:
     def _flat(self, batch: Any) -> Batch:
         """Later batches are laid out as the first was."""
         loaded, names = self.loaded, self.loaded.input_names
-        found = {flat_name(path): t.detach().cpu() for path, t in tensors_in(batch).items()}
-        by_name = found.keys() == set(names)
-        if not by_name and (len(found) != len(names) or isinstance(batch, Mapping)):
-            raise InputError(f"takes {', '.join(names)}, but a later batch holds other tensors.")
-        tensors = tuple(found[name] for name in (names if by_name else found))
+        tensors = in_order(batch, names, "a later batch holds")
         for name, first, tensor, axes in zip(
             names, loaded.example, tensors, loaded.axes, strict=True
         ):
@@ -111,7 +108,10 @@ class Subject:
                 sizes = named_sizes(traced.axes, batch)
                 raise InputError(f"was not exported for {sizes}. Give inputs of other sizes.")
         else:
-            traced = trace_loaded(replace(self.loaded, example=batch))
+            loaded = replace(self.loaded, example=batch)
+            traced = trace_loaded(loaded)
+            if _branches_off(traced, batch):
+                traced = trace_at(loaded, loaded.sizes)
         write_to_copies(traced.program)
         captured, self.output_names = capture(traced.program), traced.output_names
         self.near_misses = [miss.module or miss.node for miss in captured.near_misses]
@@ -120,6 +120,8 @@ class Subject:
 
 
 def _suits(traced: Traced, batch: Batch) -> bool:
+    if _branches_off(traced, batch):
+        return False
     pairs = list(zip(traced.example, batch, strict=True))
     if all(example.shape == tensor.shape for example, tensor in pairs):
         return True
@@ -127,3 +129,9 @@ def _suits(traced: Traced, batch: Batch) -> bool:
         if not InputSpec("", example.dtype, axes).fits(tensor):
             return False
     return not shapes.axes_unfit_for(traced.program, traced.axes, named_sizes(traced.axes, batch))
+
+
+def _branches_off(traced: Traced, batch: Batch) -> bool:
+    """Return whether the model's code takes another path on `batch`, as on `if len(x) == 1`."""
+    claims = in_axes(traced.program, traced.axes, traced.branches.claims)
+    return any(fails_at(claim, named_sizes(traced.axes, batch)) for claim in claims)

@@ -15,7 +15,7 @@ from typing import Any, get_args, get_origin
 
 from mhc_export.diagnosis.report import History, SiteSignals, Snapshot
 from mhc_export.errors import InputError
-from mhc_export.files import note_input, user_path
+from mhc_export.files import failure_type, note_input, user_path
 
 FORMAT = "mhc-export streams"
 VERSION = 1
@@ -89,7 +89,9 @@ def _reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+        raise failure_type(error)(
+            f"{path}: {error.strerror}. Check the path, and the free space there."
+        ) from error
 
 
 def _records(path: Path) -> Iterator[tuple[int, int, Snapshot | None]]:

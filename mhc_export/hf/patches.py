@@ -15,7 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from mhc_export.hf import experts, linear_attention, rotary, selection, shared_keys, unguarded
 from mhc_export.patching import replaced, replaced_entry
 from mhc_export.torch_internals.symbolic import size_oblivious
-from mhc_export.trace.patches.decisions import choosing_kernels
+from mhc_export.trace.patches.branches import choosing_kernels
 
 _HY = {
     "prepare_indexer_keys": selection.prepare_indexer_keys,

@@ -7,13 +7,16 @@ A term is a number, the name of an axis, or a tuple of an operation and its oper
 import ast
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Term = int | float | str | tuple[Any, ...]
+Operations = Mapping[str, Callable[..., Any]]
 
-_LONGEST_TEXT = 200  # characters; it comes from a file, which is not trusted
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_LONGEST_SIZE = 200  # characters; it comes from a file, which is not trusted
+_HIGHEST_POWER = 8
+OPERATIONS: Operations = {
     "add": lambda *values: sum(values),
     "mul": lambda *values: math.prod(values),
     "and": lambda *values: all(values),
@@ -33,6 +36,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _SYNONYMS = {
     **{"equality": "eq", "unequality": "ne", "lessthan": "le", "strictlessthan": "lt"},
     **{"greaterthan": "ge", "strictgreaterthan": "gt", "mult": "mul", "pythonmod": "mod"},
+    **{"noteq": "ne", "lte": "le", "gte": "ge"},
     **{"div": "truediv", "inttruediv": "truediv", "floattruediv": "truediv"},
     **{"cleandiv": "floordiv", "ceiling": "ceil", "ceiltoint": "ceil", "floortoint": "floor"},
     **{"roundtoint": "round", "trunctoint": "trunc", "tofloat": "float"},
@@ -42,15 +46,15 @@ _SYNONYMS = {
 def operation(name: str) -> str:
     """Our name for an operation of sympy, torch or Python. Raises ValueError if it has none."""
     ours = _SYNONYMS.get(name.lower(), name.lower())
-    if ours not in _OPERATIONS:
+    if ours not in OPERATIONS:
         raise ValueError(name)
     return ours
 
 
-def evaluate(term: Term, sizes: Mapping[str, int]) -> Any:
-    """The value of `term`, as Python computes it. Raises KeyError if `sizes` lacks an axis."""
+def evaluate(term: Term, sizes: Mapping[str, Any], operations: Operations = OPERATIONS) -> Any:
+    """Return the value of `term`, as Python computes it. Raises KeyError if an axis has no size."""
     if isinstance(term, tuple):
-        return _OPERATIONS[term[0]](*(evaluate(operand, sizes) for operand in term[1:]))
+        return operations[term[0]](*(evaluate(operand, sizes, operations) for operand in term[1:]))
     return sizes[term] if isinstance(term, str) else term
 
 
@@ -74,28 +78,63 @@ def mapped(term: Any, axes: Mapping[str, Term]) -> Term:
 
 
 def parse(text: str) -> Term | None:
-    """Read the size that an ONNX shape gives as text, such as `(seq + 3)//4`, and run none of it.
+    """Read the size that an ONNX shape gives as text, such as `(seq + 3)//4`.
 
-    The result is None if the text is not such arithmetic.
+    The result is None unless the text is short arithmetic on axes and int64 numbers.
     """
     try:
-        return _read(ast.parse(text, mode="eval").body) if len(text) <= _LONGEST_TEXT else None
-    except (SyntaxError, ValueError):
+        term = read(text) if len(text) <= _LONGEST_SIZE else None
+    except ValueError:
         return None
+    numbers = (part for part in parts(term or 0) if isinstance(part, int | float))
+    return term if all(type(n) is int and n < 1 << 63 for n in numbers) else None
+
+
+def read(text: str) -> Term:
+    """Read a Python expression on sizes, and run none of it. Raises ValueError if it is none.
+
+    A chain of lookups becomes one name, so `L['x'].size()[0]` is the axis `L.x.size.0`.
+    """
+    try:
+        return _read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(text) from error
 
 
 def _read(node: ast.expr) -> Term:
     match node:
-        case ast.Constant(value=int(number)) if number < 1 << 63:
+        case ast.Constant(value=int(number) | float(number)):
             return number
-        case ast.Name(id=name):
-            return name
         case ast.UnaryOp(op=ast.USub()):
             return "mul", -1, _read(node.operand)
+        case ast.UnaryOp(op=ast.Not()):
+            return "not", _read(node.operand)
         case ast.BinOp(op=ast.Sub()):
             return "add", _read(node.left), ("mul", -1, _read(node.right))
-        case ast.BinOp():
-            return operation(type(node.op).__name__), _read(node.left), _read(node.right)
-        case ast.Call(func=ast.Name(id=name), args=[_, *_]):
+        case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=int(power))):
+            if not 0 < power <= _HIGHEST_POWER or "**" in ast.unparse(node.left):
+                raise ValueError("a power that would take too long to work out")
+            return "mul", *[_read(node.left)] * power
+        case ast.BinOp(left=a, op=op, right=b) | ast.Compare(left=a, ops=[op], comparators=[b]):
+            return operation(type(op).__name__), _read(a), _read(b)
+        case ast.BoolOp():
+            return operation(type(node.op).__name__), *map(_read, node.values)
+        case ast.Call(func=ast.Name(id="abs"), args=[inner]) if "abs" not in ast.unparse(inner):
+            return "max", _read(inner), ("mul", -1, _read(inner))
+        case ast.Call(args=[_, *_], keywords=[]):
+            name = re.sub(r"^(math\.|torch\.sym_)", "", _name(node.func))
             return operation(name), *map(_read, node.args)
+    return _name(node)
+
+
+def _name(node: ast.expr) -> str:
+    match node:
+        case ast.Name():
+            return node.id
+        case ast.Attribute():
+            return f"{_name(node.value)}.{node.attr}"
+        case ast.Subscript(slice=ast.Constant(value=int(key) | str(key))):
+            return f"{_name(node.value)}.{key}"
+        case ast.Call(args=[], keywords=[]):
+            return _name(node.func)
     raise ValueError(ast.dump(node))

@@ -90,7 +90,7 @@ def _refuse_other_inputs(whole: Traced) -> None:
         return
     dtypes = (tensor.dtype for tensor in whole.example)
     given = as_options(map(InputSpec, whole.input_names, dtypes, whole.axes))
-    causes = [whole.decisions.fixed_at.get(axis) for axis in axes if isinstance(axis, int)]
+    causes = [whole.branches.fixed_at.get(axis) for axis in axes if isinstance(axis, int)]
     raise InputError(
         "--kv-cache needs a model that takes only token ids, as int64[batch,seq] of any size. "
         f"This one has {given}." + "".join(f"\n  {cause}" for cause in causes if cause and is_ids)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_export.options import Range
-from mhc_export.trace.undo.snapshot import BackingUp, Snapshot
+from mhc_export.trace.undo.backup import BackingUp, Backup
 from mhc_export.trees import numbers_in, tensors_in
 
 Axes = tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis
@@ -60,10 +60,10 @@ class Loaded:
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             result = self.forward(*(tensor.clone() for tensor in tensors))
             found = (tensors_in(result) | numbers_in(result)).values()
-            return tuple(t.clone() if snapshot.holds(t) else t for t in found)
+            return tuple(t.clone() if backup.holds(t) else t for t in found)
 
         with (
-            inference(self.module, eager=True) as snapshot,
+            inference(self.module, eager=True) as backup,
             patch.object(torch, "cond", _branch),
             torch.compiler.set_stance("force_eager"),
         ):
@@ -91,18 +91,18 @@ def shape_at(axes: Axes, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 @contextmanager
-def inference(module: nn.Module, eager: bool = False) -> Iterator[Snapshot]:
+def inference(module: nn.Module, eager: bool = False) -> Iterator[Backup]:
     """Eval mode without gradients. Afterwards each attribute is as it was, modes and caches too.
 
     Say `eager` if the block runs the model on real tensors, as opposed to tracing it.
     """
-    snapshot = Snapshot(module)
+    backup = Backup(module)
     if not eager:
-        snapshot.back_up_constants()
+        backup.back_up_constants()
     try:
         for part in module.modules():
             part.training = False  # `eval` may be overridden to change weights, or to raise
-        with torch.no_grad(), BackingUp(snapshot) if eager else nullcontext():
-            yield snapshot
+        with torch.no_grad(), BackingUp(backup) if eager else nullcontext():
+            yield backup
     finally:
-        snapshot.restore()
+        backup.restore()

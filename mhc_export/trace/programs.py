@@ -36,7 +36,7 @@ from mhc_export.trace.inputs.specs import InputSpec, reshaped
 from mhc_export.trace.loaded import Axes, Loaded, named_sizes
 from mhc_export.trace.saved_guards import replay
 from mhc_export.trace.tracing import Traced, with_program
-from mhc_export.trees import flat_name, number_dtype, numbers_in, tensors_in
+from mhc_export.trees import flat_name, in_order, number_dtype, numbers_in, tensors_in
 
 
 def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpec]) -> Traced:
@@ -55,7 +55,7 @@ def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpe
         log.info("The program was exported with fixed shapes, and keeps them.")
 
     given = program.example_inputs if inputs is None else inputs
-    example = _blank(values) if given is None else _in_order(given, names)
+    example = _blank(values) if given is None else in_order(given, names)
     for name, tensor, value, own in zip(names, example, values, axes, strict=True):
         if not (wanted := InputSpec(name, value.dtype, own)).fits(tensor):
             found = InputSpec(name, tensor.dtype, tuple(tensor.shape))
@@ -137,15 +137,6 @@ def _blank(values: list[Tensor]) -> tuple[Tensor, ...]:
     return tuple(
         torch.zeros([traced_value(size) for size in v.shape], dtype=v.dtype) for v in values
     )
-
-
-def _in_order(inputs: Any, names: tuple[str, ...]) -> tuple[Tensor, ...]:
-    found = {flat_name(path): t.detach().cpu() for path, t in tensors_in(inputs).items()}
-    if set(found) == set(names):
-        return tuple(found[name] for name in names)
-    if len(found) != len(names) or (isinstance(inputs, dict) and len(names) > 1):
-        raise InputError(f"takes {', '.join(names)}, but was given {', '.join(found)}.")
-    return tuple(found.values())
 
 
 def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:

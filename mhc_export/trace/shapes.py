@@ -23,7 +23,7 @@ from mhc_export.trace.loaded import Axes, named_sizes
 aten = torch.ops.aten
 
 _MAX_SIZE = 1 << 62  # torch writes "unbounded" as numbers above this, too
-_LARGEST_TRIED = 4096
+LARGEST_TRIED = 4096  # the model is run at no greater size to decide whether that is valid
 _SAME_VALUES = (
     aten.to,
     aten.repeat,
@@ -99,7 +99,7 @@ def excluded_size(relation: Any) -> int | None:
         return None
     difference = (relation.lhs - relation.rhs).as_poly(*relation.free_symbols)
     roots = [r for r in difference.ground_roots() if r.is_Integer and r > 0] if difference else []
-    return int(roots[0]) if len(roots) == 1 and roots[0] <= _LARGEST_TRIED else None
+    return int(roots[0]) if len(roots) == 1 and roots[0] <= LARGEST_TRIED else None
 
 
 def axes_unfit_for(
@@ -175,8 +175,8 @@ def tied_sizes(
     program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
 ) -> dict[str, int]:
     """`sizes`, with each axis that the trace derives from others set to match them."""
-    named = list(named_axes(program, axes))
-    symbols = {size: sizes[name] for name, size in reversed(named) if size.is_Symbol}
-    values = {name: size.subs(symbols) for name, size in named}
+    named = dict.fromkeys(named_axes(program, axes))  # a cache repeats its axes in every layer
+    symbols = {size: sympy.Integer(sizes[name]) for name, size in reversed(named) if size.is_Symbol}
+    values = {name: size.xreplace(symbols) for name, size in named}
     tied = dict(sizes) | {name: int(size) for name, size in values.items() if size.is_number}
     return tied | {name: int(size) for name, size in named if size.is_number}

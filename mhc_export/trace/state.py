@@ -23,7 +23,7 @@ from mhc_export.failures import describe, listed
 from mhc_export.torch_internals.dispatch import OpOverload
 from mhc_export.trace.loaded import Loaded
 from mhc_export.trace.tracing import Traced
-from mhc_export.trace.undo.snapshot import Snapshot
+from mhc_export.trace.undo.backup import Backup
 
 aten = torch.ops.aten
 
@@ -46,10 +46,10 @@ class StateWatch:
         def forward(*tensors: Tensor) -> Any:
             if not torch.compiler.is_exporting():
                 return loaded.forward(*tensors)
-            snapshot, before = Snapshot(loaded.module), _generator_states()
+            backup, before = Backup(loaded.module), _generator_states()
             result = loaded.forward(*tensors)
             self._traced = loaded
-            self._changed |= snapshot.changed()
+            self._changed |= backup.changed()
             self._generators |= {
                 k for k, state in _generator_states().items() if state != before[k]
             }
@@ -160,7 +160,7 @@ def _is_unaffected_by_earlier_calls(loaded: Loaded) -> bool:
         try:
             if not same_results(call(*example), fresh):
                 return False
-            places = Snapshot(loaded.module).numbers()
+            places = Backup(loaded.module).numbers()
             counters = [(table, key, table[key] * 1) for table, key in places]
             if not same_results(call(*example), fresh):
                 return False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +19,11 @@ from mhc_export.trace import shapes, trial_sizes
 from mhc_export.trace.inputs.guessed_axes import weight_sizes
 from mhc_export.trace.inputs.specs import InputSpec
 from mhc_export.trace.loaded import Loaded, inference, shape_at
-from mhc_export.trace.patches.decisions import Decisions, recording
+from mhc_export.trace.patches.branches import Branches, recording
 from mhc_export.trace.patches.general_sizes import general_sizes
 from mhc_export.trace.patches.source_lines import innermost_lines
 from mhc_export.trace.patches.swallowed import refusing_swallowed_failures
-from mhc_export.trees import Path, numbers_in, output_names, tensors_in
+from mhc_export.trees import Keys, numbers_in, output_names, tensors_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Traced(Loaded):
     program: ExportedProgram  # positional tensors in, a tuple of tensors out
     output_names: tuple[str, ...]
     numbers: int = 0  # how many of the last outputs are plain numbers in PyTorch
-    decisions: Decisions = field(default_factory=Decisions)  # none for a saved program
+    branches: Branches = field(default_factory=Branches)  # none for a saved program
 
     @property
     def shape_env(self) -> ShapeEnv | None:
@@ -42,7 +42,7 @@ class Traced(Loaded):
 
 
 def with_program(
-    loaded: Loaded, program: ExportedProgram, outputs: list[Path], numbers: list[Path]
+    loaded: Loaded, program: ExportedProgram, outputs: list[Keys], numbers: list[Keys]
 ) -> Traced:
     """Narrow the axes and ranges of `loaded` to what `program` holds for.
 
@@ -64,43 +64,28 @@ def with_program(
     )
 
 
-class _Trace(NamedTuple):
-    program: ExportedProgram
-    outputs: list[Path]
-    numbers: list[Path]
-    decisions: Decisions
-
-
 def trace_loaded(loaded: Loaded) -> Traced:
-    """Trace at sizes that tell the axes apart, and keep the example's where the model needs it."""
+    """Trace a model with as many dynamic axes as it allows, on the path that its example takes."""
     own, failure = loaded.sizes, None
     moved = trial_sizes.telling_sizes(loaded)
     with step("Tracing"):
         try:
-            trace = _export(loaded, own | moved)
+            traced = trace_at(loaded, own | moved)
         except InputError as error:
             workable, failure = trial_sizes.workable_moves(loaded, moved), error.__cause__
             if workable == moved:
                 raise
             moved = workable
-            trace = _export(loaded, own | moved)
-        unfit = shapes.axes_unfit_for(trace.program, loaded.axes, own) - loaded.trace_sizes.keys()
+            traced = trace_at(loaded, own | moved)
+        # A moved size may have sent the model down another path than the example takes.
+        unfit = shapes.axes_unfit_for(traced.program, loaded.axes, own) - loaded.trace_sizes.keys()
         if unfit & moved.keys():
             moved = {name: size for name, size in moved.items() if name not in unfit}
-            trace = _export(loaded, own | moved)
+            traced = trace_at(loaded, own | moved)
     if failure:  # an axis that had to stay at 1 never had a symbol, so no line fixed it
-        trace.decisions.fixed_at[1] = f"At another size: {describe(failure)}"
-    _warn_of_fixed_axes(loaded, shapes.frozen_axes(trace.program, loaded.axes))
-    traced = with_program(loaded, trace.program, trace.outputs, trace.numbers)
-    return replace(traced, decisions=trace.decisions)
-
-
-def trace_at(
-    loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str]
-) -> tuple[ExportedProgram, Decisions]:
-    """Trace at exactly `sizes`, with the `fixed` axes as constants."""
-    trace = _export(loaded, sizes, fixed)
-    return trace.program, trace.decisions
+        traced.branches.fixed_at[1] = f"At another size: {describe(failure)}"
+    _warn_of_fixed_axes(loaded, shapes.frozen_axes(traced.program, loaded.axes))
+    return traced
 
 
 def refuse_fixed_axes(
@@ -113,7 +98,7 @@ def refuse_fixed_axes(
         for asked, axis in zip(spec.axes, found, strict=True):
             lower, upper = ranges[axis] if isinstance(axis, str) else (axis, axis)
             if isinstance(asked, str) and lower == upper:
-                cause = traced.decisions.fixed_at.get(lower)
+                cause = traced.branches.fixed_at.get(lower)
                 raise InputError(
                     f"--input makes the axis {asked} of {spec.name} dynamic, but the model fixes "
                     f"it at {lower}. Change the model, or write {lower} in place of {asked}."
@@ -134,7 +119,8 @@ def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
                 )
 
 
-def _export(loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str] = ()) -> _Trace:
+def trace_at(loaded: Loaded, sizes: Mapping[str, int], fixed: Collection[str] = ()) -> Traced:
+    """Trace at exactly `sizes`. The `fixed` axes, and those of size 1, become constants."""
     try:
         return _export_with(general_sizes, loaded, sizes, fixed)
     except InputError as error:
@@ -147,14 +133,14 @@ def _export_with(
     loaded: Loaded,
     sizes: Mapping[str, int],
     fixed: Collection[str],
-) -> _Trace:
+) -> Traced:
     tensors = loaded.example if sizes == loaded.sizes else loaded.sample(sizes)
     # Copies, because torch takes one tensor given twice for one input, and guards on strides.
     tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
     free = {axis for axis in loaded.sizes if sizes[axis] > 1 and axis not in fixed}
     dynamic = tuple({i: Dim.AUTO for i, a in enumerate(axes) if a in free} for axes in loaded.axes)
-    outputs: list[Path] = []
-    numbers: list[Path] = []
+    outputs: list[Keys] = []
+    numbers: list[Keys] = []
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         with refusing_swallowed_failures():
@@ -171,7 +157,7 @@ def _export_with(
             quiet(),
             no_fake_tensor_cache(),
             rules(),
-            recording() as decisions,
+            recording() as branches,
         ):
             program = torch.export.export(
                 with_forward(loaded.module, forward),
@@ -189,4 +175,4 @@ def _export_with(
         raise InputError(f"cannot be traced on {shown}: {describe(error)}") from error
     if not outputs:
         raise InputError("forward returns no tensor. Return tensors, alone or in tuples or dicts.")
-    return _Trace(program, outputs, numbers, decisions)
+    return replace(with_program(loaded, program, outputs, numbers), branches=branches)

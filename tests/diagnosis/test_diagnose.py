@@ -116,6 +116,14 @@ def test_batches_and_padding_change_nothing():
     assert cosines(diagnose(model, (padded, mask), ablations="none")) == expected
 
 
+def test_a_lone_row_is_measured_on_the_path_that_the_model_takes_for_it():
+    model, tokens = small_model.plain_model(rounds=1, depth=1), built.tokens(3)
+    model.embed.register_forward_hook(lambda _, args, x: x * 1000 if x.shape[0] == 1 else x)
+    alone = 1000 * model.embed.weight[tokens[2]].abs().max().item()
+    for batches in (tokens.split(2), [tokens[2:]]):
+        assert diagnose(model, batches=batches, ablations="none").sites[0].peak == approx(alone)
+
+
 def test_a_saved_program_reads_as_its_model(tmp_path):
     model = built.static(collapse_from=2)
     torch.export.save(torch.export.export(model, (built.tokens(),)), tmp_path / "model.pt2")

@@ -18,10 +18,10 @@ from mhc_export.spec import MAX_STREAMS
 from mhc_export.trace.inputs.samplers import tiled
 from mhc_export.trace.loaded import Axes, Loaded, named_sizes, shape_at
 
-MAX_READINGS = 8  # tried for one axis
+MAX_GUESSES = 8  # tried for one axis
 
 Place = tuple[int, int]  # an input, and one of its axes
-Reading = tuple[Axes, ...]  # the axes of every input
+Guess = tuple[Axes, ...]  # the axes of every input
 
 _TOKENS = ("batch", "seq")
 
@@ -60,7 +60,7 @@ def _leading(tensor: Tensor) -> int:
     return min(tensor.ndim - features, 2)
 
 
-def settled_axes(loaded: Loaded, given: Collection[str]) -> Reading:
+def settled_axes(loaded: Loaded, given: Collection[str]) -> Guess:
     """The axes of `loaded`, with each doubtful guess corrected by running the model.
 
     The inputs in `given` were not guessed, and keep their axes. With no doubt nothing is run.
@@ -76,8 +76,8 @@ def settled_axes(loaded: Loaded, given: Collection[str]) -> Reading:
     def runs(shapes: tuple[tuple[int, ...], ...]) -> bool:
         return _runs(loaded, shapes)
 
-    def takes(reading: Reading, sizes: Mapping[str, int]) -> bool:
-        return runs(tuple(shape_at(own, loaded.sizes | dict(sizes)) for own in reading))
+    def takes(guess: Guess, sizes: Mapping[str, int]) -> bool:
+        return runs(tuple(shape_at(own, loaded.sizes | dict(sizes)) for own in guess))
 
     if takes(axes, small):
         return axes
@@ -88,9 +88,9 @@ def settled_axes(loaded: Loaded, given: Collection[str]) -> Reading:
         # Not 1, at which a channel axis passes by broadcasting.
         moves = [{name: other} for other in (small[name], 2 * size, size // 2) if other > 1]
         moves.append(others | {name: 2 * size})
-        for reading in doubts.readings(axes, name):
-            if any(takes(reading, move) for move in moves):
-                axes = reading
+        for guess in doubts.alternatives(axes, name):
+            if any(takes(guess, move) for move in moves):
+                axes = guess
                 break
         else:
             if not takes(axes, {}):
@@ -112,7 +112,7 @@ class _Doubts:
         self._widths = weight_sizes(loaded.module)
         self._main = max(loaded.example, key=_leading)
 
-    def places(self, axes: Reading, name: str) -> tuple[list[Place], list[Place]]:
+    def places(self, axes: Guess, name: str) -> tuple[list[Place], list[Place]]:
         """The fixed places that may be axis `name`, and those of its own that may be channels."""
         size = named_sizes(axes, self._example)[name]
         joining, leaving = [], []
@@ -128,15 +128,15 @@ class _Doubts:
                     joining.append((i, index))
         return joining, leaving
 
-    def readings(self, axes: Reading, name: str) -> Iterator[Reading]:
-        """`axes`, then the other readings in which `name` is dynamic, the likeliest first."""
+    def alternatives(self, axes: Guess, name: str) -> Iterator[Guess]:
+        """`axes`, then the other alternatives in which `name` is dynamic, the likeliest first."""
         size = named_sizes(axes, self._example)[name]
         joining, leaving = self.places(axes, name)
         places = joining + leaving
         subsets = (c for n in range(len(places)) for c in itertools.combinations(places, n + 1))
         likely = [(), tuple(p for p in joining if p[1] == 0), tuple(joining)]
-        changes = dict.fromkeys([*likely, *itertools.islice(subsets, MAX_READINGS)])
-        for changed in itertools.islice(changes, MAX_READINGS):
+        changes = dict.fromkeys([*likely, *itertools.islice(subsets, MAX_GUESSES)])
+        for changed in itertools.islice(changes, MAX_GUESSES):
             new = [list(own) for own in axes]
             for i, index in changed:
                 new[i][index] = size if axes[i][index] == name else name

@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 from traceback import StackSummary
 from typing import Any
 
-from mhc_export.failures import is_model_code
+from mhc_export.failures import is_model_code, model_line
 from mhc_export.torch_internals.symbolic import recorded_frames
 
 # Libraries that spell tensor operations for the user, whose line is the one that calls them.
-_HELPERS = re.compile(r"[/\\](einops|einx|torch_einops_utils)[/\\]")
+# "<string>" is the name of the code that they generate.
+_HELPERS = re.compile(r"[/\\](einops|einx|torch_einops_utils)[/\\]|^<string>$")
 
 
 def innermost_lines() -> AbstractContextManager[Any]:
@@ -28,8 +29,7 @@ def innermost_lines() -> AbstractContextManager[Any]:
 
 def current_line() -> str | None:
     """The innermost line of the model's own code that is running now."""
-    own = (frame for frame in reversed(traceback.extract_stack()) if _is_own(frame.filename))
-    return next((f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in own), None)
+    return model_line(frame for frame in traceback.extract_stack() if _is_own(frame.filename))
 
 
 def _is_own(filename: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mhc_export.errors import InputError
-from mhc_export.failures import is_model_code
+from mhc_export.failures import model_line
 from mhc_export.torch_internals.symbolic import failures_to_read_values
 
 
@@ -19,11 +19,10 @@ def refusing_swallowed_failures() -> Iterator[None]:
         yield
     for error in failures:
         # A traceback starts at the frame that caught it, which is often one of torch's own.
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-        if frames:
+        if line := model_line(traceback.extract_tb(error.__traceback__)):
             raise InputError(
                 "cannot be traced: Python code depends on a tensor's values, and catches the "
                 "error that this gives in a trace, so the graph would take the wrong branch. "
                 "Use torch.where or torch.cond there.\n"
-                f"  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+                f"  at {line}"
             )

@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from mhc_export.aliasing import mutates, named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.spec import DOMAIN
-from mhc_export.torch_internals.dispatch import OpOverload, schema_of, tree_leaves
+from mhc_export.torch_internals.dispatch import OpOverload, tree_leaves
 from mhc_export.torch_internals.symbolic import expression
 from mhc_export.trace.rows import rules
 
@@ -132,9 +132,9 @@ class Follower:
 
         own = {source: self.shape(source.meta["val"]) for source in rows}
         batched = {source: self.axis(own[source]) or 0 for source in rows}
-        if name == "repeat_interleave" and isinstance(count := given["repeats"], int):
-            if given["dim"] in (batched[first], batched[first] - len(own[first])):
-                return None if rows[first].counts else Rows(sympy.expand(rows[first].run * count))
+        if name == "repeat_interleave" and given.get("dim") in (axis, axis - len(shape)):
+            is_even = isinstance(count := given["repeats"], int) and not rows[first].counts
+            return Rows(sympy.expand(rows[first].run * count)) if is_even else None
         # A tensor that was only filled has the same values in every row, however they are laid out.
         runs = {state.run for state in rows.values()} or {_whole(length / ROWS)}
         if len(runs) > 1 or None in runs or any(own[s][at] != length for s, at in batched.items()):
@@ -242,9 +242,3 @@ def _origin(node: Node) -> tuple[str, Any]:
     """Return the line of the model's code that made a node, and the module that was running."""
     modules: Iterator[Any] = reversed((node.meta.get("nn_module_stack") or {}).values())
     return node.meta.get("stack_trace", ""), next(modules, None)
-
-
-
-
-
-

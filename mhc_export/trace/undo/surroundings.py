@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-MAX_DEPTH = 4  # of containers and objects below a name
+MAX_LEVELS = 4  # of containers and objects below a name
 
 _MISSING = object()
 _LRU_CACHE: Any = type(functools.lru_cache(lambda: None))
@@ -60,7 +60,7 @@ class Surroundings:
             _put_back(place.owner, place.saved, keys)
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if id(value) in self._seen or depth > MAX_DEPTH or isinstance(value, torch.Tensor):
+        if id(value) in self._seen or depth > MAX_LEVELS or isinstance(value, torch.Tensor):
             return
         self._seen.add(id(value))
         if isinstance(value, FunctionType):
@@ -173,7 +173,7 @@ def _holds_traced(value: Any, depth: int = 0) -> bool:
     """Whether `value` is, or holds, a tensor or a symbolic number."""
     if isinstance(value, _TRACED):
         return True
-    return depth <= MAX_DEPTH and any(_holds_traced(item, depth + 1) for item in _items(value))
+    return depth <= MAX_LEVELS and any(_holds_traced(item, depth + 1) for item in _items(value))
 
 
 def _items(value: Any) -> Iterator[Any]:

@@ -52,13 +52,13 @@ def fails_at(relation: Any, sizes: Mapping[str, int]) -> bool:
 
 def stored_form(relation: Any) -> Relation:
     """`relation` as a file keeps it. Raises ValueError if it uses an operation that terms lack."""
-    return Relation(describe(relation), _term(relation))
+    return Relation(text_of(relation), _term(relation))
 
 
-def describe(relation: Any) -> str:
+def text_of(relation: Any) -> str:
     """A relation as users see it, in the report and in the name of its guard."""
     if isinstance(relation, sympy.Or):
-        return " or ".join(sorted(map(describe, relation.args)))
+        return " or ".join(sorted(map(text_of, relation.args)))
     sign = getattr(relation, "rel_op", None)
     return f"{relation.lhs} {sign} {relation.rhs}" if sign else str(relation)
 

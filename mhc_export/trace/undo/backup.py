@@ -16,7 +16,7 @@ from mhc_export.torch_internals.dispatch import (
     TorchDispatchMode,
 )
 from mhc_export.torch_internals.module_tables import MODULE_TABLES, outside_modes
-from mhc_export.trace.undo.surroundings import MAX_DEPTH, Surroundings
+from mhc_export.trace.undo.surroundings import MAX_LEVELS, Surroundings
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MISSING = object()
@@ -35,7 +35,7 @@ class _Held(NamedTuple):
     data: Tensor | None  # another view of the same memory, for real tensors
 
 
-class Snapshot:
+class Backup:
     """The attributes of a module and its parts, with the containers and objects inside them.
 
     It also covers the tables that their code keeps elsewhere. The contents of a tensor are
@@ -58,7 +58,7 @@ class Snapshot:
         self._storages = {held.storage for held in self._tensors}
 
     def _add(self, name: str, value: Any, depth: int) -> None:
-        if id(value) in self._seen or depth > MAX_DEPTH:
+        if id(value) in self._seen or depth > MAX_LEVELS:
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
@@ -151,14 +151,14 @@ class BackingUp(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, backup: Backup) -> None:
         super().__init__()
-        self.snapshot = snapshot
+        self.backup = backup
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for tensor in written_arguments(func, args, kwargs):
-            self.snapshot.back_up(tensor)
+            self.backup.back_up(tensor)
         return func(*args, **kwargs)
 
 

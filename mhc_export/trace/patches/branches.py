@@ -20,7 +20,7 @@ _OVERLOOKED: ContextVar[frozenset[CodeType]] = ContextVar("overlooked", default=
 
 
 @dataclass
-class Decisions:
+class Branches:
     """What the model's code relied on. Claims are sympy relations between torch's symbols."""
 
     claims: dict[Any, None] = field(default_factory=dict)  # an ordered set
@@ -29,9 +29,9 @@ class Decisions:
 
 
 @contextmanager
-def recording() -> Iterator[Decisions]:
+def recording() -> Iterator[Branches]:
     """A context for one trace. It gives the record, which fills as the model runs."""
-    record = Decisions()
+    record = Branches()
 
     def answered(asker: FrameType, claim: Any, guards: list[Any]) -> None:
         if is_model_code(asker.f_code.co_filename) and asker.f_code not in _OVERLOOKED.get():
