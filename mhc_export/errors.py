@@ -11,13 +11,13 @@ class MhcError(Exception):
 
 
 class MismatchError(MhcError):
-    """Numbers differ."""
+    """A file's results differ from its model's."""
 
     exit_status = 1
 
 
 class InputError(MhcError):
-    """Bad input or usage."""
+    """A file, a model or an option is not valid."""
 
     exit_status = 2
 

@@ -1,4 +1,4 @@
-"""Short accounts of exceptions from users' code and from torch."""
+"""Describes exceptions from users' code and from torch, briefly enough for a message."""
 
 import contextlib
 import io
@@ -41,7 +41,10 @@ def about(source: Path | str) -> Iterator[None]:
 
 
 def is_model_code(filename: str) -> bool:
-    """Whether a source file is the model's, as opposed to Python's, torch's or ours."""
+    """Return whether code with this file name is the model's, and not Python's, torch's or ours.
+
+    Code with no file, as in a notebook or under `python -c`, is the model's too.
+    """
     standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not standard and not filename.startswith(_NOT_MODEL_CODE)
 
@@ -55,19 +58,19 @@ def model_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
 
 
 def listed(names: list[str], most: int = 4) -> str:
-    """The first few names for a message, and a count of the rest."""
+    """Return the first few names for a message, with a count of the rest."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(name if name.isprintable() else repr(name) for name in names[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:
-    """The start of an exception's message, fit to stand inside a sentence of ours."""
+    """Return the start of an exception's message, fit to stand inside a sentence of ours."""
     text = str(error).strip().partition("\n")[0][:_MAX_LENGTH]
     return "".join(c if c.isprintable() else "?" for c in text).rstrip(".") or type(error).__name__
 
 
 def describe(error: BaseException) -> str:
-    """The cause, and the line of the model's code at which it arose."""
+    """Return an exception's cause, and the line of the model's code at which it arose."""
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = (
             "Python code depends on a tensor's values, which a graph cannot record. "
@@ -81,7 +84,7 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch prints whole graphs and its own tracebacks on a failure; --debug lets it."""
+    """Hide warnings, logs and stderr but for --debug, as torch prints whole graphs on failure."""
     if log.isEnabledFor(logging.DEBUG):
         yield
         return

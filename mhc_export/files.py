@@ -53,22 +53,23 @@ def failure_type(error: OSError) -> type[MhcError]:
 
 
 def cache_dir() -> Path:
-    """The folder for built libraries and fetched headers; MHC_EXPORT_CACHE overrides it."""
+    """Return the folder for built libraries and fetched headers. MHC_EXPORT_CACHE overrides it."""
     import platformdirs
 
     return Path(os.environ.get("MHC_EXPORT_CACHE") or platformdirs.user_cache_dir("mhc-export"))
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path as the user typed it, with `~` read as a shell would read it."""
+    """Return a path that the user typed, with `~` read as a shell would read it."""
     return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises on an unknown ~name)
 
 
 @contextmanager
 def keeping_inputs() -> Iterator[None]:
-    """The span of one command, in which no output may replace an input. Also a decorator.
+    """Mark the span of one command, in which no output may replace an input.
 
-    A command that another one calls shares the inputs and outputs of its caller.
+    It works as a decorator too. A command that another one calls shares the inputs and outputs of
+    its caller.
     """
     token = _command.set(_command.get() or _Command(set(), set(), set()))
     try:
@@ -90,7 +91,7 @@ def note_input(*paths: str | os.PathLike[str] | None) -> None:
 
 
 def output_file(path: str | os.PathLike[str], source: object = None, suffix: str = "") -> Path:
-    """The file that the user means by `path`, checked before any long work is done.
+    """Return the file that the user means by `path`, and check it before any long work is done.
 
     `source` is the model that the output is made from, in any form. If `path` is a folder or
     ends in a slash, the file goes into it, named after `source` and with `suffix`.
@@ -129,7 +130,7 @@ def _refuse_clash(target: Path, source: Path) -> None:
 
 @contextmanager
 def staging_dir(target: Path) -> Iterator[Path]:
-    """A scratch folder on `target`'s file system, from which results are renamed into place."""
+    """Give a scratch folder beside `target`, from which results are renamed into place."""
     if command := _command.get():
         if not os.path.lexists(target):
             command.created.add(target)
@@ -148,7 +149,7 @@ def staging_dir(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_file(target: Path) -> Iterator[Path]:
-    """A path to write, which replaces `target` only if the block succeeds."""
+    """Give a path to write, which replaces `target` only if the block succeeds."""
     with staging_dir(target) as folder:
         yield folder / target.name
         (folder / target.name).replace(target)
@@ -156,7 +157,7 @@ def atomic_file(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_dir(parent: Path | None = None) -> Iterator[Path]:
-    """An empty, hidden folder for the length of the block, by default in the temporary folder."""
+    """Give an empty, hidden folder that lasts for the block, by default in the temporary folder."""
     with scratch_file(parent or Path(tempfile.gettempdir()), ".d") as folder:
         folder.mkdir(mode=0o700)
         yield folder
@@ -164,7 +165,7 @@ def scratch_dir(parent: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def scratch_file(parent: Path, suffix: str) -> Iterator[Path]:
-    """An unused, hidden name in `parent`. Whatever is put there is removed after the block.
+    """Give an unused, hidden name in `parent`. Whatever is put there is removed after the block.
 
     A lock file of the same stem is held meanwhile. The system frees it when the process dies,
     which is how a later run tells leftovers from the files of a run that is still going.

@@ -1,4 +1,4 @@
-"""What loading and capture both need of torch.fx."""
+"""Helpers for torch.fx graphs that several packages share."""
 
 import copy
 
@@ -10,7 +10,7 @@ from mhc_export.torch_internals.symbolic import without_guards
 
 
 def copy_of(graph: Graph) -> Graph:
-    """A copy with the same node names.
+    """Return a copy of `graph` with the same node names.
 
     A plain copy would rename a node such as `input`, which a program's signature refers to.
     """
@@ -21,7 +21,7 @@ def copy_of(graph: Graph) -> Graph:
 
 
 def made_functional(program: ExportedProgram) -> ExportedProgram:
-    """`program` with no writes in place and no autocast blocks, and valid at the same sizes.
+    """Return `program` with no writes in place and no autocast blocks, valid at the same sizes.
 
     This traces it again, which asks only about strides: the first trace recorded the rest.
     """
@@ -31,7 +31,7 @@ def made_functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def op_name(node: Node) -> str:
-    """The operator's name. One that writes in place has that of its plain form."""
+    """Return the name of a node's operator, with `add` for `add_`. A foreign one has none."""
     if node.op != "call_function":
         return ""
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")

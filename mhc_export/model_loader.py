@@ -1,4 +1,4 @@
-"""`load` and `trace`: the way from each kind of MODEL to a `Loaded` or a `Traced`."""
+"""Chooses the way from each kind of MODEL to a `Loaded` or a `Traced`."""
 
 import inspect
 import os
@@ -46,7 +46,7 @@ def load(
     options: LoadOptions = _DEFAULTS,
     watch: StateWatch | None = None,
 ) -> Loaded:
-    """A model and its inputs, ready to run. An in-memory model is never changed."""
+    """Return a model with its inputs, ready to run. An in-memory model is never changed."""
     specs = parse_specs(options.input_specs)
     code = sources.user_code(options)
     from_file = inputs is None and options.sample_inputs is not None
@@ -64,9 +64,9 @@ def load(
 def trace(
     model: Model, inputs: Any = None, options: LoadOptions = _DEFAULTS, *, for_export: bool = True
 ) -> Traced:
-    """A model, its inputs and its graph, which can be run without changing the model.
+    """Return a model with its inputs and its graph, which can be run without changing the model.
 
-    If it is `for_export`, a model that keeps state or is random is refused.
+    With `for_export`, a model that keeps state or is random is refused.
     """
     watch = StateWatch()
     loaded = load(model, inputs, options, watch)
@@ -149,7 +149,7 @@ def _load(
 
 
 def _located(model: Any) -> Path | str:
-    """The path, or else the hub id."""
+    """Return the model's path if that exists, and otherwise its hub id."""
     path = user_path(model)
     if path.exists():
         note_input(path, path.parent if path.is_file() and _has_config(path) else None)
@@ -166,7 +166,7 @@ def _has_config(path: Path) -> bool:
 
 
 def _left_to_transformers(path: Path, options: LoadOptions) -> bool:
-    """Whether the path can only be weights, so that reading it here would tell nothing."""
+    """Return whether the path can hold only weights, so that reading it here would tell nothing."""
     if options.factory:
         return False
     bare = (
@@ -215,7 +215,7 @@ def _from_module(
 
 
 def _under_own_name(module: nn.Module, specs: Sequence[InputSpec]) -> Sequence[InputSpec]:
-    """A lone --input can only mean the first argument, whatever it calls it."""
+    """Give a lone --input the name of the first argument, if `forward` has none of its name."""
     parameters: Mapping[str, inspect.Parameter] = inspect.signature(module.forward).parameters
     first = next(iter(parameters.values()), None)
     if len(specs) != 1 or first is None or specs[0].name.partition(".")[0] in parameters:

@@ -30,7 +30,7 @@ class Range(NamedTuple):
         return f"{self.lower} or more" if self.upper is None else f"{self.lower} to {self.upper}"
 
     def holds(self, size: int) -> bool:
-        """Whether an axis may have this size."""
+        """Return whether an axis may have this size."""
         return self.lower <= size and (self.upper is None or size <= self.upper)
 
 
@@ -54,6 +54,6 @@ class LoadOptions:
             raise InputError(f"dtype {self.dtype!r} is not one of {', '.join(DType)}.")
 
     def transformers_flags(self) -> list[str]:
-        """The switches that are on and need a transformers model, as the command line has them."""
+        """Return the switches that are on and need a transformers model, as they are typed."""
         on = [name for name in TRANSFORMERS_SWITCHES[1:] if getattr(self, name)]
         return [f"--{name.replace('_', '-')}" for name in on]

@@ -13,7 +13,7 @@ _PLAIN = (int, float, str, type(None))  # defaults that can be compared
 
 
 def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """A context in which `owner.name` is `substitute`, which must declare the same parameters.
+    """Return a context in which `owner.name` is `substitute`, which has the same parameters.
 
     Raises UnavailableError if the original is gone, or its parameters or their defaults differ,
     since a substitute that ignored a new argument would compute something else without a word.
@@ -25,7 +25,7 @@ def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> AbstractC
 def replaced_entry(
     owner: Any, table: str, key: str, substitute: Callable[..., Any]
 ) -> AbstractContextManager[Any]:
-    """As `replaced`, for the function under `key` in the dict `owner.table`."""
+    """Do as `replaced` does, for the function under `key` in the dict `owner.table`."""
     entries = getattr(owner, table, {})
     _check(owner, f"{table}[{key!r}]", entries.get(key), substitute)
     return mock.patch.dict(entries, {key: substitute})
@@ -44,7 +44,7 @@ def _check(owner: Any, name: str, original: Any, substitute: Callable[..., Any])
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    """Each parameter's default, by its name."""
+    """Return each parameter's default, by the parameter's name."""
     stars: dict[Any, str] = {
         inspect.Parameter.VAR_POSITIONAL: "*",
         inspect.Parameter.VAR_KEYWORD: "**",

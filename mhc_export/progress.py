@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Shows messages and progress on standard error."""
 
 import logging
 import sys
@@ -44,7 +44,7 @@ def _duration(seconds: float) -> str:
 
 
 def _logging(description: str, total: float | None) -> Callable[[float], None]:
-    """Progress for a file or a pipe: a line each minute, at most."""
+    """Return a reporter of progress for a file or a pipe, which logs a line a minute at most."""
     start = told = monotonic()
     done = 0.0
 

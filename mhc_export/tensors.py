@@ -1,4 +1,4 @@
-"""Conversions between our dtypes, torch and numpy (bf16 through ml_dtypes)."""
+"""Converts between our dtypes, torch and numpy, which gets bf16 from ml_dtypes."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ STREAM_DTYPES: dict[torch.dtype, DType] = {value: key for key, value in TORCH_DT
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor as a dense array on the CPU, which shares its memory where it can."""
+    """Return the tensor as a dense array on the CPU, which shares its memory where it can."""
     import ml_dtypes  # here, because tools/gpu-check needs only what torch installs
 
     tensor = tensor.detach().cpu().contiguous()
@@ -20,7 +20,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    """The array as a tensor, which shares its memory if it is dense and writable."""
+    """Return the array as a tensor, which shares its memory if it is dense and writable."""
     import ml_dtypes
 
     array = np.require(array, requirements=("C", "W"))

@@ -1,4 +1,4 @@
-"""Tensors inside tuples, lists, dicts and dataclasses, and their flat names."""
+"""Finds the tensors inside tuples, lists, dicts and dataclasses, and gives them flat names."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ _NUMBERS: dict[torch.dtype, Any] = {
 
 
 def map_tensors(function: Callable[[Keys, Tensor], Any], tree: Any) -> Any:
-    """A copy of `tree` with each tensor replaced. Other leaves stay."""
+    """Return a copy of `tree` with each tensor replaced by `function`'s result."""
     return _mapped(
         lambda p, x: function(p, x) if isinstance(x, Tensor) else x, tree, (), itertools.count()
     )
@@ -59,19 +59,19 @@ def _mapped(
 
 
 def tensors_in(tree: Any) -> dict[Keys, Tensor]:
-    """Each tensor in `tree`, by the keys that lead to it."""
+    """Return each tensor in `tree`, by the keys that lead to it."""
     found: dict[Keys, Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
 
 
 def number_dtype(value: Any) -> torch.dtype | None:
-    """The dtype of the output that stands for `value`, or None if that is not a number."""
+    """Return the dtype of the output that stands for a number, or None for any other value."""
     return next((dtype for dtype, kinds in _NUMBERS.items() if isinstance(value, kinds)), None)
 
 
 def numbers_in(tree: Any) -> dict[Keys, Tensor]:
-    """Each bool, int and float in `tree`, as a tensor with no axes."""
+    """Return each bool, int and float in `tree` as a tensor with no axes, by its keys."""
     found: dict[Keys, Tensor] = {}
 
     def note(path: Keys, leaf: Any) -> Any:
@@ -85,7 +85,7 @@ def numbers_in(tree: Any) -> dict[Keys, Tensor]:
 
 
 def flat_name(path: Keys) -> str:
-    """The keys joined by dots, as in `batch.ids`."""
+    """Join keys by dots, as in `batch.ids`."""
     return ".".join(map(str, path))
 
 
@@ -105,9 +105,10 @@ def in_order(inputs: Any, names: Sequence[str], source: str = "was given") -> tu
 def output_names(
     paths: list[Keys], taken: tuple[str, ...], numbers: Iterable[Keys] = ()
 ) -> tuple[str, ...]:
-    """Keys and fields name outputs; the others are `output`, or `output_0`, `output_1`, ...
+    """Name outputs by their keys or fields, or else `output`, or `output_0`, `output_1`, ...
 
-    `numbers` come last, and do not change the names of the tensors at `paths`.
+    No name is one of those `taken`. `numbers` come last, and do not change the names of the tensors
+    at `paths`.
     """
     names: list[str] = []
     for path in (*paths, *numbers):

@@ -90,7 +90,7 @@ class Sealed:
 
 
 def substitute(path: str) -> Any:
-    """What replaces a name that would need a GPU, a compiler or another system, or None."""
+    """Return what replaces a name that would need a GPU, a compiler or another system, if any."""
     if path in _WRAPPERS:
         return SavedWrapper
     if path == "torch.device":
@@ -103,7 +103,10 @@ def _cpu(*_: Any) -> torch.device:
 
 
 def checked_state(cls: type, state: Any, code: UserCode = UserCode()) -> Any:  # noqa: B008
-    """An object's attributes may not replace methods, except `forward` and the user's own."""
+    """Return an object's saved state, unless it would replace a method.
+
+    It may replace `forward`, and the methods that the user wrote.
+    """
     for table in state if isinstance(state, tuple) else (state,):
         for key, value in table.items() if isinstance(table, dict) else ():
             method = getattr(cls, key, None) if isinstance(key, str) else None
@@ -137,7 +140,7 @@ class Rule:
         }
 
     def find(self, module: str, name: str) -> Any:
-        """What a name in the pickle stands for."""
+        """Return what a name in the pickle stands for."""
         path = f"{module}.{name}".replace("pathlib._local.", "pathlib.")
         found = substitute(path) or self._builders.get(path) or _torch_value(module, name)
         if found is None and _LAYER_HOMES.fullmatch(module):
@@ -155,7 +158,7 @@ class Rule:
         return found
 
     def may_call(self, function: Any) -> bool:
-        """Whether a pickle may call this while it is being read."""
+        """Return whether a pickle may call `function` while it is being read."""
         if isinstance(function, type):
             if issubclass(function, enum.Enum | Unknown) or function in (SavedWrapper, Ignored):
                 return True
@@ -164,7 +167,10 @@ class Rule:
         return function is _cpu or any(function is own for own in self._builders.values())
 
     def check_arguments(self, function: Any, arguments: Any) -> None:
-        """The user's functions may do anything, so a file chooses no path or command for them."""
+        """Refuse a call whose arguments could do harm.
+
+        The user's functions may do anything, so a file must choose no path or command for them.
+        """
         if function is collections.defaultdict and any(map(self.code.defines, arguments)):
             raise RefusedError("to call a function for missing keys")
         if function in (str, bytes) and not all(type(a) is function for a in arguments):
@@ -182,7 +188,7 @@ class Rule:
         return isinstance(value, str) and value.isidentifier() and self.code.spells(value)
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        """How pickle spells torch's operators, methods and nested classes."""
+        """Stand in for `getattr`, by which pickle spells operators, methods and nested classes."""
         if isinstance(owner, Sealed):
             raise RefusedError(f"{owner.cls.__name__}.{name}")
         if owner is Ignored or isinstance(owner, Ignored):
@@ -202,12 +208,12 @@ class Rule:
 
 
 def _partial(function: Any) -> Any:
-    """Arguments come with the state, where the unpickler checks them."""
+    """Make a bare `functools.partial`. Its arguments come with its state, and are checked there."""
     return functools.partial(function)
 
 
 def _generic_type(origin: Any, _: Any) -> Any:
-    """How pickle spells a type such as `typing.List[int]`, which structured settings hold."""
+    """Stand in for `getitem`, by which pickle spells a type such as `typing.List[int]`."""
     if not is_unknown(origin):
         raise RefusedError("operator.getitem")
     return origin
@@ -233,7 +239,7 @@ def _torch_value(module: str, name: str) -> Any:
 
 
 def _defined_in(module: str, name: str, homes: re.Pattern[str]) -> Any:
-    """The named object, unless the module only imports it from somewhere else."""
+    """Return the named object, or None if the module only imports it from outside `homes`."""
     try:
         found = lookup(importlib.import_module(module), name) if "." not in name else None
     except ModuleNotFoundError as error:
@@ -250,7 +256,7 @@ def _transformers_class(module: str, name: str) -> Sealed | None:
 
 
 def _kernel_function(module: str, name: str) -> Any:
-    """The `kernels` package wraps some of transformers' functions in modules that hold nothing."""
+    """Rebuild the empty module in which the `kernels` package wraps a transformers function."""
     if not _TRANSFORMERS_HOMES.fullmatch(module):
         raise RefusedError(f"{module}.{name}")
     function = getattr(importlib.import_module(module), name)
@@ -286,7 +292,10 @@ def _array(*_: Any) -> np.ndarray:
 
 
 def _stand_in(module: str, name: str, code: UserCode) -> type[Unknown]:
-    """Settings come in the classes of other libraries. Python's and torch's mean running code."""
+    """Return a stand-in for a name from another library, which is most often a trainer's setting.
+
+    Any other name from Python, torch or numpy would run code, and is refused at once.
+    """
     top = module.partition(".")[0]
     refusal = RefusedError(f"{module}.{name}"[:200].encode("unicode_escape").decode())
     if top in ("typing", "transformers"):

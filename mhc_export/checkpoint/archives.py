@@ -1,4 +1,4 @@
-"""Reading what `torch.export.save` wrote.
+"""Reads what `torch.export.save` wrote.
 
 `torch.export.load` unpickles without limits, loads compiled libraries and copies every weight into
 memory. So the archive is read here, and torch gets only the vetted graph and mapped tensors.
@@ -30,7 +30,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and t
 
 
 def read_program(path: Path, code: UserCode, trusted: bool) -> ExportedProgram:
-    """The saved program, on the CPU and with its weights memory-mapped."""
+    """Read a saved program onto the CPU, with its weights memory-mapped."""
     try:
         with quiet():
             return _Archive(path, code, trusted).program()

@@ -26,7 +26,7 @@ _DISTRUST = "Get the model from a source that you trust."
 
 
 class Budget:
-    """What one file may still ask for."""
+    """Counts the memory and work that one file asks for, and refuses it beyond the limits."""
 
     def __init__(self, file_bytes: int) -> None:
         self._file_bytes = file_bytes

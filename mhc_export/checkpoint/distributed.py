@@ -1,4 +1,4 @@
-"""Reading a folder that `torch.distributed.checkpoint.save` wrote, on any number of ranks.
+"""Reads a folder that `torch.distributed.checkpoint.save` wrote, on any number of ranks.
 
 torch's own reader unpickles the folder's index without limits, so it is read here. Each tensor is
 put together from its pieces in a temporary file, one piece in memory at a time.
@@ -33,7 +33,7 @@ class _Record:
         vars(self).update(state if isinstance(state, dict) else {"dtype": state[0]})
 
     def __getattr__(self, name: str) -> Any:
-        """torch leaves out the fields that are None."""
+        """Return None for a missing field, since torch leaves out the fields that are None."""
         if name.startswith("_"):
             raise AttributeError(name)
         return None
@@ -47,14 +47,14 @@ class _IndexRule(Rule):
 
 
 def is_distributed(path: Path) -> bool:
-    """Whether this is such a folder, or one of its files."""
+    """Return whether `path` is a distributed checkpoint's folder, or one of its files."""
     if path.is_dir():
         return (path / _INDEX).exists()
     return path.name == _INDEX or path.suffix == ".distcp"
 
 
 def read_distributed(path: Path, wanted: Callable[[Sequence[Any]], bool]) -> dict[Any, Any]:
-    """The saved tensors, nested as they were given to `save`. `wanted` sees each one's keys."""
+    """Read the tensors whose keys are `wanted`, nested as they were given to `save`."""
     folder = path if path.is_dir() else path.parent
     note_input(folder)
     first_bytes(folder / _INDEX)

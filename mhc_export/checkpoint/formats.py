@@ -1,4 +1,4 @@
-"""What kind of file this is, judged by its content, and what is wrong with a damaged one."""
+"""Tells the kind of a file from its content, and says what is wrong with a damaged one."""
 
 import json
 import zipfile
@@ -31,7 +31,10 @@ class Format(Enum):
 
 
 def first_bytes(path: Path) -> bytes:
-    """The first bytes of a file that is really there. Every reader of a model starts with this."""
+    """Return the start of a file, and note it as an input. Every reader of a model begins here.
+
+    Raises InputError if the file is missing, empty or only a Git LFS pointer.
+    """
     note_input(path)
     try:
         if path.exists() and not path.is_file():
@@ -48,7 +51,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def format_of(path: Path) -> Format:
-    """The kind of a file. Raises InputError, with the cause, if it is none that we read."""
+    """Return the kind of a file. Raises InputError, with the cause, if it is none that we read."""
     start = first_bytes(path)
     if start.startswith(b"PK"):
         return _zip_format(path)
@@ -66,7 +69,7 @@ def format_of(path: Path) -> Format:
 
 
 def zip_records(path: Path) -> dict[str, zipfile.ZipInfo]:
-    """The files of a zip archive, by their names below its top folder."""
+    """Return the files of a zip archive, by their names below its top folder."""
     try:
         with zipfile.ZipFile(path) as archive:
             infos = archive.infolist()
@@ -82,7 +85,7 @@ def zip_records(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 def escapes(name: str) -> bool:
-    """Whether a path from an archive or an index would lead out of its folder."""
+    """Return whether a path from an archive or an index would lead out of its folder."""
     relative = PurePosixPath(name.replace("\\", "/"))
     return relative.is_absolute() or ".." in relative.parts or name[1:2] == ":"
 
@@ -111,7 +114,7 @@ def _zip_format(path: Path) -> Format:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file that holds an object."""
+    """Read a JSON file that holds an object."""
     first_bytes(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path}: is above the limit of {MAX_JSON_BYTES >> 20} MiB for JSON.")

@@ -28,7 +28,7 @@ _ONE_CHECKPOINT = "Use the config and the weights that one save_pretrained wrote
 
 
 def split_grown(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights under the names that they had before growing, and the mHC weights apart.
+    """Return the weights under the names that they had before growing, and the mHC weights.
 
     The second part is empty if the model was not grown.
     """
@@ -44,12 +44,12 @@ def split_grown(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
 
 
 def without_tripwires(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """A state dict without the empty entries that only serve to stop a plain `from_pretrained`."""
+    """Return a state dict without the empty entries that stop a plain `from_pretrained`."""
     return {name: value for name, value in weights.items() if not is_tripwire(name, weights)}
 
 
 def is_tripwire(name: str, weights: Mapping[str, Any]) -> bool:
-    """Whether an entry is empty, and is the hint or stands where a block's weight used to be."""
+    """Return whether an entry is empty, and is the hint or has a grown weight's old name."""
     if not isinstance(weights[name], Tensor) or weights[name].numel():
         return False
     moved = (f"{name[: at.end()]}block.{name[at.end() :]}" for at in re.finditer(r"\.0\.", name))
@@ -94,7 +94,7 @@ def regrow(model: nn.Module, gates: Mapping[str, Tensor]) -> None:
 
 
 def mhc_weight_names(model: nn.Module) -> set[str]:
-    """The names of the weights of our own mHC modules, which stay in fp32."""
+    """Return the names of the weights of our own mHC modules, which stay in fp32."""
     return {
         name
         for path, part in model.named_modules()
@@ -109,7 +109,7 @@ def _stacks_of(names: Mapping[str, Any]) -> list[str]:
 
 
 def _stacks(names: Mapping[str, Any]) -> list[str]:
-    """The paths of the lists of blocks that were grown."""
+    """Return the paths of the lists of blocks that were grown."""
     return [s for s in _stacks_of(names) if any(n.startswith(f"{s}.0.block.") for n in names)]
 
 
@@ -123,7 +123,7 @@ def _blocks_at(model: nn.Module, stack: str) -> nn.ModuleList | nn.Sequential:
 
 
 def _size(fn: Tensor, stack: str) -> tuple[int, int]:
-    """M and H, from the shape [2M + M², M·H]."""
+    """Return M and H, from the shape [2M + M², M·H] of `fn`."""
     streams = math.isqrt(len(fn) + 1) - 1 if fn.ndim == 2 else 0
     if not 2 <= streams <= MAX_STREAMS:
         raise InputError(

@@ -13,7 +13,7 @@ _SMALL_BYTES = 1 << 18  # below this a mapping of its own costs more than it sav
 
 
 def mapped_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An uninitialised tensor in an unnamed file, whose pages the system can write out."""
+    """Return an uninitialised tensor in an unnamed file, whose pages the system can write out."""
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL_BYTES:
         return torch.empty(shape, dtype=dtype)

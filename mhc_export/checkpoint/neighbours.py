@@ -17,7 +17,7 @@ from mhc_export.failures import is_model_code
 
 
 def is_users(source: Path, folders: Sequence[Path]) -> bool:
-    """Whether a file lies in one of the user's folders, and is not installed there by pip."""
+    """Return whether a file lies in one of the user's folders, and pip did not install it there."""
     return is_model_code(str(source)) and any(
         source.is_relative_to(folder) and "-packages" not in str(source.relative_to(folder))
         for folder in folders
@@ -33,7 +33,7 @@ class Neighbours:
         self._granted: str | None = None
 
     def install(self) -> None:
-        """Take the place of any earlier instance. It stays, as `forward` may import too."""
+        """Put this finder in place of any earlier one. It stays, as `forward` may import too."""
         finders: list[Any] = [f for f in sys.meta_path if not isinstance(f, Neighbours)]
         finders.insert(finders.index(importlib.machinery.PathFinder), self)
         sys.meta_path[:] = finders
@@ -48,7 +48,7 @@ class Neighbours:
             self._granted = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        """The import system's question. None leaves the import to the usual finders."""
+        """Find a module for the user's files. Return None to leave it to the usual finders."""
         if path is not None:
             return None
         if name == self._granted or is_users(_importer(), self._folders):
@@ -58,7 +58,7 @@ class Neighbours:
         return None
 
     def _take_folders_off_the_path(self) -> None:
-        """Scripts often add their own folder, for the sake of imports that work without it."""
+        """Undo a script's adding of its own folder to `sys.path`, which its imports do not need."""
         if added := set(sys.path) - self._earlier_path:
             own = {os.path.realpath(folder) for folder in self._folders}
             unwanted = {entry for entry in added if os.path.realpath(entry) in own}
@@ -66,7 +66,7 @@ class Neighbours:
 
 
 def _importer() -> Path:
-    """The file whose code asked for the import that is under way."""
+    """Return the file whose code asked for the import that is under way."""
     frame = inspect.currentframe()
     while frame and (
         frame.f_globals is globals()

@@ -1,4 +1,4 @@
-"""Reading what `torch.save` wrote, without running code that the file chooses."""
+"""Reads what `torch.save` wrote, without running code that the file chooses."""
 
 import _compat_pickle
 import enum
@@ -37,7 +37,7 @@ _LOCAL_IMPLEMENTATIONS = (None, "eager", "sdpa", "batched_mm", "grouped_mm")
 
 
 def read_pickle(source: Path | bytes, code: UserCode, trusted: bool) -> Any:
-    """The saved object. Its tensors are on the CPU, and memory-mapped where `source` is a path.
+    """Return the saved object, with its tensors on the CPU, and mapped if `source` is a path.
 
     It may hold stand-ins for unknown classes: call `refuse_unknown` on the part that is needed.
     """
@@ -62,7 +62,7 @@ def read_pickle(source: Path | bytes, code: UserCode, trusted: bool) -> Any:
 
 
 def read_plain_pickle(path: Path, rule: Rule) -> Any:
-    """What `pickle.dump` wrote, as far as `rule` allows it."""
+    """Read what `pickle.dump` wrote, as far as `rule` allows it."""
     with _reading(rule):
         data = path.read_bytes()
         return _guarded(rule, Budget(len(data)))(io.BytesIO(data)).load()
@@ -86,7 +86,7 @@ def _reading(rule: Rule) -> Iterator[None]:
 
 
 def _modern(module: str, name: str) -> tuple[str, str]:
-    """torch writes protocol 2, which uses the names of Python 2."""
+    """Translate a name of Python 2, which torch's pickle protocol still uses."""
     renamed = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
     return _compat_pickle.NAME_MAPPING.get((module, name), renamed)
 
@@ -200,7 +200,7 @@ class _Guarded(pickle._Unpickler):  # type: ignore[name-defined,misc]
         super().load_binpersid()  # type: ignore[misc]
 
     def _spend_on_keys(self, container: Any, keys: list[Any]) -> None:
-        """Hashing a tuple visits all of it, and has no limit of depth."""
+        """Count the work of hashing `keys`. Hashing a tuple visits all of it, to any depth."""
         if isinstance(container, Tensor | np.ndarray):
             raise RefusedError(f"to alter {_name(container)}")
         self.budget.spend_on([key for key in keys if type(key) is not str], self._position())

@@ -1,4 +1,4 @@
-"""From a path and the user's code to a model, and to any example inputs that came with it."""
+"""Opens the model at a path, with the user's code, and finds example inputs that came with it."""
 
 import inspect
 import zipfile
@@ -104,7 +104,7 @@ def _call(factory: str, builder: Any) -> nn.Module:
 
 
 def suggest_factory(code: UserCode, verb: str) -> str:
-    """The `--model` that most likely builds the user's model."""
+    """Return a sentence that suggests the `--model` most likely to build the user's model."""
     file, name = "my_model.py", "build"
     for module in code.named[:1]:
         file = module.__file__ or file
@@ -116,7 +116,7 @@ def suggest_factory(code: UserCode, verb: str) -> str:
 
 
 def offered_example(module: nn.Module, saved: Any, code: UserCode) -> Any:
-    """Example inputs from the checkpoint, the module or the user's files, or None."""
+    """Return example inputs from the checkpoint, the module or the user's files, if any."""
     for name in (*EXAMPLE_NAMES, "get_example_inputs", "dummy_inputs"):
         offers = [saved.get(name)] if isinstance(saved, Mapping) else []
         offers += [getattr(owner, name, None) for owner in (module, *code.named)]
@@ -143,7 +143,7 @@ def _called(name: str, function: Any) -> Any:
 
 
 def read_sample_inputs(path: Path, code: UserCode, trusted: bool) -> Any:
-    """A tensor, or tensors by position or by name."""
+    """Read the file of `--sample-inputs`: a tensor, or tensors by position or by name."""
     with about(path):
         if format_of(path) is not Format.NUMPY:
             inputs = read_saved(path, code, trusted)

@@ -1,4 +1,4 @@
-"""State dicts: one file or many, bare or inside a training checkpoint. Nothing is copied."""
+"""Reads state dicts from one file or many, bare or in a training checkpoint, and copies nothing."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,7 +57,7 @@ def read_state_dict(
     options: LoadOptions = LoadOptions(),  # noqa: B008
     keep: Keep = _everything,
 ) -> StateDict:
-    """Memory-mapped weights, by their plain names. Shards with nothing to `keep` stay closed."""
+    """Map the weights whose plain names `keep` accepts. A shard with none of them stays closed."""
     with about(path):
         found = find_model(read_saved(path, UserCode(), options.trust_pickle, keep))
     state = found.state_dict() if isinstance(found, nn.Module) else found
@@ -69,7 +69,7 @@ def read_state_dict(
 
 
 def read_saved(path: Path, code: UserCode, trusted: bool, keep: Keep = _everything) -> Any:
-    """Whatever a file, an index of shards or a folder holds."""
+    """Return whatever a file, an index of shards or a folder holds."""
 
     def read(file: Path) -> Any:
         with about(file):
@@ -119,7 +119,7 @@ def _read_safetensors(path: Path, keep: Keep) -> StateDict:
 
 
 def indexed_shards(index: Path, keep: Keep) -> dict[str, list[str]]:
-    """The tensors that each shard must hold."""
+    """Return the names of the tensors to `keep`, by the shard that the index puts them in."""
     places = read_json(index).get("weight_map")
     if not places or not isinstance(places, dict) or set(map(type, places.values())) != {str}:
         raise InputError(
@@ -161,7 +161,7 @@ def _merged(path: Path, shards: dict[str, list[str]], read: Callable[[Path], Any
 
 
 def find_model(saved: Any) -> nn.Module | StateDict:
-    """The module or state dict in what was saved."""
+    """Return the module or state dict among all that a checkpoint holds."""
     tables = dict(_tables(saved))
     distinct = {id(value): value for value in tables.values()}
     models = {key for key, value in distinct.items() if _is_model(value)}
@@ -192,7 +192,7 @@ def find_model(saved: Any) -> nn.Module | StateDict:
 
 
 def _tables(saved: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each module and mapping that may be the model, with the keys that lead to it."""
+    """Yield each module and mapping that may be the model, with the keys that lead to it."""
     level, seen = [((), saved)], set()
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
@@ -234,12 +234,12 @@ def _tensor_names(value: Any) -> list[str]:
 
 
 def is_bookkeeping(name: str, value: Any) -> bool:
-    """Whether this is a trainer's number, such as the step, saved as a tensor among the weights."""
+    """Return whether an entry is a trainer's number, such as the step, saved as a tensor."""
     return isinstance(value, Tensor) and value.numel() == 1 and bool(_BOOKKEEPING.fullmatch(name))
 
 
 def _weights_of(table: Mapping[Any, Any]) -> StateDict:
-    """Entries that are not tensors, such as a step or settings, are left out."""
+    """Return the tensors of a state dict under their plain names, and leave out other entries."""
     names = _tensor_names(table)
     refuse_unknown(
         [
@@ -266,7 +266,7 @@ def _weights_of(table: Mapping[Any, Any]) -> StateDict:
 
 
 def _whole(module: nn.Module) -> nn.Module:
-    """A pickle gives a module whatever attributes it likes, so we first use it once with care."""
+    """Return an unpickled module, once a first use has shown that it is not broken."""
     try:
         check_layers(module)
         module = unwrap_layers(module)

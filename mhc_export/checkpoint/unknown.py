@@ -31,16 +31,16 @@ class Unknown:
         self.is_layer |= isinstance(value, Tensor)  # a state dict in a mapping of its own kind
 
     def append(self, item: Any) -> None:
-        """How a pickle fills a list."""
+        """Take an item and drop it. A pickle fills a list through this method."""
 
 
 def unknown_class(error: InputError) -> type[Unknown]:
-    """The stand-in for one class or function, which `error` explains the lack of."""
+    """Return a stand-in for one class or function, which raises `error` if it is needed."""
     return type("Unknown", (Unknown,), {"error": error})
 
 
 def is_unknown(value: Any) -> bool:
-    """Whether this stands for a class, a function or an instance."""
+    """Return whether `value` is a stand-in, or an instance of one."""
     return issubclass(value if isinstance(value, type) else type(value), Unknown)
 
 

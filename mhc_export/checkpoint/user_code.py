@@ -1,4 +1,4 @@
-"""The user's own Python files, which `--code` and `--model` name."""
+"""Imports the user's own Python files, which `--code` and `--model` name."""
 
 import builtins
 import importlib.machinery
@@ -34,12 +34,12 @@ class UserCode:
     siblings: tuple[ModuleType, ...] = ()  # the user's other files, which those import
 
     def defines(self, value: Any) -> bool:
-        """Whether a class or function was written in the user's files, and not just imported."""
+        """Return whether a class or function was written in the user's files, not just imported."""
         home = getattr(value, "__module__", None)
         return callable(value) and any(home == m.__name__ for m in (*self.named, *self.siblings))
 
     def find(self, module: str, name: str) -> Any:
-        """The user's definition of `name`, whichever module it was saved from, or None."""
+        """Return the user's definition of `name`, whichever module it was saved from, or None."""
         everything = (*self.named, *self.siblings)
         last = module.rpartition(".")[2]
         for candidates in (
@@ -57,13 +57,13 @@ class UserCode:
         return None
 
     def spells(self, text: str) -> bool:
-        """Whether the user's files hold this string as a literal."""
+        """Return whether the user's files hold this string as a literal."""
         files = (Path(m.__file__ or "").read_bytes() for m in (*self.named, *self.siblings))
         return any(f"{q}{text}{q}".encode() in source for source in files for q in "'\"")
 
 
 def lookup(root: Any, dotted: str) -> Any:
-    """`root.Name` or `root.Class.name`, or None."""
+    """Return `root.Name` or `root.Class.name`, or None if there is no such attribute."""
     first, *rest = dotted.split(".")
     value = getattr(root, first, None)
     for part in rest:
@@ -105,7 +105,7 @@ def import_code(files: Sequence[Path]) -> UserCode:
 
 @contextmanager
 def noting_opened_files() -> Iterator[None]:
-    """What the user's code opens in the block, such as its config, is an input of the command."""
+    """Note each file that the block opens, such as a config, as an input of the command."""
     opened, original = [], builtins.open
 
     def noting(file: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +124,7 @@ def _home(value: Any) -> ModuleType | None:
 
 
 def _source(module: Any) -> Path:
-    """A module's file, or its folder if it is a package without one."""
+    """Return a module's file, or its folder if it is a package without one."""
     attributes = getattr(module, "__dict__", {})
     return Path(attributes.get("__file__") or next(iter(attributes.get("__path__", ())), ""))
 
@@ -172,7 +172,7 @@ def _import(file: Path, root: Path, neighbours: Neighbours) -> ModuleType:
 
 @contextmanager
 def _as_script(path: Path) -> Iterator[None]:
-    """A script sees no arguments of ours, leaves no bytecode, and cannot save over the model."""
+    """Hide our arguments from a script, and keep it from writing bytecode or saving a model."""
 
     def skip_save(*_: Any, **__: Any) -> None:
         log.warning("%s calls torch.save when imported. Skipped, to keep your weights.", path)

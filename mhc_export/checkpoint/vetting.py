@@ -1,4 +1,4 @@
-"""Checks on the JSON of a saved program, before torch sees it.
+"""Checks the JSON of a saved program before torch sees it.
 
 torch evaluates its size expressions, looks its targets up anywhere under `torch`, imports what its
 call structure names, and pastes its names into Python source that it then runs.
@@ -71,7 +71,7 @@ def make_portable(saved: dict[str, Any]) -> None:
 
 
 def _plain_structure(node: dict[str, Any], fields: dict[str, list[str]]) -> dict[str, Any]:
-    """The same nesting and keys, in tuples and dicts."""
+    """Return a saved call structure with the same nesting and keys, in plain tuples and dicts."""
     if node["type"] is None:
         return {"type": None, "context": None, "children_spec": []}
     children = [_plain_structure(child, fields) for child in node["children_spec"]]
@@ -141,7 +141,7 @@ def _is_size_expression(text: str) -> bool:
 
 
 def _is_size(node: ast.expr) -> bool:
-    """Whether this is how sympy prints arithmetic on sizes."""
+    """Return whether an expression is arithmetic on sizes, as sympy prints it."""
     match node:
         case ast.Constant(value=int() | float()):
             return True

@@ -1,4 +1,4 @@
-"""The wrappers that hold the real model: those of data parallelism, averaging and compiling."""
+"""Removes the wrappers that data parallelism, averaging and compiling put around a model."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,7 @@ _HOLDERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 
 
 class SavedWrapper(nn.Module):
-    """What a pickled wrapper is read as, so that no device, process group or compiler is needed."""
+    """Stands in for a pickled wrapper, so that no device, process group or compiler is needed."""
 
     def __init__(self, module: nn.Module, *_: Any) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class SavedWrapper(nn.Module):
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside any number of wrappers."""
+    """Return the module inside any number of wrappers."""
     wrappers = (SavedWrapper, *_HOLDERS, *compiled_wrappers())
     while isinstance(module, wrappers):
         (module,) = module.children()
@@ -40,7 +40,7 @@ def unwrap_layers(module: nn.Module) -> nn.Module:
 
 
 def plain_names(names: Iterable[str]) -> dict[str, str]:
-    """Each weight's name without what wrappers add to it."""
+    """Map each weight's name to the name that it has without wrappers."""
     inserted = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
     plain = {name: ".".join(p for p in name.split(".") if p not in inserted) for name in names}
     while plain and all(name.startswith("module.") for name in plain.values()):

@@ -1,4 +1,4 @@
-"""How much the output changes when streams are averaged or dropped, or Sinkhorn is cut short."""
+"""Measures how the output changes when streams are averaged or dropped, or Sinkhorn is cut."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ _CHUNK = 1 << 22  # elements of the output that are compared at a time, in fp64
 
 
 def changes(sites: Sequence[SiteSignals], scope: Ablations) -> Iterator[Change]:
-    """The ablations that `scope` asks for, at these sites."""
+    """Yield the ablations that `scope` asks for at these sites."""
     if scope == Ablations.NONE or not sites:
         return
     yield Change("average")
@@ -95,11 +95,11 @@ class Ablator:
                 sums["tokens"] += len(old)
 
     def metric(self, change: Change = UNCHANGED) -> float | None:
-        """The mean of the user's metric under one change, or None if there is no metric."""
+        """Return the mean of the user's metric under one change, or None if there is no metric."""
         return self._ratio(change, "metric", "rows")
 
     def results(self, sites: Sequence[SiteSignals]) -> Iterator[Ablation]:
-        """The effect of each change, over all batches so far."""
+        """Yield the effect of each change, over all batches so far."""
         indices: dict[str | None, int] = {site.name: index for index, site in enumerate(sites)}
         for change in [change for change in self._sums if change is not UNCHANGED]:
             squared = self._ratio(change, "change", "size")

@@ -1,4 +1,4 @@
-"""`diagnose`: checkpoints and logs in, a report out."""
+"""The command `diagnose`, which reads checkpoints and training logs and returns a report."""
 
 import os
 import re
@@ -119,7 +119,7 @@ def _measure(
     options: LoadOptions,
     settings: Settings,
 ) -> tuple[tuple[Snapshot, ...], Measured]:
-    """One model is in memory at a time. Only the last is ablated."""
+    """Measure the checkpoints in the order of training, one at a time, and ablate the last."""
     from mhc_export.diagnosis.measure import measure
     from mhc_export.diagnosis.subject import Subject
     from mhc_export.failures import about
@@ -146,9 +146,9 @@ def _measure(
 
 
 def training_steps(names: Sequence[str]) -> list[int] | None:
-    """The step of each checkpoint, if their names differ in one number alone.
+    """Return the step of each checkpoint if their names differ in one number alone, else None.
 
-    It gives their order, as a shell lists 1000 before 200.
+    The steps give their order, since a shell lists 1000 before 200.
     """
     pieces = [re.split(r"([0-9]{1,18})", name) for name in names]
     if len({len(parts) for parts in pieces}) > 1:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from mhc_export import reference
 from mhc_export.capture.observe import Tap, run_observed
 from mhc_export.capture.result import Captured
-from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, Reading, read_mhc
+from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, SiteReading, read_mhc
 from mhc_export.diagnosis.static_sites import StaticSites
 from mhc_export.nn.static import FusionGate, StreamNorm
 from mhc_export.spec import Kind, Mix, Op, Slot, Spec
@@ -45,7 +45,7 @@ class GraphRunner:
         return run_observed(self.program, [tensor.clone() for tensor in inputs], run.op, taps)
 
     def _calls_of(self, cls: type) -> Iterator[tuple[str, list[Node]]]:
-        """For each call of a module of this class: its parent's path, and its tensors."""
+        """Yield the parent's path and the tensor nodes of each call of a module of this class."""
         wanted = f"{cls.__module__}.{cls.__name__}"
 
         def path_in(node: Node) -> str | None:
@@ -90,11 +90,14 @@ class _Pass:
             given = {slot: inputs[slot] for slot in second.inputs} | {Slot.RESIDUAL: changed}
             outputs |= {s: t.contiguous() for s, t in reference.run(second, recipe, given).items()}
         if self.read:
-            self.read(read_mhc(Reading(name, op.name, streams), op, recipe, inputs | outputs))
+            self.read(read_mhc(SiteReading(name, op.name, streams), op, recipe, inputs | outputs))
         return outputs
 
     def _swapped(self, streams: Tensor) -> Tensor:
-        """Found by value, as views and casts may lie between the two ops."""
+        """Return the ablated streams if `streams` are those that the last lone PRE read.
+
+        They are matched by value, since views and casts may lie between the two ops.
+        """
         if self.swap and self.swap[0].numel() == streams.numel():
             old, new = (tensor.reshape(streams.shape).to(streams.dtype) for tensor in self.swap)
             if torch.equal(old, streams):
@@ -103,5 +106,5 @@ class _Pass:
         return streams
 
     def fusion(self, path: str, earlier: Callable[[Any], Tensor] | None, streams: Tensor) -> Tensor:
-        """The node before a fusion may be a block's output, which has a tap of its own."""
+        """Tap a fusion's input, after any `earlier` tap that the node has as a block's output."""
         return self.static.fusion(path, earlier(streams) if earlier else streams)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, Reading, read_mhc
+from mhc_export.diagnosis.readings import UNCHANGED, Change, Names, Reader, SiteReading, read_mhc
 from mhc_export.diagnosis.static_sites import StaticSites
 from mhc_export.nn.modules import HyperConnection, HyperHead
 from mhc_export.nn.static import FusionGate, GatedFusion, StaticMix
@@ -16,21 +16,21 @@ from mhc_export.trace.loaded import Loaded
 
 
 def holds(model: nn.Module, *classes: type) -> bool:
-    """Whether any part of the model is of one of these classes."""
+    """Return whether any part of the model is of one of these classes."""
     return any(isinstance(module, classes) for module in model.modules())
 
 
 def run_hooked(
     loaded: Loaded, inputs: Sequence[Tensor], read: Reader | None = None, change: Change = UNCHANGED
 ) -> tuple[Tensor, ...]:
-    """A `Runner` for a model whose sites are all static."""
+    """Run a model whose sites are all static. With `loaded` bound, this is a `Runner`."""
     with watching(loaded.module, read, change):
         return loaded.run(*inputs)
 
 
 @contextmanager
 def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) -> Iterator[None]:
-    """Hooks for one forward pass. `change` reaches static blocks and fusions only."""
+    """Install hooks for one forward pass. `change` reaches only static blocks and fusions."""
     names = Names()
     static = StaticSites(read, change, names)
 
@@ -45,7 +45,7 @@ def watching(model: nn.Module, read: Reader | None, change: Change = UNCHANGED) 
         outputs = zip(site.op.outputs, result if site.op.has_pre else [result], strict=True)
         tensors = {Slot.FN: site.fn, Slot.SCALE: site.scale, Slot.BASE: site.base, **dict(outputs)}
         if read:
-            read(read_mhc(Reading(name, site.op.name, streams), site.op, site.recipe, tensors))
+            read(read_mhc(SiteReading(name, site.op.name, streams), site.op, site.recipe, tensors))
 
     with ExitStack() as stack:
         for path, module in model.named_modules():

@@ -1,4 +1,4 @@
-"""The signals of a model that is being trained."""
+"""Measures the signals of a model that is being trained."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""One model, run over its batches."""
+"""Runs one model over its batches, and collects its signals and ablations."""
 
 from collections.abc import Sequence
 
@@ -82,7 +82,7 @@ def _nothing_found(near_misses: Sequence[str]) -> str:
 def _judged(
     names: Sequence[str], outputs: Sequence[Tensor], widths: set[int], logits: bool | None
 ) -> tuple[int | None, bool]:
-    """Which output to compare, and whether it is logits."""
+    """Return the index of the output that ablations are judged by, and whether it is logits."""
     floats = [index for index, output in enumerate(outputs) if output.is_floating_point()]
     if not floats:
         return None, False

@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""Writes the HTML report: one file, with no script and nothing to fetch."""
 
 import base64
 from importlib import resources
@@ -14,7 +14,7 @@ from mhc_export.files import atomic_file, output_file
 
 
 def report_file(asked: Path | str, model: object) -> Path:
-    """The file for the report on `model`, checked before the measuring."""
+    """Return the file for the report on `model`, and check it before the measuring starts."""
     path = output_file(asked, model, ".html")
     # In `--html a.pt b.pt`, a.pt is not an input, but was surely meant as one.
     if path.suffix.lower() not in (".html", ".htm"):

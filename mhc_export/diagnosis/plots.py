@@ -1,4 +1,4 @@
-"""A report's figures, as SVG."""
+"""Draws a report's figures as SVG."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -57,13 +57,13 @@ class Plot(NamedTuple):
 
 
 def by_site(report: DiagnoseReport) -> list[Plot]:
-    """Plots of the report's signals from the first site to the last."""
+    """Plot the report's signals from the first site to the last."""
     with matplotlib.rc_context(_STYLE):
         return [*_streams(report), *_mixing(report.sites), *_deployment(report.sites)]
 
 
 def over_training(history: History) -> Plot:
-    """A heat map of the mean cosine, by step and site."""
+    """Draw a heat map of the mean cosine, by step and site."""
     snapshots = history.snapshots
     cosines = np.full((max(len(s.sites) for s in snapshots), len(snapshots)), np.nan)
     for column, snapshot in enumerate(snapshots):
@@ -164,7 +164,7 @@ def _values(sites: Sequence[SiteSignals], field: str) -> np.ndarray:
 
 
 def _lines(axes: Axes, sites: Sequence[SiteSignals], labels: dict[str, str]) -> bool:
-    """Whether there was anything to draw."""
+    """Draw a line for each of these fields that has values, and return whether any had."""
     axes.set_xlim(-0.5, len(sites) - 0.5)
     for (field, label), style in zip(labels.items(), ("o-", "o--", "o-."), strict=False):
         if np.isfinite(values := _values(sites, field)).any():

@@ -20,7 +20,7 @@ class FirstRound(NamedTuple):
     recipe: Recipe
 
 
-class Reading(NamedTuple):
+class SiteReading(NamedTuple):
     """The streams at one site, and the gates that it has."""
 
     name: str
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
     sinkhorn: FirstRound | None = None
 
 
-Reader = Callable[[Reading], None]
+Reader = Callable[[SiteReading], None]
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,18 @@ class Change:
     site: str | None = None  # None: at every site
 
     def alters(self, site: str) -> bool:
-        """Whether it changes the streams at this site."""
+        """Return whether this ablation changes the streams at `site`."""
         return self.action in ("average", "keep") and self.site in (None, site)
 
     def streams(self, site: str, streams: Tensor) -> Tensor:
-        """The streams to go on with at this site."""
+        """Return the streams that the model goes on with at `site`."""
         if not self.alters(site):
             return streams
         one = streams.mean(-2) if self.number is None else streams.select(-2, self.number)
         return one.unsqueeze(-2).expand_as(streams).contiguous()
 
     def recipe(self, recipe: Recipe) -> Recipe:
-        """The attributes to run a site with."""
+        """Return the recipe to run a site with, which may have fewer Sinkhorn rounds."""
         if self.action != "rounds" or self.number is None:
             return recipe
         return replace(recipe, sinkhorn_iters=min(self.number, recipe.sinkhorn_iters))
@@ -80,13 +80,15 @@ class Names:
         self._uses = Counter[str]()
 
     def next(self, module: str) -> str:
-        """The name of this module's next site."""
+        """Return the name of this module's next site."""
         module = module or "model"
         self._uses[module] += 1
         return module if self._uses[module] == 1 else f"{module}#{self._uses[module]}"
 
 
-def read_mhc(reading: Reading, op: Op, recipe: Recipe, tensors: dict[Slot, Tensor]) -> Reading:
+def read_mhc(
+    reading: SiteReading, op: Op, recipe: Recipe, tensors: dict[Slot, Tensor]
+) -> SiteReading:
     """Add the gates of a PRE or a HEAD, given its parameters and its outputs."""
     pre, post, comb = map(tensors.get, (Slot.PRE, Slot.POST_OUT, Slot.COMB_OUT))
     reading = reading._replace(pre=pre, post=post, comb=comb)

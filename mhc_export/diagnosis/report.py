@@ -55,7 +55,10 @@ class Snapshot:
 
 
 def first_collapsed(sites: Sequence[SiteSignals]) -> int | None:
-    """The site from which the streams stay alike to the end, not counting the first copies."""
+    """Return the site from which the streams stay alike to the end, or None.
+
+    Streams often start as copies, so sites count only from where the streams first differ.
+    """
     differing = [index for index, site in enumerate(sites) if site.differ]
     if not differing:
         return 0

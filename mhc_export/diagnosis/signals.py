@@ -1,4 +1,4 @@
-"""The statistics of each site, summed batch by batch."""
+"""Sums the statistics of each site, batch by batch."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mhc_export.diagnosis import token_signals
-from mhc_export.diagnosis.readings import Reading
+from mhc_export.diagnosis.readings import SiteReading
 from mhc_export.diagnosis.report import SiteSignals
 
 _CHUNK = 1 << 20  # elements of the streams that are widened at a time
@@ -19,7 +19,7 @@ _ROUNDING = 1e-5
 
 
 class Signals:
-    """A reader of sites. Its memory does not grow with the number of tokens."""
+    """A `Reader` that sums each site's statistics. Its memory does not grow with the tokens."""
 
     def __init__(self) -> None:
         self._sites: dict[str, _Totals] = {}
@@ -27,7 +27,7 @@ class Signals:
         self.mask_ignored = False
         self.widths: set[int] = set()
 
-    def __call__(self, reading: Reading) -> None:
+    def __call__(self, reading: SiteReading) -> None:
         *tokens, m, h = reading.streams.shape
         if m < 2 or not reading.streams.numel():
             return
@@ -41,12 +41,15 @@ class Signals:
             self._sites[reading.name].add(reading, keep)
 
     def results(self) -> tuple[SiteSignals, ...]:
-        """The signals of each site that was read, in the model's order."""
+        """Return the signals of each site that was read, in the model's order."""
         return tuple(totals.result() for totals in self._sites.values())
 
 
 def padding_mask(inputs: Mapping[str, Tensor]) -> np.ndarray | None:
-    """False for padding, by transformers' convention: `attention_mask`, [batch, seq], 0 or 1."""
+    """Return a mask that is False for padding, if an input `attention_mask` marks any.
+
+    By transformers' convention, that input is [batch, seq], and holds 0 or 1.
+    """
     for name, tensor in inputs.items():
         named = name.rpartition(".")[2] == "attention_mask" and tensor.ndim == 2
         if named and ((tensor == 0) | (tensor == 1)).all() and not tensor.all():
@@ -55,7 +58,7 @@ def padding_mask(inputs: Mapping[str, Tensor]) -> np.ndarray | None:
 
 
 def kept_tokens(mask: np.ndarray | None, tokens: tuple[int, ...]) -> np.ndarray | None:
-    """A [batch, seq] mask, flattened in the order of these token axes, if it fits them."""
+    """Flatten a [batch, seq] mask in the order of these token axes. None if it does not fit."""
     if mask is None:
         return None
     if tokens in (mask.shape, (mask.size,)):
@@ -64,19 +67,19 @@ def kept_tokens(mask: np.ndarray | None, tokens: tuple[int, ...]) -> np.ndarray 
 
 
 def number(value: float) -> float | None:
-    """A value for a report or a log: to the seven digits of fp32, or None if it is not finite."""
+    """Round a value to fp32's seven digits for a report, or return None if it is not finite."""
     return float(f"{value:.7g}") if math.isfinite(value) else None
 
 
 class _Totals:
-    def __init__(self, first: Reading) -> None:
+    def __init__(self, first: SiteReading) -> None:
         self.name, self.kind, self.m = first.name, first.kind, first.streams.shape[-2]
         self.rounds = first.sinkhorn.recipe.sinkhorn_iters if first.sinkhorn else None
         self.tokens, self.differ, self.peak = 0, False, 0.0
         self.sums: dict[str, Any] = defaultdict(float)
         self.errors: dict[int, float] = defaultdict(float)
 
-    def add(self, reading: Reading, keep: np.ndarray | None) -> None:
+    def add(self, reading: SiteReading, keep: np.ndarray | None) -> None:
         m, h = reading.streams.shape[-2:]
         streams = reading.streams.reshape(-1, m, h)
         low, high = map(float, streams.aminmax())
@@ -132,13 +135,13 @@ class _Totals:
 
 
 def _by_token(tensor: Tensor, *shape: int) -> np.ndarray:
-    """[..., *shape] → [*shape, T], in fp64."""
+    """Turn a tensor [..., *shape] into an fp64 array [*shape, T]."""
     flat = tensor.float().numpy(force=True).reshape(-1, math.prod(shape))
     return np.ascontiguousarray(flat.T, np.float64).reshape(*shape, -1)
 
 
 def _moments(streams: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each stream's mean [M, T], and the dot products of the streams less their means."""
+    """Return each stream's mean [M, T], and the dot products of the streams less their means."""
     m, h = streams.shape[1:]
     means, centred = [], []
     for part in streams.split(max(_CHUNK // (m * h), 1)):
@@ -149,7 +152,7 @@ def _moments(streams: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _differ(streams: Tensor, keep: np.ndarray) -> bool:
-    """Whether any token's streams are further apart than rounding explains. NaN differs."""
+    """Return whether any token's streams are further apart than rounding explains, or are NaN."""
     first = streams[:, 0].float()
     allowed = max(_ROUNDING, torch.finfo(streams.dtype).eps) * first.abs().amax(-1)
     return any(

@@ -1,4 +1,4 @@
-"""A model made ready for diagnosis: its batches, and a way to run each with its sites in view."""
+"""Prepares a model for diagnosis: its batches, and a way to run each with its sites in view."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ class Subject:
         self._static = hooks.holds(module, StaticMix) and not hooks.holds(module, HyperConnection)
 
     def batches(self, rows: int) -> Iterator[tuple[Batch, Runner]]:
-        """Each batch of at most `rows` rows, with a way to run it. It can be gone through once."""
+        """Yield each batch of at most `rows` rows, with a way to run it. Call this only once."""
         loaded = self.loaded
         if self._batched:
             found: Iterable[Batch] = chain([loaded.example], map(self._flat, self._more))
@@ -79,7 +79,7 @@ class Subject:
         ]
 
     def _flat(self, batch: Any) -> Batch:
-        """Later batches are laid out as the first was."""
+        """Return a later batch's tensors in the first batch's order, and check that they fit."""
         loaded, names = self.loaded, self.loaded.input_names
         tensors = in_order(batch, names, "a later batch holds")
         for name, first, tensor, axes in zip(
@@ -96,7 +96,7 @@ class Subject:
         return result
 
     def _runner(self, batch: Batch) -> Runner:
-        """A graph is valid for some sizes only. The model is traced again for the others."""
+        """Return a way to run `batch`, and trace the model again if no graph suits its sizes."""
         if self._static:
             return partial(hooks.run_hooked, replace(self.loaded, forward=self._forward))
         for traced, runner in self._graphs:

@@ -1,4 +1,4 @@
-"""A report's tables, for the terminal and for the page."""
+"""Lays out a report's tables, for the terminal and for the page."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Table(NamedTuple):
 
 
 def of(report: DiagnoseReport) -> Iterator[Table]:
-    """The tables that present a report."""
+    """Yield the tables that present a report."""
     yield from map(_history, report.histories)
     yield _streams(report)
     if len((mixing := _mixing(report)).columns) > 1:
@@ -28,7 +28,7 @@ def of(report: DiagnoseReport) -> Iterator[Table]:
 
 
 def _table(title: str, columns: Mapping[str, tuple[str, Sequence[object]]]) -> Table:
-    """Each column is a format and its values. A column with no value is left out."""
+    """Make a table from columns, each a format and its values. One with no value is left out."""
     cells = {
         name: ["-" if value is None else format(value, spec) for value in values]
         for name, (spec, values) in columns.items()

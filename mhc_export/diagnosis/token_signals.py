@@ -1,4 +1,4 @@
-"""The signals of each token.
+"""Computes the signals of each token.
 
 Tokens are the last axis, and the arrays are numpy's: torch is several times slower on sums over
 a few streams, and on small arrays.
@@ -18,7 +18,10 @@ _TINY = 1e-100
 
 
 def likeness(products: np.ndarray, centred: np.ndarray) -> dict[str, np.ndarray]:
-    """From the dot products [M, M, T] of the streams, and of the streams less their means."""
+    """Return how alike the streams are, from their dot products [M, M, T].
+
+    `centred` holds the dot products of the streams less their means.
+    """
     cosines = _normalised(products)
     return {
         "cosines": cosines,
@@ -28,20 +31,20 @@ def likeness(products: np.ndarray, centred: np.ndarray) -> dict[str, np.ndarray]
 
 
 def _normalised(products: np.ndarray) -> np.ndarray:
-    """A stream of zeros has a cosine of 0 with every other."""
+    """Turn dot products into cosines. A stream of zeros has a cosine of 0 with every other."""
     inverse = 1 / np.sqrt(products.diagonal().T + _TINY)
     return products * inverse * inverse[:, None]
 
 
 def entropy(gates: np.ndarray) -> np.ndarray:
-    """Of gates [M, T] as shares of their sum, over the maximum."""
+    """Return the entropy of gates [M, T], taken as shares of their sum, over its maximum ln M."""
     gates = abs(gates) + _TINY
     shares = gates / gates.sum(0)
     return (shares * np.log(1 / shares)).sum(0) / math.log(len(gates))
 
 
 def distances(comb: np.ndarray) -> dict[str, np.ndarray]:
-    """Of matrices [M, M, T]."""
+    """Return how far matrices [M, M, T] are from the identity, uniform and doubly stochastic."""
     m = len(comb)
     sums = np.concatenate((comb.sum(0), comb.sum(1)))
     return {
@@ -52,7 +55,7 @@ def distances(comb: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def shortened(comb: np.ndarray, form: Sinkhorn, recipe: Recipe) -> Iterator[tuple[int, np.ndarray]]:
-    """C after each smaller round count, carried on from C [M, M, T] after one round."""
+    """Yield C after each smaller count of rounds, given C [M, M, T] after the first round."""
     rows_first = form.rows_first ^ bool(form.skipped_steps % 2) ^ bool(recipe.transpose_comb)
     eps = 0.0 if form.start == "log" else recipe.sinkhorn_eps
     for rounds in range(1, min(recipe.sinkhorn_iters - 1, FEWER_ROUNDS[-1]) + 1):

@@ -25,7 +25,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".log")
 
 
 def is_log(source: object) -> bool:
-    """Whether this is the path of a training log, as opposed to a model."""
+    """Return whether `source` is the path of a training log, as opposed to a model."""
     if not isinstance(source, str | os.PathLike):
         return False
     path = user_path(source)
@@ -36,7 +36,7 @@ def is_log(source: object) -> bool:
 
 
 def read_log(path: Path) -> tuple[History, list[str]]:
-    """The records in force, and notes about the others."""
+    """Return a log's records, and notes on those that are unfinished or that a restart replaced."""
     note_input(path)
     snapshots: list[Snapshot] = []
     notes, replaced = [], 0
@@ -95,7 +95,7 @@ def _reporting(path: Path) -> Iterator[None]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, int, Snapshot | None]]:
-    """Each line's number, offset and record. A last line that was cut short has none."""
+    """Yield each line's number, offset and record. A last line that was cut short has None."""
     opening = json.dumps({"format": FORMAT})[:-1].encode()
     with _reporting(path), path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
@@ -141,7 +141,7 @@ def _site(stored: dict[str, Any], place: str) -> SiteSignals:
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:
-    """A JSON value as the annotation `kind` wants it."""
+    """Convert a JSON value to the annotation `kind`, or raise InputError about `what`."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return None if value is None else _typed(value, arguments[0], what)

@@ -1,4 +1,4 @@
-"""The measurements, put into words."""
+"""Puts the measurements into words."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ _SAFE_HEADROOM = 8
 
 
 def fp16_headroom(sites: Sequence[SiteSignals]) -> float | None:
-    """How many times larger the streams could be before they overflow fp16."""
+    """Return how many times larger the streams could be before they overflow fp16."""
     if not all(site.finite for site in sites):
         return 0.0
     peak = max(site.peak or 0 for site in sites)
@@ -28,7 +28,7 @@ def fp16_headroom(sites: Sequence[SiteSignals]) -> float | None:
 
 
 def verdict(snapshot: Snapshot) -> str:
-    """One sentence that says whether, and from where, the streams are collapsed."""
+    """Return one sentence that says whether, and from where, the streams are collapsed."""
     sites, first = snapshot.sites, snapshot.first_collapsed_site
     if broken := [index for index, site in enumerate(sites) if not site.finite]:
         return f"NOT FINITE: the streams hold NaN or infinity at {_site(sites, broken[0])}."
@@ -52,7 +52,7 @@ def verdict(snapshot: Snapshot) -> str:
 def advice(
     snapshot: Snapshot, inputs: str, ablations: Sequence[Ablation], histories: Sequence[History]
 ) -> Iterator[str]:
-    """Sentences on what else stands out, and what to do about it."""
+    """Yield sentences on what else stands out, and on what to do about it."""
     if inputs == "random":
         yield "Random inputs say little about a trained model. Give real ones with --sample-inputs."
     yield from _about_likeness(snapshot, histories)
@@ -132,7 +132,7 @@ def _about_deployment(sites: Sequence[SiteSignals]) -> Iterator[str]:
 
 
 def sinkhorn_errors(sites: Sequence[SiteSignals]) -> dict[int, float]:
-    """By round count, the largest change to an entry of C at any site."""
+    """Return, for each count of rounds, the largest change to an entry of C at any site."""
     worst: dict[int, float] = {}
     for site in sites:
         for rounds, error in site.sinkhorn_errors.items():

@@ -23,7 +23,7 @@ class Relation(NamedTuple):
     term: Term
 
     def is_broken_by(self, sizes: Mapping[str, int]) -> bool:
-        """Whether it is false, or divides by zero. It is not broken while an axis is missing."""
+        """Return whether `sizes` make it false, or divide by zero. They must give all its axes."""
         try:
             return axes_in(self.term) <= sizes.keys() and not evaluate(self.term, sizes)
         except ZeroDivisionError:
@@ -44,22 +44,22 @@ class Contract:
     added: Lengths = field(default_factory=dict)
 
     def range_of(self, axis: str) -> Range:
-        """The range of `axis`: any size, if the contract does not mention it."""
+        """Return the range of `axis`, which has no limits if the contract does not mention it."""
         return self.ranges.get(axis, Range(0))
 
     def refusal(self, sizes: Mapping[str, int]) -> str | None:
-        """What `sizes` fail to meet, or None. Axes that are left out are passed over."""
+        """Return the first condition that `sizes` break, or None. They may leave axes out."""
         for axis, size in sizes.items():
             if not self.range_of(axis).holds(size):
                 return f"{axis} = {self.range_of(axis)}"
         return next((r.text for r in self.relations if r.is_broken_by(sizes)), None)
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
-        """Whether the file takes `sizes`. Axes that are left out are passed over."""
+        """Return whether the file takes `sizes`. They may leave axes out."""
         return self.refusal(sizes) is None
 
     def around(self, axis: str, wanted: int) -> Iterator[int]:
-        """Valid sizes of one axis, the nearest to `wanted` first."""
+        """Yield valid sizes of one axis, starting with the nearest to `wanted`."""
         lower, upper = self.range_of(axis)
         wanted = max(lower, wanted if upper is None else min(wanted, upper))
         near = (wanted + sign * distance for distance in range(_SEARCHED) for sign in (1, -1))
@@ -67,7 +67,7 @@ class Contract:
         return (size for size in dict.fromkeys((*near, *far)) if self.allows({axis: size}))
 
     def renamed(self, names: Mapping[str, str]) -> "Contract":
-        """The same contract, for axes with other names."""
+        """Return the same contract, with the new name that `names` gives each axis."""
 
         def keyed(table: Mapping) -> dict:  # type: ignore[type-arg]
             return {names.get(axis, axis): value for axis, value in table.items()}
@@ -81,13 +81,13 @@ class Contract:
         )
 
     def metadata(self) -> dict[str, str]:
-        """The entries that store this contract in a file."""
+        """Return the metadata entries that store this contract in a file."""
         rest = {name: getattr(self, name) for name in ("relations", "example", "edges", "added")}
         return {RANGES_KEY: json.dumps(self.ranges), KEY: json.dumps(rest)}
 
 
 def read_contract(metadata: Mapping[str, str]) -> Contract:
-    """The contract in a file's metadata. That of another tool's file allows every size."""
+    """Read the contract from a file's metadata. A file that stores none allows every size."""
     try:
         ranges = {
             axis: Range(int(lower), None if upper is None else int(upper))

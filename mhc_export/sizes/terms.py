@@ -44,7 +44,7 @@ _SYNONYMS = {
 
 
 def operation(name: str) -> str:
-    """Our name for an operation of sympy, torch or Python. Raises ValueError if it has none."""
+    """Return our name for an operation of sympy, torch or Python, or raise ValueError."""
     ours = _SYNONYMS.get(name.lower(), name.lower())
     if ours not in OPERATIONS:
         raise ValueError(name)
@@ -59,19 +59,19 @@ def evaluate(term: Term, sizes: Mapping[str, Any], operations: Operations = OPER
 
 
 def parts(term: Term) -> Iterator[Term]:
-    """`term` and every term inside it."""
+    """Yield `term` and every term inside it."""
     yield term
     for operand in term[1:] if isinstance(term, tuple) else ():
         yield from parts(operand)
 
 
 def axes_in(term: Term) -> set[str]:
-    """The axes that `term` depends on."""
+    """Return the axes that `term` depends on."""
     return {part for part in parts(term) if isinstance(part, str)}
 
 
 def mapped(term: Any, axes: Mapping[str, Term]) -> Term:
-    """`term`, or its form in JSON, with some of its axes replaced."""
+    """Return `term` with the given `axes` replaced. As in JSON, lists may stand for tuples."""
     if isinstance(term, tuple | list):
         return operation(term[0]), *(mapped(operand, axes) for operand in term[1:])
     return axes.get(term, term) if isinstance(term, str) else +term

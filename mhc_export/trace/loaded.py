@@ -1,4 +1,4 @@
-"""A model together with the way to call it."""
+"""Defines `Loaded`: a model together with the way to call it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -45,17 +45,17 @@ class Loaded:
         return named_sizes(self.axes, self.example)
 
     def sample(self, sizes: Mapping[str, int], seed: int = 0) -> tuple[Tensor, ...]:
-        """Valid inputs at other sizes. Axes that are not mentioned keep the example's."""
+        """Draw valid inputs at `sizes`. Axes that are not mentioned keep the example's size."""
         return self.sampler({**self.sizes, **sizes}, seed)
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of the model's own code. The model and the inputs stay as they were."""
+        """Return the outputs of the model's own code. The model and the inputs are unchanged."""
         with self.calling() as call:
             return call(*tensors)
 
     @contextmanager
     def calling(self) -> Iterator[Callable[..., tuple[Tensor, ...]]]:
-        """A function that runs the model eagerly. What its calls change is undone at the end."""
+        """Give a function that runs the model eagerly. Its changes are undone after the block."""
 
         def call(*tensors: Tensor) -> tuple[Tensor, ...]:
             result = self.forward(*(tensor.clone() for tensor in tensors))
@@ -71,12 +71,12 @@ class Loaded:
 
 
 def _branch(condition: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
-    """`torch.cond` itself compiles its branches, which fails inside a dispatch mode."""
+    """Stand in for `torch.cond`, which compiles its branches and so fails in a dispatch mode."""
     return (true_fn if condition else false_fn)(*operands)
 
 
 def named_sizes(axes: Sequence[Axes], tensors: Sequence[Tensor]) -> dict[str, int]:
-    """The size that each named axis has in these tensors."""
+    """Return the size that each named axis has in these tensors."""
     return {
         axis: size
         for names, tensor in zip(axes, tensors, strict=True)
@@ -86,15 +86,15 @@ def named_sizes(axes: Sequence[Axes], tensors: Sequence[Tensor]) -> dict[str, in
 
 
 def shape_at(axes: Axes, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    """The shape of an input when its named axes have these sizes."""
+    """Return the shape of an input when its named axes have these sizes."""
     return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in axes)
 
 
 @contextmanager
 def inference(module: nn.Module, eager: bool = False) -> Iterator[Backup]:
-    """Eval mode without gradients. Afterwards each attribute is as it was, modes and caches too.
+    """Put a module in eval mode without gradients, and afterwards undo every change to it.
 
-    Say `eager` if the block runs the model on real tensors, as opposed to tracing it.
+    Set `eager` if the block runs the model on real tensors, as opposed to tracing it.
     """
     backup = Backup(module)
     if not eager:

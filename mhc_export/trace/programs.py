@@ -1,4 +1,4 @@
-"""A model that is already an ExportedProgram."""
+"""Makes a `Traced` from an ExportedProgram that the user has traced already."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -40,7 +40,7 @@ from mhc_export.trees import flat_name, in_order, number_dtype, numbers_in, tens
 
 
 def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpec]) -> Traced:
-    """A program and its inputs, ready to export. It keeps the shapes that it was traced with."""
+    """Give a program flat inputs and named axes. It keeps the shapes that it was traced with."""
     arguments, results = _interface(program)
     flat = _flattened(program)
     env = shapes.shape_env(flat)
@@ -80,7 +80,7 @@ def from_program(program: ExportedProgram, inputs: Any, specs: Sequence[InputSpe
 
 
 def with_outputs_of(traced: Traced, names: Sequence[str | None]) -> Traced:
-    """`traced`, less its numbers if `names` are those of a file that holds only its tensors.
+    """Drop the outputs that are plain numbers, if a file's output `names` lack exactly those.
 
     Earlier releases wrote such files.
     """
@@ -107,12 +107,15 @@ def with_outputs_of(traced: Traced, names: Sequence[str | None]) -> Traced:
 
 
 def runnable(program: ExportedProgram) -> nn.Module:
-    """`program` as a module. Its `forward` skips the hook that refuses sizes outside the trace."""
+    """Return `program` as a module whose `forward` does not refuse sizes outside the trace."""
     return program.module(check_guards=False)
 
 
 def _interface(program: ExportedProgram) -> tuple[dict[str, Any], Any]:
-    """The arguments by name, and the results, with fake tensors, and 0 for a returned number."""
+    """Return the arguments by name, and the results, nested as in the program's own call.
+
+    Tensors are fake, and a returned number is 0.
+    """
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
     def leaf(spec: Any) -> Any:
@@ -133,14 +136,14 @@ def _interface(program: ExportedProgram) -> tuple[dict[str, Any], Any]:
 
 
 def _blank(values: list[Tensor]) -> tuple[Tensor, ...]:
-    """Tensors of the sizes that were traced."""
+    """Return zeros of the shapes that were traced."""
     return tuple(
         torch.zeros([traced_value(size) for size in v.shape], dtype=v.dtype) for v in values
     )
 
 
 def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:
-    """A saved program keeps no names for its axes."""
+    """Name the dynamic axes, since a saved program keeps no names for them."""
     known: dict[Any, str] = {}
 
     def axis(name: str, index: int, size: Any) -> int | str:
@@ -157,9 +160,10 @@ def _axes(names: tuple[str, ...], values: list[Tensor]) -> tuple[Axes, ...]:
 
 
 def _flattened(program: ExportedProgram, dropped: int = 0) -> ExportedProgram:
-    """A copy that takes and returns tensors only. Other arguments were fixed by the export.
+    """Return a copy that takes and returns only tensors. The export fixed all other arguments.
 
-    Returned numbers become tensors, and follow the others. The last `dropped` are left out.
+    Returned numbers become tensors, and follow the other outputs. The last `dropped` outputs are
+    left out.
     """
     graph = copy_of(program.graph)
     signature = program.graph_signature

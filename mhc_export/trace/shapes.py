@@ -1,4 +1,8 @@
-"""Which sizes to trace at, and which axes a trace left dynamic."""
+"""Reads a traced graph's symbolic shapes in terms of the inputs' named axes.
+
+torch gives each dynamic size a sympy symbol of its own, such as s0, or an expression in such
+symbols. A guard is a condition on them that the trace relies on.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -36,19 +40,19 @@ _SAME_VALUES = (
 
 
 def input_values(program: ExportedProgram) -> list[Tensor]:
-    """The fake tensors, with symbolic shapes, that stand for the inputs."""
+    """Return the fake tensors, with symbolic shapes, that stand for the inputs."""
     values = {n.name: n.meta.get("val") for n in program.graph.find_nodes(op="placeholder")}
     return [values[name] for name in program.graph_signature.user_inputs]  # type: ignore[index,misc]
 
 
 def shape_env(program: ExportedProgram) -> ShapeEnv | None:
-    """torch's record of the symbolic sizes and their guards. None if no axis is dynamic."""
+    """Return torch's record of the symbolic sizes and their guards, or None if there are none."""
     sizes: list[Any] = [size for value in input_values(program) for size in value.shape]
     return next((shape_env_of(size) for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def named_axes(program: ExportedProgram, axes: Sequence[Axes]) -> Iterator[tuple[str, Any]]:
-    """Each place at which an input has a named axis: the name, and its size in torch's symbols."""
+    """Yield the name and the symbolic size of each named axis, once for each input that has it."""
     for names, value in zip(axes, input_values(program), strict=True):
         for axis, size in zip(names, value.shape, strict=True):
             if isinstance(axis, str):
@@ -83,18 +87,18 @@ def estimate(size: Any, names: Mapping[Any, str], sizes: Mapping[str, int]) -> i
 
 
 def traced_sizes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[str, int]:
-    """The size at which each named axis was traced."""
+    """Return the size at which each named axis was traced."""
     sizes: dict[str, Any] = named_sizes(axes, input_values(program))
     return {axis: int(traced_value(n)) for axis, n in sizes.items()}
 
 
 def frozen_axes(program: ExportedProgram, axes: Sequence[Axes]) -> set[str]:
-    """The named axes that the trace fixed at one size."""
+    """Return the named axes that the trace fixed at one size."""
     return {name for name, size in named_axes(program, axes) if size.is_number}
 
 
 def excluded_size(relation: Any) -> int | None:
-    """The one size that `relation` rules out, if it says no more and that size is cheap to run."""
+    """Return n if `relation` says only that an axis is not n, and n is cheap to run."""
     if not isinstance(relation, sympy.Ne) or len(relation.free_symbols) != 1:
         return None
     difference = (relation.lhs - relation.rhs).as_poly(*relation.free_symbols)
@@ -105,7 +109,7 @@ def excluded_size(relation: Any) -> int | None:
 def axes_unfit_for(
     program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
 ) -> set[str]:
-    """The axes whose trace took another path than the model takes at `sizes`."""
+    """Return the axes that the trace fixed, or whose guards `sizes` break."""
     unfit = frozen_axes(program, axes)
     env = shape_env(program)
     names = axes_by_symbol(program, axes)
@@ -121,7 +125,10 @@ def axes_unfit_for(
 def traced_axes(
     program: ExportedProgram, axes: Sequence[Axes], limits: Mapping[str, Range]
 ) -> tuple[tuple[Axes, ...], dict[str, Range]]:
-    """Axes that the trace froze become numbers, and those that it tied share a name."""
+    """Return the inputs' axes as the trace left them, and the range of each within `limits`.
+
+    An axis that the trace fixed becomes a number, and axes that it tied together share a name.
+    """
     named = list(named_axes(program, axes))
     final: dict[str, int | str] = {name: int(size) for name, size in named if size.is_number}
     first: dict[Any, int | str] = {}
@@ -140,7 +147,10 @@ def traced_axes(
 
 
 def _position_tables(program: ExportedProgram) -> dict[Any, int]:
-    """The limit of each size n for which `arange(n)` is looked up in a table. torch sets none."""
+    """Return the greatest value of each size n for which `arange(n)` indexes a table.
+
+    torch sets no such limit, since fake tensors have no values to be out of range.
+    """
     lengths: dict[Any, int] = {}
     for lookup in (aten.embedding.default, aten.index.Tensor):
         for node in program.graph.find_nodes(op="call_function", target=lookup):
@@ -159,6 +169,7 @@ def _position_tables(program: ExportedProgram) -> dict[Any, int]:
 
 
 def _keeps_values(node: Any) -> bool:
+    """Return whether a node only reshapes, repeats or converts its first argument."""
     op = getattr(node.target, "overloadpacket", None)
     return op in _SAME_VALUES or (op is aten.add and type(node.args[1]) is int and not node.args[1])
 
@@ -174,7 +185,7 @@ def _traced_range(program: ExportedProgram, size: Any) -> Range:
 def tied_sizes(
     program: ExportedProgram, axes: Sequence[Axes], sizes: Mapping[str, int]
 ) -> dict[str, int]:
-    """`sizes`, with each axis that the trace derives from others set to match them."""
+    """Return `sizes`, with each axis that the trace derives from others set to match them."""
     named = dict.fromkeys(named_axes(program, axes))  # a cache repeats its axes in every layer
     symbols = {size: sympy.Integer(sizes[name]) for name, size in reversed(named) if size.is_Symbol}
     values = {name: size.xreplace(symbols) for name, size in named}

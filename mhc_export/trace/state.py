@@ -41,7 +41,7 @@ class StateWatch:
         self._generators: set[str] = set()
 
     def watched(self, loaded: Loaded) -> Loaded:
-        """The same model, which reports to this watch whenever it is traced."""
+        """Return the same model, wrapped to report its changes here whenever it is traced."""
 
         def forward(*tensors: Tensor) -> Any:
             if not torch.compiler.is_exporting():
@@ -66,7 +66,11 @@ class StateWatch:
         self.judge_changes()
 
     def judge_changes(self) -> None:
-        """The part of `judge` that needs no graph, since state can be why tracing fails."""
+        """Raise InputError if the changes seen so far make results vary.
+
+        This needs no graph, so it can run when tracing has failed, of which state is a common
+        cause.
+        """
         loaded, changed = self._traced, self._changed
         if loaded is None:
             return
@@ -99,7 +103,7 @@ def write_to_copies(program: ExportedProgram) -> None:
 
 
 def _written_state(program: ExportedProgram) -> dict[str, Node]:
-    """The weights, buffers and constants that the graph writes to, by their names in the model."""
+    """Return the weights, buffers and constants that the graph writes to, by their own names."""
     names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     written = Aliases(program.graph).written()
     inputs = program.graph.find_nodes(op="placeholder")
@@ -121,7 +125,7 @@ def _refuse_random_operators(program: ExportedProgram) -> None:
 
 
 def _used_nodes(module: GraphModule) -> list[Node]:
-    """Those on which a result may depend. LayerDrop, say, draws a number and never reads it."""
+    """Return the nodes that a result may depend on. LayerDrop draws a number that none reads."""
     used: set[Node] = set()
     for node in reversed(module.graph.nodes):
         if node.op == "output" or node in used or targets(node):
@@ -151,7 +155,11 @@ def _is_repeatable(loaded: Loaded) -> bool:
 
 
 def _is_unaffected_by_earlier_calls(loaded: Loaded) -> bool:
-    """Whether the example gives its first results after other calls, and as if after very many."""
+    """Return whether the example gives its first results again after other calls.
+
+    A model may change its behaviour only after many calls. So each number that moves from call to
+    call is also moved far ahead.
+    """
     fresh, example = _fresh_results(loaded), loaded.example
     other = loaded.sample({}, seed=1)
     with loaded.calling() as call:
@@ -184,7 +192,7 @@ def _fresh_results(loaded: Loaded) -> tuple[Tensor, ...]:
 
 
 def same_results(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Whether two calls gave the same, but for rounding."""
+    """Return whether two calls gave the same results, but for rounding."""
 
     def close(got: Tensor, wanted: Tensor) -> bool:
         if got.shape != wanted.shape or not (wanted.is_floating_point() and wanted.numel()):

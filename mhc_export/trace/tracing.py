@@ -1,4 +1,4 @@
-"""torch.export of a loaded model, with every axis dynamic that the model allows."""
+"""Runs torch.export on a loaded model, with every axis dynamic that the model allows."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -37,16 +37,17 @@ class Traced(Loaded):
 
     @property
     def shape_env(self) -> ShapeEnv | None:
-        """Holds the guards that tracing added. None if no axis is dynamic."""
+        """torch's record of the symbolic sizes and their guards. None if no axis is dynamic."""
         return shapes.shape_env(self.program)
 
 
 def with_program(
     loaded: Loaded, program: ExportedProgram, outputs: list[Keys], numbers: list[Keys]
 ) -> Traced:
-    """Narrow the axes and ranges of `loaded` to what `program` holds for.
+    """Join a model and its graph, and narrow the axes and ranges to what the graph holds for.
 
-    The program returns the tensors at the paths `outputs`, and then the `numbers`.
+    The program returns the tensors that `outputs` lead to in the model's result, and then the
+    `numbers`.
     """
     axes, ranges = shapes.traced_axes(program, loaded.axes, loaded.ranges)
     given: dict[str, Any] = {field.name: getattr(loaded, field.name) for field in fields(Loaded)}
@@ -107,7 +108,10 @@ def refuse_fixed_axes(
 
 
 def _warn_of_fixed_axes(loaded: Loaded, frozen: set[str]) -> None:
-    """An axis as long as a weight's is no surprise: it was only guessed to count tokens."""
+    """Warn that the model fixed its batch or sequence, unless a weight explains that size.
+
+    An axis as long as a weight's most likely holds features, and was only guessed to count tokens.
+    """
     expected = weight_sizes(loaded.module)
     for name, axes, tensor in zip(loaded.input_names, loaded.axes, loaded.example, strict=True):
         for index, (axis, size) in enumerate(zip(axes, tensor.shape, strict=True)):
@@ -134,6 +138,7 @@ def _export_with(
     sizes: Mapping[str, int],
     fixed: Collection[str],
 ) -> Traced:
+    """Run torch.export once, under these `rules` for sizes. Raises InputError if it fails."""
     tensors = loaded.example if sizes == loaded.sizes else loaded.sample(sizes)
     # Copies, because torch takes one tensor given twice for one input, and guards on strides.
     tensors = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)

@@ -10,7 +10,11 @@ from mhc_export.trace.loaded import Loaded
 
 
 def telling_sizes(loaded: Loaded) -> dict[str, int]:
-    """New sizes for axes that torch would take for constants, or for each other."""
+    """Return new sizes for the axes whose size in the example would mislead the trace.
+
+    torch takes a size of 0 or 1 for a constant, and a size that equals a weight's or another axis's
+    can hide a mix-up of the two.
+    """
     taken = {0, 1} | weight_sizes(loaded.module) | set(loaded.trace_sizes.values())
     taken |= {axis for axes in loaded.axes for axis in axes if isinstance(axis, int)}
     taken |= {size for buffer in loaded.module.buffers() for size in buffer.shape}
@@ -29,7 +33,10 @@ def telling_sizes(loaded: Loaded) -> dict[str, int]:
 
 
 def workable_moves(loaded: Loaded, moves: Mapping[str, int]) -> dict[str, int]:
-    """As many of `moves` as the model runs with. An axis of size 1 may still take 2."""
+    """Return those new sizes in `moves` that the model runs with.
+
+    If an axis of size 1 does not take its new size, 2 is tried.
+    """
     kept: dict[str, int] = {}
     for name, size in moves.items():
         for candidate in (size, 2) if loaded.sizes[name] < 2 else (size,):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from mhc_export import reference
-from mhc_export.diagnosis.readings import Reading, read_mhc
+from mhc_export.diagnosis.readings import SiteReading, read_mhc
 from mhc_export.diagnosis.report import SiteSignals, first_collapsed
 from mhc_export.diagnosis.signals import Signals
 from mhc_export.parity.cases import DISTINCT_RECIPE, make_inputs
@@ -27,7 +27,7 @@ def measured(*readings):
 
 
 def of(streams, **gates):
-    return Reading("site", "kind", streams, **gates)
+    return SiteReading("site", "kind", streams, **gates)
 
 
 @given(

@@ -1,4 +1,4 @@
-"""Running a model on fake tensors: shapes and dtypes only, with no weight read."""
+"""Runs a model on fake tensors, which have shapes and dtypes only. No weight is read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class DryRun:
 
 
 def dry_run(module: nn.Module, forward: Callable[..., Any], tensors: Sequence[Tensor]) -> DryRun:
-    """What `forward` does with inputs of these shapes and dtypes."""
+    """Call `forward` on fake tensors like `tensors`, and return how far it got."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     failure = None
     with inference(module), quiet():
@@ -93,7 +93,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _lookups(func: Any, args: Any) -> list[tuple[Any, Any]]:
-    """The indices that an operator uses, each with the length of the axis that it indexes."""
+    """Return the indices that an operator uses, each with the length of the indexed axis."""
     if func is aten.embedding.default:
         return [(args[1], args[0].shape[0])]
     if func in (aten.index_select.default, aten.gather.default):

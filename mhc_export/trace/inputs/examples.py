@@ -1,4 +1,4 @@
-"""From a user's example call to flat, named inputs with dynamic axes."""
+"""Turns an example call into flat, named inputs with dynamic axes."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,11 @@ def from_example(
     origin: Origin,
     specs: Sequence[InputSpec] = (),
 ) -> Loaded:
-    """Inputs take the names and order of `forward`. Arguments that are not tensors are fixed."""
+    """Return the model with the inputs of one call, under the names and in the order of `forward`.
+
+    Arguments that are not tensors are fixed. `specs` give the axes of some inputs, and the others
+    are guessed.
+    """
     bound = bind(module, inputs)
     found = tensors_in(bound.arguments)
     if not found:
@@ -95,7 +99,7 @@ def from_example(
 
 
 def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
-    """The call that `specs` describe, on tensors that hold nothing yet."""
+    """Return the model with the inputs that `specs` describe, as zeros that take no memory."""
     sizes = example_sizes(specs)
     tree: dict[str, Any] = {}
     for spec in specs:
@@ -119,7 +123,7 @@ def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
 
 
 def _with_tuples(tree: Any) -> Any:
-    """`xs.0` and `xs.1` are the items of a sequence."""
+    """Turn each dict with the keys 0, 1, ... into a tuple, as `xs.0` and `xs.1` mean its items."""
     if not isinstance(tree, dict):
         return tree
     if set(tree) == set(map(str, range(len(tree)))):
@@ -130,7 +134,7 @@ def _with_tuples(tree: Any) -> Any:
 def from_specs(
     module: nn.Module, specs: Sequence[InputSpec], limits: Sequence[int | None] | None = None
 ) -> Loaded:
-    """The call that `specs` describe, on random tensors."""
+    """Return the model with the inputs that `specs` describe, filled with random values."""
     call = blank(module, specs)
     sampler = make_sampler(
         module, call.forward, call.input_names, call.axes, call.example, True, limits

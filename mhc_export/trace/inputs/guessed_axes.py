@@ -1,4 +1,4 @@
-"""Which axes of an example are dynamic, where the user has not said.
+"""Guesses which axes of an example are dynamic, where the user has not said.
 
 Tracing finds most axes that a model fixes, but not all: on fake tensors, convolutions and norms
 take any number of channels. Nor can it make an axis dynamic that was guessed to be fixed. So a
@@ -27,7 +27,7 @@ _TOKENS = ("batch", "seq")
 
 
 def weight_sizes(module: nn.Module) -> set[int]:
-    """The lengths of the weights' axes, and each M that they suggest."""
+    """Return the lengths of the weights' axes, and each count of streams that they suggest."""
     sizes = {size for weight in module.parameters() for size in weight.shape}
     return sizes | {m for m in range(1, MAX_STREAMS + 1) if {2 * m + m * m, m * m} & sizes}
 
@@ -56,14 +56,16 @@ def guess_axes(names: Sequence[str], tensors: Sequence[Tensor], widths: set[int]
 
 
 def _leading(tensor: Tensor) -> int:
+    """Return how many axes may count tokens: two at most, and never a float matrix's last."""
     features = tensor.is_floating_point() and tensor.ndim > 1
     return min(tensor.ndim - features, 2)
 
 
 def settled_axes(loaded: Loaded, given: Collection[str]) -> Guess:
-    """The axes of `loaded`, with each doubtful guess corrected by running the model.
+    """Return the axes of `loaded`, with each doubtful guess corrected by running the model.
 
-    The inputs in `given` were not guessed, and keep their axes. With no doubt nothing is run.
+    The inputs named in `given` were not guessed, and keep their axes. If nothing is in doubt, the
+    model is not run.
     """
     doubts = _Doubts(loaded, given)
     axes = loaded.axes
@@ -101,7 +103,7 @@ def settled_axes(loaded: Loaded, given: Collection[str]) -> Guess:
 
 
 class _Doubts:
-    """Finds the places in the guessed inputs that could be read in another way."""
+    """Finds the axes of the guessed inputs that could be read in another way."""
 
     def __init__(self, loaded: Loaded, given: Collection[str]) -> None:
         self._example = loaded.example
@@ -113,7 +115,11 @@ class _Doubts:
         self._main = max(loaded.example, key=_leading)
 
     def places(self, axes: Guess, name: str) -> tuple[list[Place], list[Place]]:
-        """The fixed places that may be axis `name`, and those of its own that may be channels."""
+        """Return the places that may have to join axis `name`, and those that may have to leave it.
+
+        A fixed size that equals the axis's may be that axis after all. And a place of the axis
+        whose size is also a weight's may hold channels.
+        """
         size = named_sizes(axes, self._example)[name]
         joining, leaving = [], []
         for i in self._guessed if size else ():
@@ -129,7 +135,7 @@ class _Doubts:
         return joining, leaving
 
     def alternatives(self, axes: Guess, name: str) -> Iterator[Guess]:
-        """`axes`, then the other alternatives in which `name` is dynamic, the likeliest first."""
+        """Yield `axes`, then other guesses in which `name` is dynamic, the likeliest first."""
         size = named_sizes(axes, self._example)[name]
         joining, leaving = self.places(axes, name)
         places = joining + leaving
@@ -145,13 +151,13 @@ class _Doubts:
                 yield tuple(map(tuple, new))
 
     def small_sizes(self) -> Iterator[int]:
-        """Odd sizes that no weight and no input has."""
+        """Yield the odd sizes that no weight and no input has."""
         taken = self._channels | {size for tensor in self._example for size in tensor.shape}
         return (size for size in itertools.count(3, 2) if size not in taken)
 
 
 def _runs(loaded: Loaded, shapes: Sequence[tuple[int, ...]]) -> bool:
-    """Whether the model takes the example's values, repeated or cut to these shapes."""
+    """Return whether the model takes the example's values, repeated or cut to these shapes."""
     try:
         with quiet(), torch.random.fork_rng(devices=[]):
             loaded.run(*map(tiled, loaded.example, shapes))

@@ -1,4 +1,4 @@
-"""Finding a model's inputs from its weights, by trying candidates on fake tensors."""
+"""Finds a model's inputs from its weights, by trying candidates on fake tensors."""
 
 import inspect
 import itertools
@@ -28,7 +28,11 @@ _LEADS: tuple[Axes, ...] = (("batch", "seq"), ("tokens",))
 
 
 def infer_inputs(module: nn.Module) -> Loaded:
-    """The one kind of input that the model accepts. [batch, seq] goes before [tokens]."""
+    """Return the model with the one kind of input that it accepts.
+
+    [batch, seq, ...] is tried before [tokens, ...]. Raises InputError, with `--input` options to
+    choose from, if no kind or several kinds run.
+    """
     names = _required_inputs(module)
     failures: list[tuple[Candidate, DryRun]] = []
     with step("Finding the inputs"):
@@ -71,6 +75,7 @@ def _required_inputs(module: nn.Module) -> list[str]:
 def _attempts(
     module: nn.Module, choices: Sequence[Sequence[InputSpec]]
 ) -> Iterator[tuple[Candidate, DryRun]]:
+    """Run each combination of one choice for every input, and yield it with what happened."""
     accepted: list[Candidate] = []
     for specs in itertools.islice(itertools.product(*choices), MAX_ATTEMPTS):
         if any(all(map(_only_adds_token_axes, specs, known)) for known in accepted):
@@ -89,7 +94,10 @@ def _attempts(
 
 
 def _only_adds_token_axes(spec: InputSpec, known: InputSpec) -> bool:
-    """A model of [..., H] also runs on [..., M, H], which is no second reading of it."""
+    """Return whether `spec` is `known` with more leading axes, and so no second kind of input.
+
+    A model of [..., H] also runs on [..., M, H].
+    """
     tail, known_tail = ([a for a in s.axes if isinstance(a, int)] for s in (spec, known))
     return spec.dtype == known.dtype and tail[len(tail) - len(known_tail) :] == known_tail
 
@@ -99,7 +107,7 @@ def _is_auxiliary(name: str) -> bool:
 
 
 def _open_to_doubt(specs: Candidate) -> bool:
-    """Masks run in many dtypes and shapes. Only `attention_mask` has a settled one."""
+    """Return whether a mask was guessed. Only `attention_mask` has a settled dtype and shape."""
     return any(is_mask(spec.name) and spec.name != "attention_mask" for spec in specs)
 
 
@@ -114,14 +122,17 @@ def _choices(module: nn.Module, name: str, lead: Axes) -> list[InputSpec]:
 
 
 def stream_dtype(module: nn.Module) -> torch.dtype:
-    """Any 16-bit weight decides, as mHC weights and norms are often kept wider."""
+    """Return the dtype that the model most likely computes in.
+
+    Any 16-bit weight decides, since mHC weights and norms are often kept in fp32.
+    """
     counts = Counter(p.dtype for p in module.parameters() if p.is_floating_point())
     narrow = [dtype for dtype, _ in counts.most_common() if dtype.itemsize == 2]
     return (narrow or [dtype for dtype, _ in counts.most_common()] or [torch.float32])[0]
 
 
 def _tails(module: nn.Module) -> list[Tail]:
-    """Each width of a weight, then each [M, H] that a matrix could be the projection of."""
+    """Return candidates for the axes after the tokens: the weights' widths, then each [M, H]."""
     shapes = dict.fromkeys(
         tuple(size for size in weight.shape if size > 1)
         for weight in itertools.chain(module.parameters(), module.buffers())

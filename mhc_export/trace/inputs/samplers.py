@@ -1,4 +1,4 @@
-"""Inputs of any size that a model accepts: random ones, or ones like the user's example."""
+"""Draws inputs of any size that a model accepts: random ones, or ones like the user's example."""
 
 import functools
 import re
@@ -17,12 +17,12 @@ _POSITIONS = re.compile(r"(^|[._])pos(ition)?s?($|[._])", re.IGNORECASE)
 
 
 def is_mask(name: str) -> bool:
-    """Whether an input's name says that it is a mask."""
+    """Return whether an input's name says that it is a mask."""
     return bool(_MASK.search(name))
 
 
 def is_positions(name: str) -> bool:
-    """Whether an input's name says that it holds the positions of tokens."""
+    """Return whether an input's name says that it holds the positions of tokens."""
     return bool(_POSITIONS.search(name))
 
 
@@ -35,8 +35,9 @@ def make_sampler(
     blank: bool = False,
     limits: Sequence[int | None] | None = None,
 ) -> Sampler:
-    """Follow the example's values, unless it is `blank`: there only for its shapes and dtypes.
+    """Return a function that draws inputs for given sizes and a seed.
 
+    The values follow the example's, unless it is `blank`: there only for its shapes and dtypes.
     `limits` holds, for each input, the length of the tables that it indexes, if that is known.
     """
 
@@ -71,7 +72,7 @@ def make_sampler(
 
 
 def _like(name: str, like: Tensor, shape: Shape, generator: torch.Generator) -> Tensor:
-    """The example's own values are the only ones known to be valid."""
+    """Draw a tensor from the example's own values, which are the only ones known to be valid."""
     patterned = is_mask(name) or is_positions(name) or like.dtype is torch.bool
     if patterned or not like.isfinite().all() or len(like.unique()) <= 2:
         return tiled(like, shape)
@@ -79,7 +80,7 @@ def _like(name: str, like: Tensor, shape: Shape, generator: torch.Generator) -> 
 
 
 def tiled(like: Tensor, shape: Shape) -> Tensor:
-    """Repeating keeps a mask's pattern, so that no row is left with nothing to attend to."""
+    """Repeat or cut `like` to `shape`. A mask so keeps its pattern, and no row is all hidden."""
     for axis, size in enumerate(shape):
         if size != like.shape[axis]:
             like = like.index_select(axis, torch.arange(size) % like.shape[axis])

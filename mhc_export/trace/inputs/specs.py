@@ -1,4 +1,4 @@
-"""`--input 'x:float32[batch,seq,4,64]'`."""
+"""Reads and applies options such as `--input 'x:float32[batch,seq,4,64]'`."""
 
 import itertools
 import math
@@ -50,14 +50,14 @@ class InputSpec:
         return f"{self.name}:{dtype}[{','.join(map(str, self.axes))}]"
 
     def fits(self, tensor: Tensor) -> bool:
-        """Whether the tensor has this dtype, rank and fixed sizes."""
+        """Return whether the tensor has this dtype, rank and fixed sizes."""
         sizes = zip(self.axes, tensor.shape, strict=False)
         fixed = all(isinstance(axis, str) or axis == size for axis, size in sizes)
         return fixed and (tensor.dtype, tensor.ndim) == (self.dtype, len(self.axes))
 
 
 def as_options(specs: Iterable[InputSpec]) -> str:
-    """The specs as they would be typed on a command line."""
+    """Return the specs as they would be typed on a command line."""
     return " ".join(f"--input {shlex.quote(str(spec))}" for spec in specs)
 
 
@@ -81,7 +81,7 @@ def parse_specs(texts: Sequence[str]) -> tuple[InputSpec, ...]:
 
 
 def _with_all_axes_named(specs: Sequence[InputSpec]) -> tuple[InputSpec, ...]:
-    """Each None is an axis by itself. Tracing ties those that the model needs to be equal."""
+    """Give each None a name of its own. Tracing ties those that the model needs to be equal."""
     taken = {axis for spec in specs for axis in spec.axes}
     named = []
     for spec in specs:
@@ -125,7 +125,7 @@ def _parse(text: str) -> InputSpec:
 
 
 def example_sizes(specs: Sequence[InputSpec]) -> dict[str, int]:
-    """A small size for each named axis. Those after the batch are above any M."""
+    """Choose a small size for each named axis. All but the batch exceed any count of streams."""
     names = dict.fromkeys(a for spec in specs for a in spec.axes if isinstance(a, str))
     first = int("batch" not in names and len(names) == 1)
     ordered = sorted(names, key=lambda name: name != "batch")

@@ -21,7 +21,10 @@ _OVERLOOKED: ContextVar[frozenset[CodeType]] = ContextVar("overlooked", default=
 
 @dataclass
 class Branches:
-    """What the model's code relied on. Claims are sympy relations between torch's symbols."""
+    """The answers about sizes that the model's code relied on in one trace.
+
+    Each answer is a claim: a sympy relation between torch's symbols, such as `s0 != 1`.
+    """
 
     claims: dict[Any, None] = field(default_factory=dict)  # an ordered set
     guards: set[Any] = field(default_factory=set)  # those of torch's guards that they brought
@@ -30,7 +33,7 @@ class Branches:
 
 @contextmanager
 def recording() -> Iterator[Branches]:
-    """A context for one trace. It gives the record, which fills as the model runs."""
+    """Record the branches of one trace. The record that this gives fills as the model runs."""
     record = Branches()
 
     def answered(asker: FrameType, claim: Any, guards: list[Any]) -> None:

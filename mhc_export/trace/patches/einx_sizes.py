@@ -1,4 +1,4 @@
-"""einx's operations in plain torch calls, which leave symbolic sizes symbolic.
+"""Computes einx's operations with plain torch calls, which leave symbolic sizes symbolic.
 
 einx writes code for one set of shapes, with each size as a number, so one call fixes every axis
 of a trace. Calls that are not understood here, wrong ones among them, still go to einx.
@@ -46,12 +46,12 @@ OPERATIONS = (*_ELEMENTWISE, *_REDUCTIONS, *_ALONG, "dot", "get_at")
 
 
 class _Unknown(Exception):
-    """The call is one for einx itself."""
+    """The call is not understood here, and goes to einx itself."""
 
 
 @contextmanager
 def general_einx() -> Iterator[None]:
-    """A context in which einx, if it is imported, keeps symbolic sizes.
+    """Make einx, if it is imported, keep symbolic sizes for the length of the block.
 
     Its functions are replaced in every module that holds them, as `from einx import add` does.
     """
@@ -89,7 +89,7 @@ def _when_symbolic(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
 def plain_einx(
     name: str, description: str, operands: Sequence[Any], parameters: Mapping[str, Any]
 ) -> Tensor | None:
-    """What `einx.<name>(description, *operands, **parameters)` gives. None if only einx knows."""
+    """Compute `einx.<name>(description, *operands, **parameters)`, or return None if unable."""
     try:
         call = _Call(description, operands, parameters)
         if name in _ELEMENTWISE:
@@ -115,7 +115,7 @@ def _flat(groups: Groups) -> list[str]:
 
 
 class _Call:
-    """A description matched to its operands, which are split into one axis for each name."""
+    """An einx description, matched to its operands. Each is reshaped to one axis for each name."""
 
     def __init__(
         self, description: str, operands: Sequence[Any], parameters: Mapping[str, Any]
@@ -145,6 +145,7 @@ class _Call:
         ]
 
     def _parse(self, text: str, rank: int | None) -> Groups:
+        """Read one tensor's part of the description. `rank` settles the length of an ellipsis."""
         for sign in "()[]":
             _require(sign + "..." not in text or sign in "([")
             text = text.replace(sign, f" {sign} ")
@@ -209,11 +210,11 @@ class _Call:
         return [self.sizes[name] for name in axes]
 
     def is_unit(self, name: str) -> bool:
-        """Whether an axis is known to have size 1, and may be left out."""
+        """Return whether an axis is known to have size 1, and so may be left out."""
         return isinstance(self.sizes[name], int) and self.sizes[name] == 1
 
     def aligned(self, x: Any, axes: Sequence[str], order: Sequence[str]) -> Any:
-        """`x` with its axes in `order`, and size 1 for those that it lacks."""
+        """Return `x` with its `axes` in `order`, and with size 1 for those that it lacks."""
         if not isinstance(x, Tensor):
             return x
         for index in reversed(range(len(axes))):
@@ -229,7 +230,7 @@ class _Call:
         return x
 
     def result(self, x: Tensor, axes: Sequence[str], output: Groups) -> Tensor:
-        """`x`, which has `axes`, in the form of `output`."""
+        """Return `x`, which has `axes`, permuted, broadcast and grouped as `output` says."""
         order = _flat(output)
         x = self.aligned(x, axes, order)
         if any(name not in axes and not self.is_unit(name) for name in order):

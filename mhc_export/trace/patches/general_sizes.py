@@ -35,7 +35,7 @@ _PRODUCTS = {"linear": (-1, -1), "matmul": (-1, -2)}  # the axes that each sums 
 
 @contextmanager
 def general_sizes() -> Iterator[None]:
-    """A context for tracing, and for tracing the result again."""
+    """Apply these rules. The block must cover the trace, and any later trace of its graph."""
     with ExitStack() as stack:
         stack.enter_context(no_shortcuts_on_derived_sizes())
         stack.enter_context(mended_shape_rules())
@@ -51,9 +51,10 @@ def general_sizes() -> Iterator[None]:
 
 
 class _AnyStrides(TorchFunctionMode):
-    """Some calls insist on knowing whether a slice is all of its tensor, and so contiguous.
+    """Runs reshapes and products with no guards, and then states what they really require.
 
-    Their results are the same either way. They run with no guards, but for what they do require.
+    These calls insist on knowing whether a slice is all of its tensor, and so contiguous. Their
+    results are the same either way.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +84,7 @@ def _first_or_last(
     end: Any = None,
     step: Any = 1,
 ) -> Any:
-    """`x[:n]` and `x[-n:]` have min(n, length) elements."""
+    """Give `x[:n]` and `x[-n:]` the length min(n, length), and do not ask which is less."""
     sizes = list(self.shape)
     if not sizes or isinstance(length := sizes[dim], int):
         return stock()
@@ -102,7 +103,7 @@ def _first_or_last(
 
 
 def _view(stock: Callable[[], Any], x: Tensor, shape: Sequence[Any]) -> Any:
-    """torch's usual rule splits and joins one axis at a time, and needs to know each length."""
+    """Run torch's rule for `view` with no guards on derived lengths, each of which it would fix."""
     with size_oblivious() if any(map(is_derived, (*x.shape, *shape))) else nullcontext():
         return stock()
 
@@ -115,13 +116,16 @@ def _max_pool1d(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The operator for two axes has a rule for symbolic sizes, and this one has none."""
+    """Pool through the operator for two axes, since only that one takes symbolic sizes."""
     settings = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
     return torch.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
 
 
 def _recurrent(rows: Tensor, hx: Any, *settings: Any) -> Any:
-    """Only the shapes of the results. ONNX's LSTM has no projections, so those stay unrolled."""
+    """Give the shapes of a recurrent layer's results without unrolling it.
+
+    An LSTM with projections stays unrolled, since ONNX's LSTM has none.
+    """
     *_, bidirectional, batch_first = settings
     states = [hx] if isinstance(hx, Tensor) else hx
     if states[0].shape[2] != states[-1].shape[2]:

@@ -15,7 +15,7 @@ _HELPERS = re.compile(r"[/\\](einops|einx|torch_einops_utils)[/\\]|^<string>$")
 
 
 def innermost_lines() -> AbstractContextManager[Any]:
-    """A context in which each node gets the innermost line of the model's own code.
+    """Return a context in which each node records the innermost line of the model's own code.
 
     By itself torch records only methods named `forward`, and not the functions they call.
     """
@@ -28,7 +28,7 @@ def innermost_lines() -> AbstractContextManager[Any]:
 
 
 def current_line() -> str | None:
-    """The innermost line of the model's own code that is running now."""
+    """Return the innermost line of the model's own code that is running now."""
     return model_line(frame for frame in traceback.extract_stack() if _is_own(frame.filename))
 
 

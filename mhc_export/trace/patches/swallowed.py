@@ -14,7 +14,7 @@ from mhc_export.torch_internals.symbolic import failures_to_read_values
 
 @contextmanager
 def refusing_swallowed_failures() -> Iterator[None]:
-    """A context for one traced call. It raises InputError, with the line, when the call returns."""
+    """Watch one traced call, and raise InputError, with the line, if it caught such a failure."""
     with failures_to_read_values() as failures:
         yield
     for error in failures:

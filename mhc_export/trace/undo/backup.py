@@ -1,4 +1,4 @@
-"""A record of what a module holds, by which any change that a call makes is seen and undone."""
+"""Records what a module holds, so that any change that a call makes can be seen and undone."""
 
 import functools
 import sys
@@ -36,10 +36,10 @@ class _Held(NamedTuple):
 
 
 class Backup:
-    """The attributes of a module and its parts, with the containers and objects inside them.
+    """A record of the attributes of a module and its parts, and of the containers inside them.
 
-    It also covers the tables that their code keeps elsewhere. The contents of a tensor are
-    recorded only by `back_up`.
+    It also covers the tables that their code keeps elsewhere. The contents of a tensor are copied
+    only by `back_up`.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -81,11 +81,11 @@ class Backup:
             self._code.append(value)
 
     def holds(self, tensor: Tensor) -> bool:
-        """Whether `tensor` lies in the memory of one of the module's own."""
+        """Return whether `tensor` shares its memory with one of the module's tensors."""
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._storages
 
     def changed(self) -> set[str]:
-        """The names of the attributes that hold something else by now."""
+        """Return the names of the attributes that hold something else by now."""
         names = {name for name, live, saved in self._arrays if live.tobytes() != saved.tobytes()}
         with outside_modes():
             names |= {h.name for h in self._tensors if h.tensor.untyped_storage() is not h.storage}
@@ -122,7 +122,7 @@ class Backup:
                     tensor.data = data
 
     def numbers(self) -> Iterator[tuple[dict[Any, Any], Any]]:
-        """Each place, as a table and a key, that held a single number."""
+        """Yield each place that held a single number, as a dict and a key."""
         for _, live, saved in self._tables:
             for key, item in saved.items() if isinstance(saved, dict) else ():
                 if type(item) in (int, float) or (type(item) is Tensor and item.numel() == 1):
@@ -140,7 +140,7 @@ class Backup:
                 self._contents[storage] = storage.clone()
 
     def back_up_constants(self) -> None:
-        """Tracing fakes parameters and buffers, but really writes to tensors that are neither."""
+        """Copy the tensors that are neither parameters nor buffers, which tracing does not fake."""
         for held in self._tensors:
             if held.data is not None and id(held.tensor) not in self._registered:
                 self.back_up(held.tensor)
@@ -164,7 +164,7 @@ class BackingUp(TorchDispatchMode):
 
 @functools.cache
 def _holds_attributes(cls: Any) -> bool:
-    """Whether instances may be a model's state. Loggers, locks, functions and classes are not."""
+    """Return whether a class's instances may hold a model's state. Loggers and locks do not."""
     library = str(cls.__module__).partition(".")[0]
     return cls is SimpleNamespace or not (
         library in sys.stdlib_module_names or issubclass(cls, type)

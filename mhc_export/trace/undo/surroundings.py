@@ -1,4 +1,4 @@
-"""A record of the places outside a module in which its code can keep a table.
+"""Records the places outside a module in which its code can keep a table.
 
 Those are globals, class attributes, closures and `lru_cache`s. A trace would leave a fake tensor
 there, and a run in another precision a wrong one. They are found by the names that the code uses.
@@ -33,9 +33,9 @@ class _Place(NamedTuple):
 
 
 class Surroundings:
-    """What the code of `roots`, which are classes and functions, can reach by name.
+    """A record of all that the classes and functions in `roots` can reach by name.
 
-    Objects whose ids are `known` are recorded elsewhere.
+    Objects whose ids are `known` are left out, since `Backup` records them.
     """
 
     def __init__(self, roots: Iterable[Any], known: Iterable[int]) -> None:
@@ -55,7 +55,7 @@ class Surroundings:
         return {_joined(place, key) for place, keys in self._changes() for key in keys}
 
     def restore(self) -> None:
-        """Put all of those back, since a table's length, say, is often kept beside it."""
+        """Undo all changes if one involves a tensor, since a table's length may lie beside it."""
         for place, keys in self._changes():
             _put_back(place.owner, place.saved, keys)
 
@@ -119,7 +119,7 @@ class Surroundings:
 
 
 class _Globals(NamedTuple):
-    """Those of a module's globals that one function names."""
+    """The globals of a module that one function names."""
 
     scope: dict[str, Any]
     names: frozenset[str]
@@ -170,7 +170,7 @@ def _joined(place: _Place, key: Any) -> str:
 
 
 def _holds_traced(value: Any, depth: int = 0) -> bool:
-    """Whether `value` is, or holds, a tensor or a symbolic number."""
+    """Return whether `value` is, or holds, a tensor or a symbolic number."""
     if isinstance(value, _TRACED):
         return True
     return depth <= MAX_LEVELS and any(_holds_traced(item, depth + 1) for item in _items(value))
@@ -193,7 +193,7 @@ def _has_attributes(value: Any) -> bool:
 
 @functools.cache
 def _is_followed(module: str | None) -> bool:
-    """Whether a module of this name may be part of a model."""
+    """Return whether a Python module of this name may be part of a model."""
     library = str(module).partition(".")[0]
     foreign = library in sys.stdlib_module_names or library in ("torch", "mhc_export")
     return not (foreign or _LIBRARIES.match(str(module)))

@@ -1,4 +1,4 @@
-"""What a traced graph tells of its sizes: where its behaviour changes, and what a run costs."""
+"""Estimates the work and memory of a run from a traced graph's symbolic shapes."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ Factors = tuple[int, ...]
 
 
 class Cost(NamedTuple):
-    """An estimate for one run."""
+    """An estimate of what one run takes."""
 
     work: int  # multiply-adds
     largest: int  # the elements of the largest tensor that grows with the inputs
@@ -27,7 +27,10 @@ class Cost(NamedTuple):
 
 
 class CostModel:
-    """Reads the symbolic shapes of a trace. `resized` replaces the length of some axes in them."""
+    """Estimates a run's cost at any sizes.
+
+    `resized` replaces fixed lengths, as when the check keeps only a part of the vocabulary.
+    """
 
     def __init__(self, traced: Traced, resized: Mapping[int, int]) -> None:
         self._graph, self._resized = traced.program.graph, resized
@@ -47,7 +50,7 @@ class CostModel:
             self._outputs[factors] += number
 
     def cost(self, sizes: Sizes) -> Cost:
-        """What a run at `sizes` takes, apart from the fixed price of each node and weight."""
+        """Estimate a run at `sizes`, apart from the fixed price of each node and weight."""
         key = frozenset(sizes.items())
         if key not in self._costs:
             values = [shapes.estimate(size, self._axes, sizes) for size in self._dynamic]
@@ -79,6 +82,7 @@ class CostModel:
             self._work[factors] += number
 
     def _factored(self, shape: Sequence[Any], resized: Mapping[int, int]) -> tuple[Factors, int]:
+        """Split a count of elements into its dynamic sizes, by their indices, and one number."""
         dynamic = (size for size in shape if not isinstance(size, int))
         indices = sorted(self._dynamic.setdefault(size, len(self._dynamic)) for size in dynamic)
         return tuple(indices), math.prod(resized.get(n, n) for n in shape if isinstance(n, int))

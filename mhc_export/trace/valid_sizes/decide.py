@@ -32,7 +32,7 @@ _CHEAP = 256  # an edge that two paths share is tried up to this length
 
 
 def decide(traced: Traced, agrees: Callable[[Sizes], bool]) -> Contract:
-    """The contract of `traced`. Translating a graph may add guards, so call this after it.
+    """Return the contract of `traced`. Translating a graph may add guards, so call this after it.
 
     `agrees` tells whether the graph and the model's code give the same results at some sizes.
     """
@@ -83,7 +83,7 @@ class _Paths:
     tried: dict[frozenset[Point], list[Any] | None] = field(default_factory=dict)
 
     def near(self, fixed: Sizes, wish: Sizes) -> Sizes | None:
-        """Sizes near `wish` that have the `fixed` ones among them. None if there are none."""
+        """Return valid sizes near `wish` that include the `fixed` ones, if any are found."""
         search = self.search
         if not search.contract.allows(fixed):
             return None
@@ -95,11 +95,16 @@ class _Paths:
         return next((sizes for sizes in found if fixed.items() <= sizes.items()), None)
 
     def has_right_shapes(self, fixed: Sizes) -> bool:
+        """Return whether the graph's recorded shapes are true at the `fixed` sizes."""
         sizes = self.near(fixed, self.search.short)
         return sizes is not None and shapes_hold(self.traced, sizes)
 
     def widened(self, claims: Sequence[Any], fixed: Sizes, points: Sequence[Point]) -> list[Any]:
-        """The `claims` of one path, loosened to take in each point whose own path is as good."""
+        """Loosen the `claims` of one path, to admit each point whose own path equals the graph.
+
+        That other path brings claims of its own, which are loosened in turn. `fixed` has the points
+        that led to this path.
+        """
         loose, further = list(claims), []
         for axis, size in points:
             here = {axis: size}
@@ -150,6 +155,7 @@ class _Paths:
 
 
 def _hole(relation: Any) -> Point | None:
+    """Return the axis and the size that a relation of the form `axis != n` rules out."""
     size = shapes.excluded_size(relation)
     return (next(iter(relation.free_symbols)).name, size) if size else None
 

@@ -22,7 +22,7 @@ _DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
 def always(relation: Any, ranges: Ranges) -> bool:
-    """True only if `relation` holds at all sizes in `ranges`."""
+    """Return True only if `relation` holds at all sizes in `ranges`."""
     return _evident(relation, ranges) or any(
         all(_evident(*case) for case in _cases(relation, ranges, free.name))
         for free in sorted(relation.free_symbols, key=str)
@@ -30,12 +30,12 @@ def always(relation: Any, ranges: Ranges) -> bool:
 
 
 def never(relation: Any, ranges: Ranges) -> bool:
-    """True only if `relation` holds at no size in `ranges`."""
+    """Return True only if `relation` holds at no size in `ranges`."""
     return _truth(relation, ranges).upper is sympy.false
 
 
 def _evident(relation: Any, ranges: Ranges) -> bool:
-    """Whether interval arithmetic shows it, once the minima and maxima are settled."""
+    """Return whether interval arithmetic proves `relation`, once minima and maxima are settled."""
 
     def settled(term: Any) -> Any:
         sign = 1 if _kind(term) == "Max" else -1
@@ -54,7 +54,7 @@ def _evident(relation: Any, ranges: Ranges) -> bool:
 
 
 def _cases(relation: Any, ranges: Ranges, axis: str) -> Iterator[tuple[Any, Ranges]]:
-    """`relation` for each remainder of `axis`, or else on both sides of each of its thresholds."""
+    """Split a proof into cases: by the remainders of `axis`, or else at each of its thresholds."""
     size, (lower, upper) = symbol(axis), ranges[axis]
     terms = {term for term in sympy.preorder_traversal(relation) if term.has(size)}
     period = math.lcm(*(int(term.args[1]) for term in terms if _divides_by_number(term)))
@@ -80,7 +80,7 @@ def _divides_by_number(term: Any) -> bool:
 
 
 def _whole_parts_removed(term: Any) -> Any:
-    """(8n + 3) // 8 is n, and (8n + 3) % 8 is 3."""
+    """Simplify a division: (8n + 3) // 8 becomes n, and (8n + 3) % 8 becomes 3."""
     dividend, divisor = term.args
     rest, multiples = sympy.expand(dividend).as_coeff_Add()
     quotient = sympy.expand(multiples / divisor)
@@ -90,7 +90,7 @@ def _whole_parts_removed(term: Any) -> Any:
 
 
 def _truth(relation: Any, ranges: Ranges) -> Any:
-    """The interval of truth values that `relation` may take."""
+    """Return the interval of truth values that `relation` may take."""
     bounds = {
         symbol(axis): ValueRanges(lower, _LARGEST if upper is None else upper)
         for axis, (lower, upper) in ranges.items()

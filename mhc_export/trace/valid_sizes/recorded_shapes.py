@@ -25,11 +25,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Unknown(Exception):
-    """A size depends on values."""
+    """A size depends on the values of a tensor."""
 
 
 def shapes_hold(traced: Traced, sizes: Mapping[str, int]) -> bool:
-    """Whether at `sizes` every operator takes its recorded inputs, and gives its recorded shape.
+    """Return whether every operator takes its inputs at `sizes`, and gives its recorded shape.
 
     Each distinct call runs once, on tensors with no data.
     """
@@ -65,6 +65,8 @@ def _may_differ(node: Node) -> bool:
 
 
 def _holds(node: Node, number: Callable[[Any], Any], seen: set[Hashable]) -> bool:
+    """Run one node on meta tensors, unless such a call was `seen`, and compare its shapes."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Tensor):
             return _Blank(value.dtype, tuple(map(number, value.shape)))

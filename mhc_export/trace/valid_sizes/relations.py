@@ -14,12 +14,15 @@ from mhc_export.trace.loaded import Axes
 
 
 def symbol(axis: str) -> Any:
-    """The sympy symbol that stands for the size of `axis`."""
+    """Return the sympy symbol that stands for the size of `axis`."""
     return sympy.Symbol(axis, integer=True, nonnegative=True)
 
 
 def symbols_by_axes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[Any, Any]:
-    """Each of torch's symbols in terms of axes. An axis is a symbol, or linear in one: 2·s + 1."""
+    """Solve for each of torch's symbols in terms of the axes.
+
+    The size of an axis is a symbol, or is linear in one, such as 2·s + 1.
+    """
     solved: dict[Any, Any] = {}
     for axis, size in sorted(shapes.named_axes(program, axes), key=lambda a: not a[1].is_Symbol):
         unknown = size.free_symbols - solved.keys()
@@ -31,7 +34,7 @@ def symbols_by_axes(program: ExportedProgram, axes: Sequence[Axes]) -> dict[Any,
 
 
 def in_axes(program: ExportedProgram, axes: Sequence[Axes], claims: Iterable[Any]) -> list[Any]:
-    """`claims` about torch's symbols, and the ties between axes, as relations between axes."""
+    """Restate `claims` about torch's symbols as relations between axes, and add the axes' ties."""
     env, solved = shapes.shape_env(program), symbols_by_axes(program, axes)
     sizes = [(symbol(axis), size) for axis, size in shapes.named_axes(program, axes)]
     relations = [sympy.Eq(*pair) for pair in sizes] + [env.replace(c) for c in claims if env]
@@ -42,7 +45,7 @@ def in_axes(program: ExportedProgram, axes: Sequence[Axes], claims: Iterable[Any
 
 
 def fails_at(relation: Any, sizes: Mapping[str, int]) -> bool:
-    """Whether `sizes` make `relation` false, whatever the other axes are."""
+    """Return whether `sizes` make `relation` false, whatever the other axes are."""
     try:
         values = {symbol(axis): sympy.Integer(size) for axis, size in sizes.items()}
         return sympy.sympify(relation.xreplace(values)) is sympy.false
@@ -51,12 +54,12 @@ def fails_at(relation: Any, sizes: Mapping[str, int]) -> bool:
 
 
 def stored_form(relation: Any) -> Relation:
-    """`relation` as a file keeps it. Raises ValueError if it uses an operation that terms lack."""
+    """Return `relation` as a file keeps it. Raises ValueError if no term can express it."""
     return Relation(text_of(relation), _term(relation))
 
 
 def text_of(relation: Any) -> str:
-    """A relation as users see it, in the report and in the name of its guard."""
+    """Return a relation as users see it, in the report and in the name of its guard."""
     if isinstance(relation, sympy.Or):
         return " or ".join(sorted(map(text_of, relation.args)))
     sign = getattr(relation, "rel_op", None)

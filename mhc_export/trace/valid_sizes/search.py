@@ -10,7 +10,11 @@ _SAMPLED = 32  # how many sizes near a wanted one to draw inputs for
 
 
 class Search:
-    """`short` and `least` are wishes for every axis, which `nearest` makes valid."""
+    """Finds valid sizes near wanted ones.
+
+    `start` holds valid sizes for every axis. `short` and `least` hold small sizes and the smallest,
+    which may not be valid until they have passed through `nearest`.
+    """
 
     def __init__(self, loaded: Loaded, contract: Contract) -> None:
         self.loaded, self.contract, self.start = loaded, contract, contract.example or {}
@@ -21,7 +25,7 @@ class Search:
         self.least = {axis: contract.ranges[axis].lower for axis in self.start}
 
     def nearest(self, wanted: Sizes, start: Sizes | None = None) -> Sizes:
-        """Start at valid sizes, by default the contract's example, and move one axis at a time."""
+        """Return valid sizes near `wanted`, by moving one axis at a time from the valid `start`."""
         sizes = dict(start or self.start)
         # Shrinking first keeps the inputs that are drawn on the way small.
         for axis in sorted(wanted, key=lambda axis: wanted[axis] > sizes[axis]):

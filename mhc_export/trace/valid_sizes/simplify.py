@@ -17,7 +17,7 @@ _FAR = 1 << 31  # an upper limit is looked for below this
 
 
 def contract_from(ranges: Ranges, relations: Iterable[Any], example: Sizes) -> Contract:
-    """The tightest ranges that `relations` allow, and those relations that they leave open."""
+    """Return the tightest ranges that `relations` allow, and the relations that still matter."""
     relations = [r for r in dict.fromkeys(relations) if r is not sympy.true]
     ranges = {axis: _tightened(axis, ranges[axis], relations, example[axis]) for axis in ranges}
     kept = []
@@ -32,6 +32,7 @@ def contract_from(ranges: Ranges, relations: Iterable[Any], example: Sizes) -> C
 
 
 def _tightened(axis: str, limit: Range, relations: Sequence[Any], traced: int) -> Range:
+    """Narrow the range of one axis by its own relations. The `traced` size stays inside it."""
     own = [r for r in relations if r.free_symbols == {symbol(axis)}]
 
     def none_in(sizes: Range) -> bool:
@@ -48,6 +49,7 @@ def _tightened(axis: str, limit: Range, relations: Sequence[Any], traced: int) -
 
 
 def _implied(relation: Any, ranges: Ranges) -> bool:
+    """Return True only if `relation` holds throughout `ranges`, and so needs no guard."""
     if always(relation, ranges):
         return True
     axis, *others = (free.name for free in relation.free_symbols)
