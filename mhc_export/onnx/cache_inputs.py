@@ -2,8 +2,12 @@
 
 import onnx_ir as ir
 
+from mhc_export.onnx.builder import RUNTIME_DOMAIN
+from mhc_export.sizes.terms import Term
+
 PAST, PRESENT = "past_key_values.", "present."
-ATTENTION = ("com.microsoft", "GroupQueryAttention")
+ATTENTION = (RUNTIME_DOMAIN, "GroupQueryAttention")
+EARLIER_TOKENS: Term = ("add", "total", ("mul", -1, "seq"))  # how many the cache stands for
 
 
 def cache_inputs(model: ir.Model) -> list[ir.Value]:

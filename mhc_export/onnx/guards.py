@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from mhc_export.onnx.builder import Builder
-from mhc_export.onnx.cache_inputs import is_updated_in_place
+from mhc_export.onnx.cache_inputs import EARLIER_TOKENS, is_updated_in_place
 from mhc_export.options import Range
 from mhc_export.sizes.contract import Contract
 from mhc_export.sizes.terms import Term, parts
@@ -137,7 +137,7 @@ class SizeNodes:
         b = self.b
         if isinstance(term, str) and term in self._of_buffers:
             # Count the tokens in such a buffer, since its axis includes the spare room.
-            return self.evaluate(("add", "total", ("mul", -1, "seq")))
+            return self.evaluate(EARLIER_TOKENS)
         if isinstance(term, str):
             return self.size(*self.places[term][0])
         if isinstance(term, int):

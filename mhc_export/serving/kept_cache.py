@@ -13,17 +13,16 @@ from onnx_ir.passes.common import NameFixPass
 
 from mhc_export.errors import InputError
 from mhc_export.onnx.axes import InputAxes
-from mhc_export.onnx.cache_inputs import PAST, cache_inputs, present_name
+from mhc_export.onnx.cache_inputs import EARLIER_TOKENS, PAST, cache_inputs, present_name
 from mhc_export.onnx.guards import SizeNodes, add_guards
 from mhc_export.sizes.contract import Contract, Relation
 from mhc_export.tensorrt.profile import BATCH, Span
 
 # The counter, and its axis. The server pairs states in the sorted order of their names.
 _COUNTER, _COUNTED = f"{PAST}length", "earlier_tokens_and_1"
-_EARLIER = ("add", "total", ("mul", -1, "seq"))
 _CONTINUES = Relation(
     "attention_mask to cover exactly the conversation so far and the new tokens",
-    ("eq", _COUNTED, ("add", _EARLIER, 1)),
+    ("eq", _COUNTED, ("add", EARLIER_TOKENS, 1)),
 )
 
 
@@ -57,7 +56,7 @@ def keep(model: ir.Model) -> None:
         growing = [i for i, size in enumerate(value.shape or ()) if i and not isinstance(size, int)]
         uses, cut = list(value.uses()), value
         for axis in growing:  # no such axis is longer than the number of earlier tokens
-            cut = b.Slice(cut, b.ints(0), sizes.evaluate(_EARLIER), b.ints(axis))
+            cut = b.Slice(cut, b.ints(0), sizes.evaluate(EARLIER_TOKENS), b.ints(axis))
         for node, index in uses:
             node.replace_input_with(index, cut)
     counter = b.ConstantOfShape(

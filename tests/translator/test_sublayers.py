@@ -1,4 +1,4 @@
-"""What users put between PRE and POST. Each export checks itself at six sizes."""
+"""What users put between PRE and POST. Each export checks itself at several sizes."""
 
 import pytest
 import torch
