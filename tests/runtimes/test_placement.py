@@ -20,8 +20,10 @@ from tests.shared_files import family_with_cache
 from tests.tensorrt_models import exported, written
 
 # Each export takes seconds, so only the released dtype goes both with and without a cache.
-# The file in fp32 with a cache is the one that the tests of `engine` build.
-FORMS = [("bfloat16", False), ("bfloat16", True), ("float16", False)]
+FORMS = [("bfloat16", False), ("bfloat16", True), ("float16", False), ("float32", True)]
+# These take the fp32 file that the tests of `engine` build. DeepSeek V4's has 256 experts, whose
+# counts of tokens go to the host, and are too many to pass for sizes.
+SHARED = ("hy_v4", "glm5_next")
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +36,11 @@ def library():
 
 @pytest.mark.parametrize("family", tiny_hf.FAMILIES)
 def test_a_family_stays_on_the_device(family, library, tmp_path):
-    files = [family_with_cache(family)]
+    files = []
     for dtype, cache in FORMS:
+        if (dtype, cache) == ("float32", True) and family in SHARED:
+            files.append(family_with_cache(family))
+            continue
         model = tiny_hf.FAMILIES[family](2, dtype=getattr(torch, dtype), hc_sinkhorn_iters=1)
         folder = saved(model, tmp_path / f"{dtype}{'-cache' * cache}")
         options = LoadOptions(kv_cache=cache)
