@@ -11,6 +11,8 @@ from torch import Tensor
 from mhc_export import reference
 from mhc_export.spec import Gate, Op, Recipe, Sinkhorn, Slot
 
+_PARAMETERS = (Slot.FN, Slot.SCALE, Slot.BASE)
+
 
 class FirstRound(NamedTuple):
     """The state of a named op's Sinkhorn, from which smaller round counts are tried."""
@@ -96,7 +98,7 @@ def read_mhc(
         return reading
     # An op returns neither its own pre gate nor C after one round, so compute them.
     wide = torch.promote_types(reading.streams.dtype, torch.float32)
-    parameters = {s: tensors[s].to(wide) for s in (Slot.FN, Slot.SCALE, Slot.BASE) if s in tensors}
+    parameters = {s: t.to(wide) for s, t in tensors.items() if s in _PARAMETERS}
     one_round = replace(recipe, sinkhorn_iters=1)
     own = reference.gates(op, one_round, reading.streams.to(wide), parameters)
     if op.gate is Gate.OWN:

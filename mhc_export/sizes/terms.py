@@ -16,7 +16,7 @@ Operations = Mapping[str, Callable[..., Any]]
 
 _LONGEST_SIZE = 200  # characters; it comes from a file, which is not trusted
 _HIGHEST_POWER = 8
-OPERATIONS: Operations = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": lambda *values: sum(values),
     "mul": lambda *values: math.prod(values),
     "and": lambda *values: all(values),

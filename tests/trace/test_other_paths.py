@@ -5,6 +5,7 @@ import torch
 
 from mhc_export import InputError
 from mhc_export.model_loader import trace
+from mhc_export.options import LoadOptions
 from mhc_export.parity.comparison import graph_agrees
 from mhc_export.trace.valid_sizes.decide import decide
 from tests.checkpoint.saved_models import Function
@@ -59,3 +60,10 @@ def test_a_caught_branch_on_values_is_seen_in_code_that_has_no_file(filename):
     source = "def forward(_, x):\n try: return x / 9 if x.max() > 9 else x\n except: return x + 1"
     with pytest.raises(InputError, match=f"(?s)catches the error.*{filename}:2"):
         trace(Function(defined_in(filename, source)), X)
+
+
+def test_a_shape_that_is_wrong_where_two_of_three_axes_are_one():
+    model = Function(lambda _, x: x.flatten(0, 1).squeeze(0).sum(0))
+    traced = trace(model, X, LoadOptions(input_specs=("x:float32[batch,seq,width]",)))
+    contract = decide(traced, lambda sizes: graph_agrees(traced, sizes))
+    assert [relation.text for relation in contract.relations] == ["batch != 1 or seq != 1"]

@@ -8,6 +8,8 @@ the model either takes the same path there or another path with the same results
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import combinations
 from typing import Any
 
 import sympy
@@ -56,10 +58,7 @@ def decide(traced: Traced, agrees: Callable[[Sizes], bool]) -> Contract:
     paths = _Paths(traced, agrees, Search(traced, contract_from(ranges, guards + binding, example)))
     added = [point for point in points if paths.has_right_shapes(dict([point]))]
     guards += [_not_at(dict([point])) for point in points if point not in added]
-    # A shape may also be wrong only where several axes are 1, as with `x.flatten(0, 1)[:2]`.
-    ones = {axis: 1 for axis, size in added if size == 1}
-    if len(ones) > 1 and paths.near(ones, example) and not paths.has_right_shapes(ones):
-        guards.append(_not_at(ones))
+    guards += map(_not_at, paths.wrong_together([axis for axis, size in added if size == 1]))
 
     contract = contract_from(ranges, guards + paths.widened(own, {}, added), example)
     edges = find_edges(traced.program, traced.axes, Search(traced, contract).short)
@@ -98,6 +97,23 @@ class _Paths:
         """Return whether the graph's recorded shapes are true at the `fixed` sizes."""
         sizes = self.near(fixed, self.search.short)
         return sizes is not None and shapes_hold(self.traced, sizes)
+
+    def wrong_together(self, axes: Sequence[str]) -> list[Sizes]:
+        """Return the smallest groups of `axes` that make a shape wrong when all of them are 1.
+
+        `x.flatten(0, 1).squeeze(0)`, for example, keeps its rank if only one of its two axes is 1.
+        """
+
+        @cache
+        def groups(names: tuple[str, ...]) -> list[tuple[str, ...]]:
+            ones = dict.fromkeys(names, 1)
+            if len(names) < 2 or self.has_right_shapes(ones):
+                return []
+            smaller = (g for fewer in combinations(names, len(names) - 1) for g in groups(fewer))
+            is_possible = self.near(ones, self.search.start)
+            return list(dict.fromkeys(smaller)) or ([names] if is_possible else [])
+
+        return [dict.fromkeys(names, 1) for names in groups(tuple(axes))]
 
     def widened(self, claims: Sequence[Any], fixed: Sizes, points: Sequence[Point]) -> list[Any]:
         """Loosen the `claims` of one path, to admit each point whose own path equals the graph.

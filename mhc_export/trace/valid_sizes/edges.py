@@ -36,7 +36,7 @@ def find_edges(
     names = shapes.axes_by_symbol(program, axes)
     found: defaultdict[str, set[int]] = defaultdict(set)
     positions: dict[Node, set[str]] = {}  # integer tensors, with the axes that they count along
-    sizes = set()
+    sizes: set[Any] = set()
     for node in program.graph.nodes:
         name, shape = op_name(node), shapes.shape_of(node)
         sizes.update(shape)
