@@ -1,7 +1,7 @@
-"""The figures in docs/benchmarks.md that `bench` does not give.
+"""Measures the figures in docs/pytorch.md.
 
-Run `python -m tools.measure_torch calls`, or `training`, or `model`, or
-`package FORM PART T...`, as in `package mHC alone 1 16`.
+Run `python -m tools.measure_torch calls`, or `training`, or `model`, or `package FORMS PART T...`.
+FORMS is `all` or a list, as in `package HC,mHC alone 1 16`.
 """
 
 import copy
@@ -43,7 +43,7 @@ def compare(label, functions, seconds=0.1):
 
 @torch.no_grad()
 def calls():
-    """What a call of a torch op costs with no tokens, so that its kernel does nothing."""
+    """Time a call of each torch op with no tokens, so that its kernel does nothing."""
     mhc_export.use_kernels()
     functions = {"aten.add": partial(torch.ops.aten.add.Tensor, torch.ones(1), torch.ones(1))}
     for name in ("MhcPost", "MhcHead", "MhcPre", BOUNDARY.name):
@@ -54,7 +54,7 @@ def calls():
 
 
 def training():
-    """A forward and backward pass of PRE and POST: plain PyTorch, the ops, and the modules."""
+    """Time a forward and backward pass of PRE and POST: plain, by the ops, and by the modules."""
     mhc_export.use_kernels()
     connection = nn.HyperConnection(4, 1024)
     weights = {Slot.FN: connection.fn, Slot.SCALE: connection.scale, Slot.BASE: connection.base}
@@ -82,17 +82,23 @@ def training():
         compare(f"T = {tokens}", {n: partial(step, f, residual) for n, f in ways.items()}, 0.7)
 
 
+def _compiled(module, x):
+    """Return a call of `module` on `x` under each backend, ours first."""
+    torch.compiler.reset()
+    reports.clear()
+    return {
+        backend: partial(torch.compile(module, backend=backend, dynamic=False), x)
+        for backend in ("mhc", "inductor")
+    }
+
+
 @torch.no_grad()
 def model():
-    """A whole DeepSeek V4 from transformers under each backend."""
+    """Time a whole DeepSeek V4 from transformers under each backend."""
     built = tiny_hf.deepseek_v4(depth=1, h=2048, layer_types=["sliding_attention"])
     for tokens in (1, 128):
         ids = tiny_hf.tokens(1, tokens)[0]
-        functions = {
-            backend: partial(torch.compile(built, backend=backend, dynamic=False), ids)
-            for backend in ("mhc", "inductor")
-        }
-        compare(f"T = {tokens}", functions | {"eager": partial(built, ids)}, 0.3)
+        compare(f"T = {tokens}", _compiled(built, ids) | {"eager": partial(built, ids)}, 0.3)
 
 
 class _Skipped(torch.nn.Module):
@@ -109,7 +115,7 @@ class _Skipped(torch.nn.Module):
 
 
 def _package(name, h, whole):
-    """Four sites, around either MLPs and attention or next to nothing."""
+    """Build four sites. Their sublayers are MLPs and attention if `whole`, and else only norms."""
     if name == "x_transformers":
         built = forms.PACKAGES[name](4, h, 4)
         for kind, layer in zip(built.layer_types, built.layers, strict=True):
@@ -125,24 +131,21 @@ def _package(name, h, whole):
 
 
 @torch.no_grad()
-def package(form, part, *lengths):
-    """A form in PACKAGES under each backend, in fp32. `part` is "alone" or "whole"."""
-    built = _package(PACKAGES[form], 1024, whole={"alone": False, "whole": True}[part])
-    for tokens in map(int, lengths):
-        x = torch.randn(1, tokens, 1024)
-        expected = built(x)
-        torch.compiler.reset()
-        reports.clear()
-        functions = {
-            backend: partial(torch.compile(built, backend=backend, dynamic=False), x)
-            for backend in ("mhc", "inductor")
-        }
-        for function in functions.values():
-            torch.testing.assert_close(
-                function(), expected, rtol=0, atol=1e-3 * expected.abs().max()
-            )
-        count = sum(len(report.sites) for report in reports)
-        compare(f"{form}, {part}, T = {tokens}, {count} ops", functions, 0.2)
+def package(names, part, *lengths):
+    """Time forms of PACKAGES under each backend, in fp32. `part` is "alone" or "whole"."""
+    for form in PACKAGES if names == "all" else names.split(","):
+        built = _package(PACKAGES[form], 1024, whole={"alone": False, "whole": True}[part])
+        for tokens in map(int, lengths):
+            x = torch.randn(1, tokens, 1024)
+            functions = _compiled(built, x)
+            expected = built(x)
+            for function in functions.values():
+                torch.testing.assert_close(
+                    function(), expected, rtol=0, atol=1e-3 * expected.abs().max()
+                )
+            count = sum(len(report.sites) for report in reports)
+            label = f"{form}, {part}, T = {tokens}, {count} ops"
+            compare(label, functions, 0.3 if part == "alone" else 0.8)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,11 @@ def sums_of_products(
     groups: dict[tuple[int, ...], list[Product]] = defaultdict(list)
     for product in dict.fromkeys(product for layer in layers for product in layer):
         groups[tuple(id(row.table) for row in product.rows)].append(product)
-    parts = [_products(group, width, centred) for group in groups.values()]
-    distinct = _joined(parts)
+    distinct = _joined([_products(group, width) for group in groups.values()])
     places = {p: place for place, p in enumerate(p for group in groups.values() for p in group)}
+    if centred:  # done on the joined rows, which lie in order however the weights are stored
+        has_rows = torch.tensor([[bool(product.rows)] for product in places], dtype=torch.float64)
+        distinct = distinct - distinct.mean(-1, keepdim=True) * has_rows
     return reduce(torch.add, (_picked(distinct, [places[p] for p in layer]) for layer in layers))
 
 
@@ -64,7 +66,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return reduce(torch.add, padded)
 
 
-def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:
+def _products(group: Sequence[Product], width: int) -> Tensor:
     """Compute products whose rows come from the same tables, with one op for each factor."""
     factors = [
         _picked(rows[0].table, [row.index for row in rows]).double()
@@ -73,8 +75,7 @@ def _products(group: Sequence[Product], width: int, centred: bool) -> Tensor:
     numbers = torch.tensor([[product.coefficient] for product in group], dtype=torch.float64)
     if not factors:
         return numbers.expand(-1, width)
-    result = reduce(torch.mul, factors if (numbers == 1).all() else [*factors, numbers])
-    return result - result.mean(-1, keepdim=True) if centred else result
+    return reduce(torch.mul, factors if (numbers == 1).all() else [*factors, numbers])
 
 
 def _picked(table: Tensor, indexes: list[int]) -> Tensor:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from mhc_export import aliasing, ops
+from mhc_export import aliasing
 from mhc_export.capture.result import near_miss_lines
 from mhc_export.compiling import GraphReport, reports
-from mhc_export.compiling.live_capture import capture_live, folding_loses
+from mhc_export.compiling.kernel_calls import call_kernels, folding_loses
+from mhc_export.compiling.live_capture import capture_live
 from mhc_export.compiling.retracing import DEVICES, Retracer
 from mhc_export.failures import first_line
 from mhc_export.graphs import copy_of
 from mhc_export.progress import log
-from mhc_export.runtimes.torch_kernels import kernel_overload, prepare
 from mhc_export.torch_internals import dynamo
 from mhc_export.torch_internals.dispatch import tree_leaves
 from mhc_export.torch_internals.dynamo import inductor
@@ -107,7 +107,7 @@ def _rewritten(module: GraphModule, inputs: Sequence[Any]) -> tuple[Graph | None
     if folding_loses(graph, report.sites, traced.graph):
         return left("it has so few tokens that folding its weights would cost more than is saved")
 
-    _call_kernels(graph, report)
+    call_kernels(graph, report.sites)
     _keep_modes(graph, module, tracer)
     for node in graph.find_nodes(op="get_attr"):
         name = f"mhc_{node.name}"
@@ -133,15 +133,6 @@ def _writes_to_shared_input(graph: Graph) -> bool:
     """Whether a write reaches two inputs. A functional graph would take them to be separate."""
     aliases, inputs = aliasing.Aliases(graph), set(graph.find_nodes(op="placeholder"))
     return any(len(aliases.of(node) & inputs) > 1 for node in aliases.written() & inputs)
-
-
-def _call_kernels(graph: Graph, report: GraphReport) -> None:
-    """Build each site's kernels, and point its node at the op that always runs on them."""
-    nodes = {node.name: node for node in graph.nodes}
-    for site in report.sites:
-        call, spec = nodes[site.node], site.spec
-        prepare(spec, call.all_input_nodes[0].meta["val"].device)
-        call.target, call.kwargs = kernel_overload(spec.op), ops.keywords(spec.op, spec.recipe)
 
 
 def _grad_modes(module: GraphModule) -> list[bool]:

@@ -1,7 +1,6 @@
 """Captures mHC in a graph whose weights are inputs, and may differ from call to call."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,19 +12,13 @@ from mhc_export.capture import aten
 from mhc_export.capture.editor import GraphEditor
 from mhc_export.capture.live import Formula, LiveTensor, identity
 from mhc_export.capture.match import Constant
-from mhc_export.capture.result import Site
 from mhc_export.capture.rewrite import replace_sites
 from mhc_export.capture.tidy import tidied_graph
 from mhc_export.compiling import GraphReport
 from mhc_export.compiling.retracing import autocast_off
-from mhc_export.spec import Slot
 from mhc_export.torch_internals.dispatch import tree_map, tree_map_only
 
 _ATEN = torch.ops.aten
-# From so many tokens on, the kernels save more than folding costs.
-_FEW_TOKENS = 16
-# Below that they save Inductor's many small steps. These are in the time to fold one element.
-_SAVED_BY_A_SITE, _SAVED_BY_A_ROUND = 20_000, 6_000
 
 
 def capture_live(module: GraphModule, weights: Collection[int]) -> tuple[Graph, GraphReport] | None:
@@ -49,27 +42,6 @@ def capture_live(module: GraphModule, weights: Collection[int]) -> tuple[Graph, 
         return None
     editor.inline_constants()
     return graph, GraphReport(*found)
-
-
-def folding_loses(graph: Graph, sites: Sequence[Site], original: Graph) -> bool:
-    """Whether there are so few tokens that building each `fn` costs more than the kernels save."""
-    values = (node.meta.get("val") for node in original.nodes)
-    existing = {value.untyped_storage() for value in values if isinstance(value, Tensor)}
-    nodes, balance = {node.name: node for node in graph.nodes}, 0
-    for site in sites:
-        spec, op = site.spec, site.spec.op
-        given: dict[Slot, Any] = dict(zip(op.inputs, nodes[site.node].args, strict=True))
-        tokens = given[Slot.RESIDUAL].meta["val"].numel() // math.prod(spec.shape(Slot.RESIDUAL))
-        if not isinstance(tokens, int) or tokens >= _FEW_TOKENS:
-            return False
-        if op.groups and not (op.program and op.program.static):
-            fn = given[Slot.FN].meta["val"]
-            if fn.untyped_storage() not in existing or not fn.is_contiguous():
-                balance -= fn.numel()
-        rounds = sum(op.program.rounds) if op.program else spec.recipe.sinkhorn_iters
-        balance += _SAVED_BY_A_SITE * op.has_pre
-        balance += _SAVED_BY_A_ROUND * rounds * bool(op.program or op.sinkhorn)
-    return balance < 0
 
 
 def _last_writes(graph: Graph) -> set[Node]:

@@ -8,7 +8,12 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node, traceback
 
 from mhc_export.torch_internals import dynamo
-from mhc_export.torch_internals.symbolic import fake_mode_of, make_fx, traced_value
+from mhc_export.torch_internals.symbolic import (
+    enable_python_dispatcher,
+    fake_mode_of,
+    make_fx,
+    traced_value,
+)
 
 DEVICES = ("cpu", "cuda")
 
@@ -32,13 +37,15 @@ class Retracer:
         inputs = self.module.graph.find_nodes(op="placeholder")
         values = [dynamo.recorded_value(node) for node in inputs]
         with fake_mode_of(values), traceback.preserve_node_meta(), torch.no_grad():
-            traced = make_fx(lambda *given: self._run(given), pre_dispatch=not functional)(*values)
             if not functional:
-                return traced
-            # A second trace, as some operators write in place only once they are taken apart.
-            run = torch.func.functionalize(Interpreter(traced).run)
-            with autocast_off():
-                return make_fx(lambda *given: run(*given))(*values)
+                return make_fx(lambda *given: self._run(given), pre_dispatch=True)(*values)
+            # Only torch's Python rules take every operator apart at symbolic sizes.
+            with enable_python_dispatcher():
+                traced = make_fx(lambda *given: self._run(given))(*values)
+                # A second trace, as some operators write in place only once they are taken apart.
+                run = torch.func.functionalize(Interpreter(traced).run)
+                with autocast_off():
+                    return make_fx(lambda *given: run(*given))(*values)
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
         """Run the graph, and undo any change to autocast that it leaves behind."""

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mhc_export import ops
-from mhc_export.compiling import backend, reports
+from mhc_export.compiling import backend, kernel_calls, reports
 
 
 @pytest.fixture(autouse=True)
@@ -16,8 +16,9 @@ def fresh():
 def run_graphs_as_they_are(patch):
     """For speed, leave out Inductor, and let the ops compute the reference maths."""
     patch.setattr(backend, "inductor", lambda module, *_: module.forward)
-    patch.setattr(backend, "prepare", lambda *_: None)
-    patch.setattr(backend, "kernel_overload", ops.overload)
+    patch.setattr(kernel_calls, "prepare", lambda *_: None)
+    patch.setattr(kernel_calls, "kernel_overload", ops.overload)
+    patch.setattr(kernel_calls, "_skips_zeros", lambda *_: False)  # the reference reads them
 
 
 @pytest.fixture

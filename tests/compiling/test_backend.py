@@ -309,7 +309,7 @@ def test_a_site_that_autocast_rounds_is_a_near_miss(no_inductor):
     assert [miss.reason for miss in reports[0].near_misses] == ["it rounds to torch.bfloat16"]
 
 
-@pytest.mark.parametrize("stage", ["capture_live", "prepare", "inductor"])
+@pytest.mark.parametrize("stage", ["capture_live", "call_kernels", "inductor"])
 def test_a_failed_rewrite_leaves_the_untouched_graph(no_inductor, monkeypatch, caplog, stage):
     def inductor(module, *_):
         if "ops.mhc" in module.code:
@@ -332,6 +332,30 @@ def test_published_forms_whose_weights_need_folding(no_inductor, name):
         torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
         _change_weights(model)
     assert [s.spec.op.kind for s in reports[-1].sites] == ["Pre", "PostPre", "PostHead"]
+
+
+@pytest.mark.parametrize("name", ["hyper_connections", "x_transformers"])
+def test_the_kernels_need_only_the_diagonal_blocks_of_fn(monkeypatch, name):
+    """Deterministic mode fills the blocks that are never written with NaN."""
+    seen = []
+
+    class Watching(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if "mhc_kernels.pre" in str(target):
+                seen.append(args)
+            return super().call_function(target, args, kwargs)
+
+    monkeypatch.setattr(backend, "inductor", lambda module, *_: Watching(module).run)
+    model = forms.PACKAGES[name](M, H, 2)
+    site = model.layers[0][2].prepare if name == "x_transformers" else model[1]
+    streams = torch.randn(3 * M, 7, H)
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.testing.assert_close(torch.compile(site, backend="mhc")(streams), site(streams))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    ((residual, fn, *_),) = seen
+    assert residual.is_contiguous() and fn.isnan().sum() == fn.numel() // M * (M - 1)
 
 
 def test_a_site_of_x_transformers_that_a_graph_break_cuts_in_two(no_inductor):
