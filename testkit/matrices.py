@@ -71,3 +71,24 @@ def assert_product(result, x, matrices):
     )
     assert result.shape == expected.shape
     assert ((result - expected).abs() <= 2e-6 * size).all()
+
+
+def attention_inputs(batch, heads, tokens, length, width, hidden=-torch.inf):
+    """Draw the inputs of `SharedKeyAttention`. The first token sees all keys, and the last one."""
+    mask = torch.randn(batch, 1, tokens, length)
+    hides = torch.rand(mask.shape) < torch.linspace(0, 1, tokens)[:, None]
+    hides[..., -1] = False
+    return {
+        "queries": torch.randn(batch, heads, tokens, width) * 3 / width**0.5,
+        "keys": torch.randn(batch, length, width),
+        "mask": mask.masked_fill(hides, hidden),
+        "bias": torch.randn(heads, 1, length),
+    }
+
+
+def assert_attention(result, queries, keys, mask, bias):
+    """Compare with fp64. The mask is added in fp32, where a huge one swallows the scores."""
+    keys = keys.double()[:, None]
+    scores = (queries.double() @ keys.mT).float() + mask + bias
+    expected = (scores.double().softmax(-1) @ keys).transpose(1, 2)
+    torch.testing.assert_close(result.double(), expected, atol=2e-5, rtol=0, equal_nan=True)

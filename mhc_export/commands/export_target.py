@@ -14,7 +14,8 @@ from mhc_export.codegen import build
 from mhc_export.codegen.libraries import library_beside, plan_in
 from mhc_export.errors import InputError
 from mhc_export.files import output_file, staging_dir, user_path
-from mhc_export.fusion import Fused, fuse
+from mhc_export.fusion import Fused, fuse, shared_keys
+from mhc_export.onnx.cache_inputs import cache_inputs
 from mhc_export.options import LoadOptions, Target
 from mhc_export.runtimes import Backend
 from mhc_export.spec import DOMAIN, DType
@@ -33,7 +34,7 @@ class Deployment:
 
     @classmethod
     def of(cls, target: Target | str | None, archs: Sequence[str], inline: bool) -> "Deployment":
-        """Raises InputError if the options do not fit together."""
+        """Check the options of an export. Raises InputError if they do not fit together."""
         if target is not None and target not in list(Target):
             raise InputError(f"--target {target!r} is not one of {', '.join(Target)}.")
         if target and inline:
@@ -47,16 +48,16 @@ class Deployment:
 
     @property
     def backend(self) -> Backend:
-        """What checks the file: its own runtime, if this machine has the device for it."""
+        """The backend that checks the file: its own runtime, if this machine has the device."""
         here = self.target is Target.CPU or (
             self.target and gpu.is_here(gpu.parse_archs(self.archs))
         )
         return Backend(str(self.target)) if here else Backend.PORTABLE
 
     def loading(self, model: object, options: LoadOptions) -> LoadOptions:
-        """For the CPU, which computes in fp32, a transformers checkpoint is loaded in fp32.
+        """Return the options to load `model` with. For the CPU, a checkpoint is loaded in fp32.
 
-        Its weights still stay in the file as they are stored.
+        That runtime computes in fp32. The weights still stay in the file as they are stored.
         """
         chosen = options.dtype or options.factory or options.only_mhc
         if self.target is not Target.CPU or chosen or not isinstance(model, str | os.PathLike):
@@ -67,12 +68,12 @@ class Deployment:
         return replace(options, dtype=DType.FP32) if is_checkpoint else options
 
     def unrunnable(self, model: ir.Model) -> tuple[str, ...]:
-        """The target's own ops in `model`, if the check cannot run them on this machine."""
+        """Return the target's own ops in `model`, if the check cannot run them on this machine."""
         nodes = model.graph.all_nodes() if self.backend is Backend.PORTABLE else ()
         return tuple(sorted({n.op_type for n in nodes if n.domain not in ("", DOMAIN)}))
 
     def library(self, model: ir.Model) -> Path | None:
-        """The library that `model` needs, in the cache. None if it needs none."""
+        """Build the library that `model` needs, and return its path in the cache, or None."""
         plan = self.target and plan_in(model, self.target, archs=self.archs)
         return build.library(plan) if plan else None
 
@@ -80,16 +81,21 @@ class Deployment:
 def fitted(
     traced: Traced, captured: Captured, target: Target | None
 ) -> tuple[ir.Model, Fused | None]:
-    """The model in the form that `target` gets, still without guards, and what was fused in it."""
+    """Translate the model for `target`, still without guards. Also return what was fused in it."""
     model = convert(traced, captured, target)
     if target is Target.TENSORRT:
         rewrite_for_tensorrt(model)
-    return model, fuse(model, target)
+    fused = fuse(model, target)
+    if target is Target.CPU and (count := shared_keys.fuse(model)) and fused:
+        layers = sum(str(value.name).endswith(".key") for value in cache_inputs(model))
+        count += fused.attention
+        fused = replace(fused, attention=count, unfused=fused.unfused if count < layers else None)
+    return model, fused
 
 
 @contextmanager
 def published_beside(library: Path | None, model: Path) -> Iterator[Path | None]:
-    """Copy `library` next to `model` if the block succeeds. It gives the library's final name."""
+    """Yield the library's final name, and copy it next to `model` if the block succeeds."""
     if library is None:
         yield None
         return

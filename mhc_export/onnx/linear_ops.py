@@ -1,10 +1,12 @@
-"""Names our CPU ops that multiply by stored matrices. targets/cpu_bodies.py has their bodies.
+"""Names the ops of the domain `mhc.linear`, which `--target cpu` writes.
 
     {Storage}Linear(x, codes, [scales])            x [..., K] times the transpose of one matrix
     {Storage}Experts(x, codes, [scales], owners)   the same, with matrix owners[i] for row i of x
+    SharedKeyAttention(queries, keys, mask, bias)  softmax(queries · keysᵀ + mask + bias) · keys
 
 A matrix is [N, K], and x and the result are fp32. Scales divide a matrix into equal blocks, so the
 ops need no attributes. plugins/onnxruntime/linear.cc has the same list of storages.
+targets/cpu_bodies.py writes the portable bodies, and docs/targets.md gives all shapes.
 """
 
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from mhc_export.spec import DOMAIN
 
 LINEAR_DOMAIN = f"{DOMAIN}.linear"
 LINEAR, EXPERTS = "Linear", "Experts"
+SHARED_KEY_ATTENTION = "SharedKeyAttention"
 
 
 class Storage(StrEnum):
@@ -39,5 +42,5 @@ FP8_STORAGES = frozenset({Storage.FP8, Storage.MXFP8})
 
 
 def linear_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """The nodes of `model` that are one of these ops."""
+    """Yield the nodes of `model` that are ops of this domain."""
     return (node for node in model.graph.all_nodes() if node.domain == LINEAR_DOMAIN)

@@ -63,6 +63,7 @@ class _Weights:
         self.unfit: dict[str, list[str]] = {}  # the packed weights that no op takes, by reason
 
     def leave(self, weight: ir.Value, reason: str) -> None:
+        """Note that `weight` stays in standard ops, for the warning at the end."""
         self.unfit.setdefault(reason, []).append(str(weight.name))
 
     def _stored(self, weight: ir.Value, by_output: bool) -> Stored | None:
@@ -87,7 +88,7 @@ class _Weights:
 
 
 def _holds_nan(fp8: torch.Tensor) -> bool:
-    """The kernels would read such a code as 480."""
+    """Return whether any FP8 code is NaN, which the kernels would read as 480."""
     return any((piece & _MAGNITUDE).max() == _MAGNITUDE for piece in pieces(fp8))
 
 
@@ -103,7 +104,7 @@ def _product(b: Builder, stored: Stored, kind: str, *inputs: ir.Value | None) ->
 
 
 def _equal_runs(b: Builder, x: ir.Value, groups: int) -> ir.Value:
-    """The group of each row of x [groups, rows, inputs]."""
+    """Write the nodes that give the group of each row of x [groups, rows, inputs]."""
     column = b.Unsqueeze(b.ints(*range(groups)), b.ints(1))
     return b.Reshape(b.Expand(column, b.Shape(x, end=2)), b.ints(-1))
 

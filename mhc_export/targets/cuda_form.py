@@ -56,7 +56,7 @@ def fit(model: ir.Model) -> None:
 
 
 def _fp8_bands(weight: Any, by_output: bool, groups: int) -> list[tuple[ir.Value, ir.Value]]:
-    """For each group of a linear layer, its codes, and a scale for each block of each row."""
+    """Store each group of a linear layer as its codes, and a scale for each block of each row."""
     stored: Any = as_stored(tensor_of(weight), by_output)  # type: ignore[arg-type]
     if not stored or stored.storage not in FP8_STORAGES:
         raise Unfit("a packed linear layer must be FP8, stored as [outputs, inputs]")

@@ -64,7 +64,10 @@ def avoid_copies(model: ir.Model) -> None:
 
 
 def _keep_from_slicing(b: Builder, gather: Any) -> None:
-    """The runtime would turn a `Gather` of a `Range` into a `Slice`, with bounds on the device."""
+    """Hide a `Range` from the `Gather` that reads it.
+
+    The runtime would turn the pair into a `Slice`, whose bounds would be on the device.
+    """
     places = gather.inputs[1]
     if places.producer() and places.producer().op_type == "Range":
         same = b.Max(places, places)

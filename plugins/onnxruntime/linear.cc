@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/linear/launch.h"
+#include "onnxruntime/attention.h"
 #include "onnxruntime/session.h"
 
 namespace mhc::ort {
@@ -137,7 +138,7 @@ OrtStatus* AddLinearOps(const OrtApi& api, OrtCustomOpDomain* domain) {
       MHC_RETURN_IF_FAILED(api.CustomOpDomain_Add(domain, &ops.emplace_front(storage, experts)));
     }
   }
-  return nullptr;
+  return AddAttentionOp(api, domain);
 }
 
 }  // namespace mhc::ort

@@ -1,4 +1,4 @@
-// The ops that multiply by stored matrices. See mhc_export/onnx/linear_ops.py.
+// The ops of the domain mhc.linear. See mhc_export/onnx/linear_ops.py.
 #pragma once
 
 #include "onnxruntime_c_api.h"

@@ -84,9 +84,9 @@ def test_weights_keep_their_size_and_verify_reads_each_code(tmp_path, monkeypatc
     assert report.weights.differing == ("model.layers.0.mlp.experts.gate_up_proj.codes.0",)
 
 
-def in_mxfp8(folder, scheme):
+def in_mxfp8(folder, scheme, h=96):
     """HY V4 with its experts and projections in MXFP8. Returns the model that this stands for."""
-    model, weights = tiny_hf.hy_v4(h=96, intermediate_size=48, hc_sinkhorn_iters=2), {}
+    model, weights = tiny_hf.hy_v4(h=h, intermediate_size=48, hc_sinkhorn_iters=2), {}
     for name, weight in model.state_dict().items():
         weights[name] = weight
         if weight.ndim > 1 and "proj" in name and "indexer" not in name:

@@ -1,4 +1,4 @@
-"""The CPU's products with stored matrices: each kernel and portable body, and a whole model."""
+"""The CPU's products with stored matrices, and its attention: each kernel, and whole models."""
 
 import os
 from unittest.mock import patch
@@ -25,8 +25,15 @@ from mhc_export.options import LoadOptions, Target
 from mhc_export.spec import DType, Size
 from mhc_export.targets import cpu_bodies, cpu_form
 from testkit import tiny_hf
-from testkit.matrices import assert_product, model_of, stack_of, weight
-from tests.hf.test_packed import dequantised, released
+from testkit.matrices import (
+    assert_attention,
+    assert_product,
+    attention_inputs,
+    model_of,
+    stack_of,
+    weight,
+)
+from tests.hf.test_packed import dequantised, in_mxfp8, released
 from tests.onnx.running import assert_close, first_output, session
 
 FLOAT = ir.DataType.FLOAT
@@ -162,6 +169,57 @@ def test_a_packed_model_keeps_its_bytes_and_computes_what_transformers_does(libr
     report = export(folder, None, tmp_path / "m.onnx", options, check=False, target="cpu")
     ops = {node.op_type for node in storage.load(report.path).graph}
     assert {"MxFp8Linear", "MxFp8Experts", "MxFp4Experts"} <= ops and "Scan" not in ops
+    assert "SharedKeyAttention" in ops and "Softmax" not in ops
     model, inputs = dequantised(folder, torch.float32), tiny_hf.tokens(2, 23, padding="left")
     for kernels in (report.library, None):
         assert_close(first_output(session(report.path, kernels), *inputs), model(*inputs).logits)
+
+
+def test_mxfp8_keeps_its_bytes_too(library, tmp_path):
+    model = in_mxfp8(tmp_path / "model", {"quant_method": "mxfp8"}, h=64)
+    report = export(tmp_path / "model", None, tmp_path / "m.onnx", check=False, target="cpu")
+    ops = {node.op_type for node in storage.load(report.path).graph}
+    assert {"MxFp8Linear", "MxFp8Experts"} <= ops and "Scan" not in ops
+    inputs = tiny_hf.tokens(2, 11)
+    assert_close(first_output(session(report.path, report.library), *inputs), model(*inputs).logits)
+
+
+def attention():
+    b, names = Builder("n"), ("queries", "keys", "mask", "bias")
+    inputs = [ir.val(name, FLOAT) for name in names]
+    b.node("SharedKeyAttention", inputs, 1, linear_ops.LINEAR_DOMAIN)[0].dtype = FLOAT
+    cpu_bodies.add_bodies(model := model_of(b.nodes))
+    return model
+
+
+def assert_attends(library, feeds):
+    for result in results(attention(), library, **feeds):
+        assert_attention(result, **feeds)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 1, 16), (2, 5, 7, 131, 80), (1, 70, 1, 300, 64), (3, 67, 4, 18, 16)]
+)
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min, -20.0])
+def test_attention_with_shared_keys(library, sizes, hidden):
+    torch.manual_seed(0)
+    assert_attends(library, attention_inputs(*sizes, hidden))
+
+
+def test_attention_skips_only_keys_that_get_no_weight(library):
+    torch.manual_seed(0)
+    feeds = attention_inputs(1, 3, 5, 140, 16, hidden=torch.finfo().min)
+    mask = feeds["mask"][0, 0]
+    feeds["bias"][1, 0, -1] = -torch.inf  # the last token now has only hidden keys for this head
+    mask[0], mask[1, :130], mask[2, 7] = -torch.inf, -torch.inf, torch.nan
+    assert_attends(library, feeds)
+
+
+def test_attention_takes_no_tokens_and_refuses_wrong_shapes(library):
+    feeds = attention_inputs(2, 3, 0, 4, 16)
+    assert next(results(attention(), library, ["avx2"], **feeds)).shape == (2, 0, 3, 16)
+    feeds = attention_inputs(2, 3, 5, 4, 16)
+    wrong = [feeds | {name: tensor[:1]} for name, tensor in feeds.items()]
+    for each in (*wrong, attention_inputs(2, 3, 5, 4, 8)):
+        with pytest.raises(Exception, match="do not fit together"):
+            next(results(attention(), library, ["avx2"], **each))

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "kernels/cpu/simd.h"
+#include "kernels/linear/routines.h"
 
 namespace mhc::linear {
 namespace {
@@ -16,8 +17,6 @@ using namespace cpu;
 
 constexpr int kUnit = 32;                 // numbers that are decoded at a time
 constexpr int kVectors = kUnit / kLanes;  // in a unit
-
-#define MHC_UNROLL _Pragma("GCC unroll 8")
 
 struct InOrder {
   static constexpr float kFactor = 1;
@@ -133,10 +132,10 @@ struct Fp4 : InOrder {
 
 #if defined(MHC_ISA_avx512)
   // The even numbers, then the odd ones.
-  static MHC_INLINE void Decode(const uint8_t* from, Vec* out) {
+  static MHC_INLINE void Decode(const uint8_t* from, Vec* out, Vec table = Read<Vec>(kFp4)) {
     const __m512i bytes = _mm512_cvtepu8_epi32(Read<__m128i>(from));
-    out[0] = _mm512_permutexvar_ps(bytes, Read<Vec>(kFp4));
-    out[1] = _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), Read<Vec>(kFp4));
+    out[0] = _mm512_permutexvar_ps(bytes, table);
+    out[1] = _mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), table);
   }
   static MHC_INLINE void Arrange(const float* from, Vec* out) {
     constexpr Ints kEven = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
@@ -187,6 +186,18 @@ struct Fp4 : InOrder {
   }
 #endif
 };
+
+// Decodes a unit, and multiplies it by `scale` and the code's own factor.
+template <class Code>
+MHC_INLINE void DecodeScaled(const uint8_t* from, float scale, Vec* out) {
+#if defined(MHC_ISA_avx512)
+  // Scaling the table of 16 numbers takes one multiplication for the whole unit.
+  if constexpr (Code::kBits == 4) return Code::Decode(from, out, Read<Vec>(kFp4) * scale);
+#endif
+  Code::Decode(from, out);
+  MHC_UNROLL
+  for (int v = 0; v < kVectors; ++v) out[v] *= scale * Code::kFactor;
+}
 
 // Each kind of scale has the size of one in bytes, and At(scales, index).
 struct NoScale {

@@ -13,9 +13,7 @@ constexpr int kFewRows = 4;
 constexpr int kGroup = kRegisters >= 32 ? 6 : 3;  // rows that share each load of a widened band
 constexpr int kLine = 64;                         // bytes
 
-MHC_INLINE int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-// Where the weights of some consecutive outputs lie. Past the task's last, that one is repeated.
+// Points to the weights of consecutive outputs. Past the task's last output, that one is repeated.
 template <class Code, class Scale, int kOutputs>
 struct Band {
   const uint8_t* codes[kOutputs];
@@ -55,11 +53,16 @@ void PackRows(const Product& product, const int64_t* rows, int count, int64_t be
   }
 }
 
-// The whole task, for kRows rows. Blocks of scales must be made of whole units.
+// Computes a task of up to kRows rows, with no widened copy. Blocks of scales must be whole units.
 template <class Code, class Scale, int kRows>
 void Stream(const Product& product, const Task& task, Scratch* scratch) {
+  if constexpr (kRows > 1) {
+    if (task.row_count < kRows) return Stream<Code, Scale, kRows - 1>(product, task, scratch);
+  }
   constexpr int kOutputs = kRows == 1 || kRegisters >= 32 ? 4 : 2;
   constexpr int kUnitBytes = kUnit * Code::kBits / 8;
+  // A block's scale goes on each row's sum, or on the weights where that is less work.
+  constexpr bool kScaledWeights = kLanes == 16 && Code::kBits == 4 && kRows > 1;
   const Matrices& m = product.matrices;
   const int64_t row_bytes = m.depth * Code::kBits / 8, blocks = m.depth / m.block_columns;
   const int64_t block_bytes = m.block_columns * Code::kBits / 8;
@@ -70,7 +73,8 @@ void Stream(const Product& product, const Task& task, Scratch* scratch) {
     const Vec* x = reinterpret_cast<const Vec*>(scratch->x);
     Vec totals[kRows][4] = {};
     for (int64_t block = 0, at = 0; block < blocks; ++block) {
-      Vec sums[kRows][kOutputs] = {};
+      Vec in_block[kRows][4] = {};
+      auto& sums = kScaledWeights ? totals : in_block;
       const int64_t end = at + block_bytes;
       do {
         MHC_UNROLL
@@ -80,7 +84,11 @@ void Stream(const Product& product, const Task& task, Scratch* scratch) {
         MHC_UNROLL
         for (int o = 0; o < kOutputs; ++o) {
           Vec unit[kVectors];
-          Code::Decode(band.codes[o] + at, unit);
+          if constexpr (kScaledWeights) {
+            DecodeScaled<Code>(band.codes[o] + at, Scale::At(band.scales[o], block), unit);
+          } else {
+            Code::Decode(band.codes[o] + at, unit);
+          }
           MHC_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             MHC_UNROLL
@@ -89,6 +97,7 @@ void Stream(const Product& product, const Task& task, Scratch* scratch) {
         }
         at += kUnitBytes, x += kVectors * kRows;
       } while (at < end);
+      if constexpr (kScaledWeights) continue;
       MHC_UNROLL
       for (int o = 0; o < kOutputs; ++o) {
         const Vec scale = Splat(Scale::At(band.scales[o], block));
@@ -101,13 +110,13 @@ void Stream(const Product& product, const Task& task, Scratch* scratch) {
       const Four four = Sums(totals[r][0], totals[r][1], totals[r][2], totals[r][3]);
       float* y = product.y + task.rows[r] * m.outputs + task.first_output + first;
       for (int o = 0; o < Least(kOutputs, task.output_count - first); ++o) {
-        y[o] = four[o] * Code::kFactor;
+        y[o] = four[o] * (kScaledWeights ? 1 : Code::kFactor);
       }
     }
   }
 }
 
-// The unit at column k of one output, where it crosses the edge of a block or of the matrix.
+// Widens the unit at column k of one output, where it crosses the edge of a block or of the matrix.
 template <class Code, class Scale>
 void WidenRagged(const Matrices& m, const uint8_t* codes, const uint8_t* scales, int64_t k,
                  Vec* to) {
@@ -141,10 +150,9 @@ void WidenBand(const Matrices& m, const Band<Code, Scale, kBand>& band, int64_t 
       const uint8_t* from = band.codes[o] + (k >> 3) * Code::kBits;
       FetchToL2(from + ahead);
       Vec unit[kVectors];
-      Code::Decode(from, unit);
-      const Vec scale = Splat(Scale::At(band.scales[o], block) * Code::kFactor);
+      DecodeScaled<Code>(from, Scale::At(band.scales[o], block), unit);
       MHC_UNROLL
-      for (int v = 0; v < kVectors; ++v) to[v * kBand + o] = unit[v] * scale;
+      for (int v = 0; v < kVectors; ++v) to[v * kBand + o] = unit[v];
     }
   }
 }
@@ -173,7 +181,7 @@ void Multiply(int count, const Vec* x, const Vec* band, int vectors, Four* sums)
   }
 }
 
-// The whole task, for any rows and blocks. The depth is taken in spans that fill `scratch->x`.
+// Computes a task with any rows and blocks. The depth is taken in spans that fill `scratch->x`.
 template <class Code, class Scale>
 void ByBands(const Product& product, const Task& task, Scratch* scratch) {
   const Matrices& m = product.matrices;
@@ -215,8 +223,6 @@ void ByBands(const Product& product, const Task& task, Scratch* scratch) {
 
 template <class Code, class Scale>
 void Run(const Product& product, const Task& task, Scratch* scratch) {
-  constexpr Routine* kStreams[kFewRows] = {Stream<Code, Scale, 1>, Stream<Code, Scale, 2>,
-                                           Stream<Code, Scale, 3>, Stream<Code, Scale, 4>};
   const Matrices& m = product.matrices;
   const bool streams = kLanes > 1 && task.row_count <= kFewRows && m.block_columns % kUnit == 0 &&
                        task.row_count * m.depth <= kTaskRows * kChunk;
@@ -227,15 +233,12 @@ void Run(const Product& product, const Task& task, Scratch* scratch) {
     }
   }
 #endif
-  (streams ? kStreams[task.row_count - 1] : ByBands<Code, Scale>)(product, task, scratch);
+  (streams ? Stream<Code, Scale, kFewRows> : ByBands<Code, Scale>)(product, task, scratch);
 }
 
 }  // namespace
 
-#define MHC_PASTE(a, b) a##b
-#define MHC_RUN_OF(isa) MHC_PASTE(Run_, isa)
-
-void MHC_RUN_OF(MHC_ISA)(const Product& product, const Task& task, Scratch* scratch) {
+void MHC_FOR_ISA(Run)(const Product& product, const Task& task, Scratch* scratch) {
   constexpr Routine* kByFormat[] = {
       Run<Fp32, NoScale>,   Run<Bf16, NoScale>,   Run<Fp16, NoScale>,  Run<Fp8, FloatScale>,
       Run<Fp8, PowerScale>, Run<Fp4, FloatScale>, Run<Fp4, PowerScale>};

@@ -1,12 +1,12 @@
 // Sorts a product's rows by matrix, cuts the work into tasks, and hands them to the threads.
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <memory>
 #include <new>
 #include <numeric>
 #include <vector>
 
+#include "kernels/linear/routines.h"
 #include "kernels/linear/task.h"
 
 namespace mhc::linear {
@@ -17,22 +17,8 @@ constexpr int64_t kLeastWork = 1 << 17;    // multiplications that are worth a t
 constexpr int kLine = 64 / sizeof(float);  // threads do not share a cache line of the result
 constexpr char kNoMemory[] = "There is not enough memory for a product with stored weights.";
 
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-Routine* RoutineFor(int isa) {
-  for (; isa > 0; --isa) {
-    [[maybe_unused]] const char* name = cpu::IsaName(isa);
-#if defined(__x86_64__)
-    if (std::strcmp(name, "avx512") == 0) return Run_avx512;
-    if (std::strcmp(name, "avx2") == 0) return Run_avx2;
-#elif defined(__aarch64__)
-    if (std::strcmp(name, "neon") == 0) return Run_neon;
-#endif
-  }
-  return Run_baseline;
-}
-
-// Groups of like size, each of rows with one matrix. Their outputs are still to be set.
+// Sorts the rows by matrix into `order`, and cuts them into groups of like size that each have one
+// matrix. The tasks that it returns have no outputs yet.
 std::vector<Task> GroupRows(const Product& product, std::vector<int64_t>* order) {
   const auto owner = [&](int64_t row) { return product.owners ? product.owners[row] : 0; };
   const auto before = [&](int64_t a, int64_t b) { return owner(a) < owner(b); };
@@ -72,10 +58,10 @@ struct Job {
 
 const char* Launch(const Product& product, int isa, const cpu::Pool& pool) try {
   const Matrices& matrices = product.matrices;
-  if (!cpu::IsaRuns(isa)) return "MHC_CPU_ISA names no instruction set that this library has.";
+  if (!cpu::IsaRuns(isa)) return kUnknownIsa;
   if (product.rows == 0) return nullptr;
   std::vector<int64_t> order;
-  Job job{product, RoutineFor(isa), GroupRows(product, &order)};
+  Job job{product, MHC_ROUTINE(Run, isa), GroupRows(product, &order)};
   if (job.groups.front().matrix < 0 || job.groups.back().matrix >= matrices.count) {
     return "A token chose an expert that the model does not have.";
   }

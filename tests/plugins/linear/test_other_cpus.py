@@ -1,4 +1,4 @@
-"""The products with stored matrices, on an emulated Arm CPU."""
+"""The products with stored matrices and the attention, on an emulated Arm CPU."""
 
 import itertools
 import shutil
@@ -12,14 +12,14 @@ from mhc_export.files import PLUGINS
 from mhc_export.onnx.linear_ops import Storage
 from mhc_export.weights.stored_matrices import as_stored
 from testkit.compiling import compiled
-from testkit.matrices import assert_product, stack_of
+from testkit.matrices import assert_attention, assert_product, attention_inputs, stack_of
 
 ARM = "aarch64-linux-gnu"
 # Outputs, depth and a block of scales: whole units, then blocks and a depth that cut units.
 SHAPES = [(18, 576, (6, 64)), (7, 38, (1, 2))]
 
 
-def check(command):
+def test_products(command):
     """Matrix i has i + 1 rows, which reaches every routine, and the last has several groups."""
     torch.manual_seed(0)
     owners = torch.arange(7).repeat_interleave(torch.tensor([1, 2, 3, 4, 5, 6, 14]))
@@ -40,14 +40,26 @@ def check(command):
         assert_product(result.view(len(owners), -1), *case)
 
 
-def test_neon():
+@pytest.fixture(scope="module")
+def command():
     if missing := [name for name in ("qemu-aarch64", f"{ARM}-g++") if not shutil.which(name)]:
         pytest.skip(f"{', '.join(missing)}: not installed")
     sources = [*(PLUGINS / "kernels/linear").iterdir(), *(PLUGINS / "kernels").glob("**/*.h")]
     files = {str(path.relative_to(PLUGINS)): path.read_bytes() for path in sorted(sources)}
     files["host.cc"] = Path(__file__).with_name("host.cc").read_bytes()
     flags = ["-std=c++17", "-I.", "-DMHC_ISA=neon", "-DMHC_ISA_neon", '-DISA="neon"']
-    flags += ["-DRun_baseline=Run_neon"]  # so that one build is enough
-    units = ["host.cc", "kernels/linear/product.cc", "kernels/linear/schedule.cc"]
+    flags += ["-DRun_baseline=Run_neon", "-DAttend_baseline=Attend_neon"]  # one build is enough
+    units = [name for name in files if name.endswith(".cc")]
     host = compiled("host", [f"{ARM}-g++", *flags, *units], files)
-    check(["qemu-aarch64", "-L", f"/usr/{ARM}", host])
+    return ["qemu-aarch64", "-L", f"/usr/{ARM}", host]
+
+
+def test_attention(command):
+    torch.manual_seed(0)
+    sizes = batch, heads, tokens, _, width = 2, 5, 3, 131, 16
+    inputs = attention_inputs(*sizes)
+    request = " ".join(map(str, [-1, *sizes])).encode() + b"\n"
+    request += b"".join(tensor.numpy().tobytes() for tensor in inputs.values())
+    answer = subprocess.run(command, input=request, stdout=subprocess.PIPE, check=True).stdout
+    result = torch.frombuffer(bytearray(answer), dtype=torch.float32)
+    assert_attention(result.view(batch, tokens, heads, width), **inputs)
