@@ -19,7 +19,7 @@ _RENAMED = {
 
 
 def write_gguf(source: Path, checkpoint: Path, out: Path) -> None:
-    """`source` is llama.cpp's folder. Its converter rounds FP8 weights to int8."""
+    """Convert `checkpoint` with the llama.cpp in the folder `source`. That rounds FP8 to int8."""
     from safetensors.torch import load_file, save_file
 
     sys.path[:0] = [str(source), str(source / "gguf-py")]
@@ -53,7 +53,7 @@ def _released(name: str) -> str:
 
 
 def seconds(bench: Path, gguf: Path, threads: int, length: int, steps: int, runs: int) -> float:
-    """The least time of a prompt of `length` tokens, or with `steps`, of one step after it."""
+    """Return the least time of a prompt of `length` tokens, or with `steps`, of a step after it."""
     sizes: Sequence[object] = ["-p", 0, "-d", length] if steps else ["-p", length]
     options = ["-m", gguf, "-t", threads, *sizes, "-n", steps, "-r", runs, "-o", "json"]
     warmup = ["--no-warmup"] * (runs == 1)

@@ -25,7 +25,7 @@ SHARD_BYTES = 1 << 30
 
 
 def write_checkpoint(folder: Path, layers: int, experts: int, vocabulary: int) -> int:
-    """One shard at a time, under the released checkpoint's names. Returns the largest tensor."""
+    """Write the model a shard at a time, and return the bytes of its largest tensor."""
     import torch
     import transformers
     from safetensors.torch import save_file
@@ -70,7 +70,7 @@ def write_checkpoint(folder: Path, layers: int, experts: int, vocabulary: int) -
 
 
 def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], dict[str, float]]:
-    """The report, and the seconds of each phase and of the whole export."""
+    """Export `folder`, and return the report's lines and the seconds of each phase."""
     from mhc_export.commands import export as exporting
     from mhc_export.onnx import storage
     from mhc_export.options import LoadOptions
@@ -102,7 +102,7 @@ def exported(folder: Path, out: Path, only_mhc: bool) -> tuple[list[str], dict[s
 
 
 def watched(function, *arguments):
-    """The result of a call in a new process, and that process's peak private bytes."""
+    """Call `function` in a new process, and return its result and the peak private bytes."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         status = Path(f"/proc/{pool.submit(os.getpid).result()}/status")
         call, peak = pool.submit(function, *arguments), 0

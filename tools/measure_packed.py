@@ -35,7 +35,7 @@ NARROW = {
 def write_checkpoint(
     folder: Path, layers: int, experts: int, vocabulary: int, narrow: bool
 ) -> None:
-    """DeepSeek V4 Flash's own sizes, but for these."""
+    """Write a DeepSeek V4 Flash that has its released sizes, apart from those given here."""
     import transformers
 
     from testkit.packed_hf import write_packed
@@ -55,19 +55,19 @@ def write_checkpoint(
 
 
 def run(*arguments: str) -> tuple[int, float]:
-    """The exit status of one command, and its seconds of CPU time."""
+    """Run one command, and return its exit status and its seconds of CPU time."""
     from mhc_export.cli.app import run as command
 
     return command(list(arguments)), time.process_time()
 
 
 def runs_of(length: int) -> int:
-    """How often a prompt is timed."""
+    """Return how often a prompt of `length` tokens is timed."""
     return max(min(256 // length, 5), 1)
 
 
 def timed(file: Path, lengths: list[int]) -> tuple[float, int, list[float]]:
-    """Seconds to open, peak bytes after the steps, and seconds of a step and of each prompt."""
+    """Return the seconds to open, the peak bytes in steps, and seconds of a step and prompts."""
     import numpy as np
     import onnxruntime
 
@@ -114,10 +114,11 @@ def main(
     fitted = ["--target", target] if target else ["--dtype", "fp32"]
     export = ["export", source, "--out", out, "--kv-cache", "--last-logits", *fitted]
     for name, *arguments in [export] * (not out.exists()) + [["verify", source, out]] * verify:
+        start = time.perf_counter()
         (status, seconds), peak = watched(run, name, *map(str, arguments))
         print(
-            f"{name}: exit status {status}, {seconds:.0f} s of CPU time, "
-            f"peak private memory {peak / 1e9:.2f} GB",
+            f"{name}: exit status {status}, {time.perf_counter() - start:.0f} s "
+            f"({seconds:.0f} s of CPU time), peak private memory {peak / 1e9:.2f} GB",
             flush=True,
         )
     given, written = (sum(f.stat().st_size for f in d.iterdir()) for d in (source, out.parent))

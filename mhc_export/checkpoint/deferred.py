@@ -10,6 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from mhc_export.checkpoint import bands
+from mhc_export.checkpoint.bands import Part, banded_product, is_exact, joined
 from mhc_export.checkpoint.packed import Packed
 from mhc_export.torch_internals.dispatch import (
     NO_TORCH_FUNCTION,
@@ -20,20 +22,22 @@ from mhc_export.torch_internals.dispatch import (
 
 aten = torch.ops.aten
 
-Part = Tensor | Packed
-
-# For each, how many arguments it has with no bias, and how many axes its weight.
-_PRODUCTS = {aten.mm.default: (2, 2), aten.matmul.default: (2, 2), aten._grouped_mm.default: (3, 3)}
-_HALVES = (torch.bfloat16, torch.float16)
+# For each product: how many arguments it has with no bias, and how many axes its first two have.
+_PRODUCTS = {
+    aten.mm.default: (2, 2, 2),
+    aten.matmul.default: (2, 2, 2),
+    aten.bmm.default: (2, 3, 3),
+    aten._grouped_mm.default: (3, 2, 3),
+}
 _PIECE = 1 << 24  # elements that are cast at a time
-_BAND = 1 << 21  # elements of a matrix that stay in the cache between their widening and their use
 
 
 class Deferred(Tensor):
     """A read-only tensor whose elements are those of `parts`, in order, cast to its dtype.
 
-    Stacking, casting and taking one row of a stack copy nothing else, and a linear layer widens
-    a band of rows at a time. Any other operation works on a whole, temporary copy.
+    Stacking and casting copy nothing. An embedding casts only the rows that it looks up, and a
+    linear layer widens a band of rows at a time. Any other operation works on a whole, temporary
+    copy.
     """
 
     parts: Sequence[Part]
@@ -50,7 +54,7 @@ class Deferred(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """`tensor` itself, unchanged until something is done to it."""
+        """Wrap `tensor`, so that casts and stacks of it are deferred."""
         if isinstance(tensor, cls):
             return tensor
         return cls([tensor], tensor.shape, tensor.dtype, False)
@@ -69,16 +73,16 @@ class Deferred(Tensor):
         return any(isinstance(part, Packed) for part in self.parts)
 
     def row_parts(self, row: int) -> Sequence[Part]:
-        """The parts of one row of a stack."""
+        """Return the parts that make up one row of a stack."""
         count = len(self.parts) // len(self)
         return self.parts[row * count : (row + 1) * count]
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        """A plain tensor. It is a copy unless there is one part, of the right dtype."""
-        return _joined(self.parts, self.shape, self.dtype)
+        """Return a plain tensor. It is a copy unless there is one part, of the right dtype."""
+        return joined(self.parts, self.shape, self.dtype)
 
     def numpy(self, *, force: bool = False) -> Any:
-        """The elements as an array, as `contiguous` gives them."""
+        """Return the elements as an array, which is a copy wherever `contiguous` makes one."""
         return self.contiguous().numpy()
 
     @classmethod
@@ -111,11 +115,11 @@ class Transposed(Tensor):
         return self
 
     def plain(self) -> Tensor:
-        """The transpose of a whole copy."""
+        """Return the transposed view of a plain copy of the source."""
         return self.source.contiguous().mT
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        """A plain, dense copy."""
+        """Return a plain copy, in row-major order."""
         return self.plain().contiguous()
 
     @classmethod
@@ -127,52 +131,38 @@ class Transposed(Tensor):
             return func(*args, **kwargs)
         rows, source = args[0], args[1].source
         if source.ndim == 2:
-            return _product(rows, source.parts, source.dtype)
+            return banded_product(rows, source.parts, source.dtype)
+        if rows.ndim == 3:
+            stack = map(source.row_parts, range(len(source)))
+            pairs = zip(rows, stack, strict=True)
+            return torch.stack([banded_product(own, parts, source.dtype) for own, parts in pairs])
         groups = enumerate(rows.tensor_split(args[2][:-1].tolist()))
         used = [(own, source.row_parts(index)) for index, own in groups if own.shape[0]]
-        return torch.cat([_product(own, parts, source.dtype) for own, parts in used])
+        return torch.cat([banded_product(own, parts, source.dtype) for own, parts in used])
 
 
 def is_banded_product(func: Any, args: Sequence[Any]) -> bool:
-    """Whether a call multiplies rows by a `Transposed`. It then computes in the rows' dtype."""
+    """Return whether a call multiplies rows by a `Transposed`, a band at a time.
+
+    Such a product computes in the dtype of the rows.
+    """
     if func not in _PRODUCTS or not (type(args[0]) is Tensor and isinstance(args[1], Transposed)):
         return False
-    return (
-        (len(args), args[1].ndim) == _PRODUCTS[func] and args[0].ndim == 2 and args[0].numel() > 0
-    )
-
-
-def _product(rows: Tensor, parts: Sequence[Part], dtype: torch.dtype) -> Tensor:
-    """`rows` times the transpose of the matrix that `parts` give in `dtype`."""
-    width, bands = rows.shape[1], list[Part]()
-    for part in parts:
-        most = _BAND if isinstance(part, Packed) else max(_BAND // width, 1)
-        bands += part.split(most) if part.numel() > _BAND else [part]
-    buffer, products = rows.new_empty(max(band.shape[0] for band in bands), width), []
-    for band in bands:
-        place = buffer[: band.shape[0]]
-        if dtype is not rows.dtype and not _is_exact(band, dtype):
-            band = _joined([band], place.shape, dtype)
-        if isinstance(band, Packed):
-            band.widen_into(place)
-        else:
-            place.copy_(band)
-        products.append(torch.nn.functional.linear(rows, place))
-    return torch.cat(products, 1)
+    return (len(args), args[0].ndim, args[1].ndim) == _PRODUCTS[func] and args[0].numel() > 0
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Plain, contiguous tensors whose bytes, in order, are those of `tensor`."""
+    """Yield plain, contiguous tensors whose bytes, in order, are those of `tensor`."""
     if not isinstance(tensor, Deferred):
         yield tensor.detach().contiguous()
         return
     for part in tensor.parts:
         for piece in (part if isinstance(part, Packed) else part.flatten()).split(_PIECE):
-            yield _joined([piece], [piece.numel()], tensor.dtype)
+            yield joined([piece], [piece.numel()], tensor.dtype)
 
 
 def row_of(tensor: Tensor, row: int) -> Tensor:
-    """`tensor[row]`, without reading any element if `tensor` is stacked or plain."""
+    """Return `tensor[row]`. No element is read if `tensor` is stacked or plain."""
     if isinstance(tensor, Deferred):
         match tensor.parts:
             case _ if tensor.stacked:
@@ -184,12 +174,17 @@ def row_of(tensor: Tensor, row: int) -> Tensor:
 
 
 def _without_copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Compute a call on a `Deferred` without a whole copy, or return None if that needs one."""
     source = args[0]
     if func in (aten.detach.default, aten.alias.default):
         return Deferred(source.parts, source.shape, source.dtype, source.stacked)
-    if func is aten._to_copy.default and all(_is_exact(p, source.dtype) for p in source.parts):
+    if func is aten._to_copy.default and all(is_exact(p, source.dtype) for p in source.parts):
         if kwargs.get("device", source.device) == source.device:
             return Deferred(source.parts, source.shape, kwargs["dtype"], source.stacked)
+    elif func is aten.embedding.default and _is_one_tensor(source):
+        return func(source.parts[0], *args[1:], **kwargs).to(source.dtype)
+    elif func is aten.view.default and _is_costly_matrix(source):
+        return _as_stack(source, torch.empty(source.shape, device="meta").view(args[1]).shape)
     elif func is aten.select.int and args[1] == 0:
         row = row_of(source, range(source.shape[0])[args[2]])
         return row if _is_costly_matrix(row) else row.contiguous()
@@ -210,46 +205,44 @@ def _without_copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
     return None
 
 
-def _is_exact(part: Part, dtype: torch.dtype) -> bool:
-    """Whether a cast of `part` to `dtype` rounds nothing."""
-    if isinstance(part, Packed) and dtype is torch.bfloat16:
-        return part.fits_bf16
-    return part.dtype is dtype or (dtype is torch.float32 and part.dtype in _HALVES)
+def _is_one_tensor(tensor: Tensor) -> bool:
+    """Return whether `tensor` is no more than the cast of one plain tensor."""
+    parts = tensor.parts if isinstance(tensor, Deferred) else ()
+    return len(parts) == 1 and isinstance(parts[0], Tensor) and parts[0].shape == tensor.shape
+
+
+def _as_stack(matrix: Deferred, shape: torch.Size) -> Tensor | None:
+    """View `matrix` as a stack of equal bands of its rows. Return None for any other view."""
+    if len(shape) != 3 or shape[2] != matrix.shape[1] or len(matrix.parts) != 1:
+        return None
+    (whole,) = matrix.parts
+    parts = whole.split(shape[1] * shape[2] if isinstance(whole, Packed) else shape[1])
+    even = all(part.shape[0] == shape[1] for part in parts)  # no block of scales is in two bands
+    return Deferred(parts, shape, matrix.dtype, True) if even else None
 
 
 def is_stack_of_matrices(tensor: Tensor) -> bool:
-    """Whether a grouped product with `tensor` reads only the matrices that it needs."""
+    """Return whether a grouped product with `tensor` can read only the matrices that it needs."""
     return (
         isinstance(tensor, Deferred) and tensor.stacked and tensor.ndim == 3 and _in_bands(tensor)
     )
 
 
 def _is_costly_matrix(tensor: Tensor) -> bool:
-    """Whether `tensor` is a large matrix that `contiguous` would copy, and a product need not."""
-    if not isinstance(tensor, Deferred) or tensor.ndim != 2 or tensor.numel() < _BAND:
+    """Return whether `tensor` is a large matrix that a product can read without a whole copy."""
+    if not isinstance(tensor, Deferred) or tensor.ndim != 2 or tensor.numel() < bands.BAND:
         return False
     return (tensor.is_cast or tensor.is_packed or len(tensor.parts) > 1) and _in_bands(tensor)
 
 
 def _in_bands(tensor: Deferred) -> bool:
-    """Whether each part is a band of whole rows."""
+    """Return whether each part of `tensor` is a band of whole rows."""
     row = tensor.shape[-1:]
     return all(part.shape[1:] == row for part in tensor.parts)
 
 
 def _alike(tensors: Sequence[Any]) -> bool:
+    """Return whether all `tensors` are deferred, and laid out in the same way."""
     return all(isinstance(tensor, Deferred) for tensor in tensors) and (
         len({(t.shape, t.dtype, t.stacked, len(t.parts)) for t in tensors}) == 1
     )
-
-
-def _joined(parts: Sequence[Part], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if len(parts) == 1 and isinstance(parts[0], Tensor):
-        return parts[0].to(dtype).contiguous().view(shape)
-    whole = torch.empty(shape, dtype=dtype)
-    for place, part in zip(whole.view(-1).split([p.numel() for p in parts]), parts, strict=True):
-        if isinstance(part, Packed):
-            part.widen_into(place)
-        else:
-            place.copy_(part.flatten())
-    return whole

@@ -23,7 +23,7 @@ class Code(Enum):
 
 @cache
 def table_of(code: Code) -> Tensor:
-    """What each byte stands for: fp32 [256, numbers in a byte]."""
+    """Return the numbers that each byte stands for, as fp32 [256, numbers in a byte]."""
     every = torch.arange(256)
     if code is Code.E2M1:
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -51,25 +51,24 @@ class Packed:
 
     @property
     def run(self) -> int:
-        """A number of columns that divides a row, and that no block's edge cuts."""
+        """The most columns that divide a row evenly and never cross the edge of a block."""
         return math.gcd(self.block[1], self.shape[1])
 
     def numel(self) -> int:
-        """How many numbers the matrix holds."""
+        """Return how many numbers the matrix holds."""
         return math.prod(self.shape)
 
     def split(self, elements: int) -> list[Self]:
-        """Bands of whole blocks, each of at most this many elements if one row of blocks is."""
+        """Cut the matrix into bands of at most `elements`, but never less than a row of blocks."""
         count = max(elements // (self.shape[1] * self.block[0]), 1)
         bands = zip(self.codes.split(count * self.block[0]), self.scales.split(count), strict=True)
         return [replace(self, codes=codes, scales=scales) for codes, scales in bands]
 
     def scale_places(self) -> tuple[Tensor, Tensor]:
-        """The row of `scales` for each row, and the column of `scales` for each run of columns."""
+        """Return the row of `scales` for each row, and its column for each run of columns."""
         rows, columns = self.shape
-        return torch.arange(rows) // self.block[0], torch.arange(
-            0, columns, self.run
-        ) // self.block[1]
+        height, width = self.block
+        return torch.arange(rows) // height, torch.arange(0, columns, self.run) // width
 
     @cached_property
     def fits_bf16(self) -> bool:
@@ -117,7 +116,10 @@ def _decoded(codes: Tensor, code: Code, out: Tensor) -> Tensor:
 
 @cache
 def _words(code: Code, width: int) -> Tensor:
-    """The numbers of each `width` bytes as one element, which is torch's fastest lookup."""
+    """Return a table that gives all numbers of `width` bytes as one wide element.
+
+    Looking up single elements is torch's fastest way to read a table.
+    """
     every = torch.arange(256**width).to(torch.uint16 if width == 2 else torch.uint8)
     table = table_of(code)[every.view(torch.uint8).long()].view(256**width, -1)
     return table.view(

@@ -1,4 +1,4 @@
-"""Giving a module its weights, and other dtypes, without filling private memory."""
+"""Gives a module its weights, or another dtype, without filling private memory."""
 
 import copy
 import os
@@ -22,7 +22,7 @@ _SAME_SIZES = "Build the model as it was when the weights were saved."
 
 @contextmanager
 def empty_parameters() -> Iterator[None]:
-    """Parameters are made without data. Buffers are real, as a checkpoint may not hold them."""
+    """Make new parameters without data. Buffers stay real, as a checkpoint may not hold them."""
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if type(parameter) is nn.Parameter and not parameter.is_meta:
@@ -100,7 +100,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def _without_extra_prefix(state: Mapping[str, Tensor], names: set[str]) -> Mapping[str, Tensor]:
-    """Trainers hold the model as an attribute, whose name starts each key."""
+    """Strip from each key the name under which a trainer held the model, if there is one."""
     prefix = os.path.commonprefix(list(state))  # noqa: RUF071
     stripped = state
     while not stripped.keys() <= names:
@@ -112,7 +112,7 @@ def _without_extra_prefix(state: Mapping[str, Tensor], names: set[str]) -> Mappi
 
 
 def hollow_tensors(module: nn.Module) -> list[str]:
-    """The attributes that hold tensors without data."""
+    """Return the names of the attributes that hold tensors without data."""
 
     def hollow(value: Any) -> bool:
         if isinstance(value, dict | list | tuple):
@@ -129,7 +129,7 @@ def hollow_tensors(module: nn.Module) -> list[str]:
 
 
 def converted_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor` on the CPU in `dtype`, and still a parameter if it was one."""
+    """Return `tensor` on the CPU in `dtype`. A parameter stays a parameter."""
     if tensor.dtype == dtype and tensor.is_cpu:
         return tensor
     result = mapped_empty(tensor.shape, dtype).copy_(tensor.detach())
@@ -143,7 +143,7 @@ def converted_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def converted(module: nn.Module, dtype: torch.dtype, keep: Collection[str] = ()) -> nn.Module:
-    """A copy with its floating-point weights in `dtype`, and those named in `keep` in fp32."""
+    """Copy `module` with its floating-point weights in `dtype`, and those in `keep` in fp32."""
 
     def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point():
@@ -154,7 +154,7 @@ def converted(module: nn.Module, dtype: torch.dtype, keep: Collection[str] = ())
 
 
 def on_cpu(module: nn.Module) -> nn.Module:
-    """The module itself, or a copy if it is on another device."""
+    """Return the module itself, or a copy on the CPU if it is on another device."""
     if all(tensor.is_cpu for _, tensor in _tensors(module)):
         return module
     return _copied(module, lambda name, tensor: tensor.dtype)

@@ -22,6 +22,7 @@ from mhc_export.onnx.guards import add_guards
 from mhc_export.options import LoadOptions, Target
 from mhc_export.parity import record
 from mhc_export.parity.comparison import Pair, graph_agrees
+from mhc_export.parity.running import named_as
 from mhc_export.parity.site_checks import SiteCheck, check_sites, real_inputs
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.progress import log
@@ -156,6 +157,7 @@ def export(
 
 
 def _refuse_invalid(draft: Path, path: Path) -> None:
+    """Raise InputError if onnx's checker rejects the draft of `path`."""
     try:
         onnx.checker.check_model(draft, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -168,14 +170,19 @@ def _refuse_invalid(draft: Path, path: Path) -> None:
 def _compare(
     pair: Pair, captured: Captured, contract: Contract, with_sites: ir.Model | None, path: Path
 ) -> tuple[WholeCheck, list[SiteCheck]]:
-    """The checks of a draft that has passed them all. `with_sites` has its nodes, if it has not."""
+    """Check the draft of `path`, and raise unless it passes.
+
+    If the draft's mHC nodes were inlined, `with_sites` is the model as it was before that.
+    """
     draft = pair.path
     real, file = real_inputs(captured, pair.traced.example), storage.load(draft)
     try:
-        sites = check_sites(captured, real, with_sites or file, draft, pair.backend, pair.library)
-        whole = check_whole(pair, captured, contract, model=file)
+        with named_as(draft, "It"):
+            nodes = with_sites or file
+            sites = check_sites(captured, real, nodes, draft, pair.backend, pair.library)
+            whole = check_whole(pair, captured, contract, model=file)
     except (InputError, UnavailableError) as error:
-        raise _not_compared(path, str(error).replace(str(draft), "It")) from error
+        raise _not_compared(path, str(error)) from error
     wrong = [str(site) for site in sites if not site.passed]
     if wrong or not (whole.passed or whole.skipped):
         title = f"{path}: was not written, as it differs from PyTorch."

@@ -1,4 +1,4 @@
-"""What `export` returns, and how it reads."""
+"""The result of `export`, and the text that the command prints for it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ class ExportReport:
     standard_form_only: tuple[str, ...]  # the target's own ops, if the check could not run them
 
     def lines(self) -> Iterator[str]:
-        """The report as the command prints it."""
+        """Yield the report as the command prints it."""
         files = filter(None, (self.path, *self.data_files, self.library))
         yield f"Wrote {' and '.join(map(str, files))}" + f", for {self.target}" * bool(self.target)
         yield from self._folder_lines()
@@ -80,7 +80,7 @@ class ExportReport:
     def _folder_lines(self) -> Iterator[str]:
         if names := [file.name for file in self.companions]:
             yield f"Beside it: {', '.join(names)}"
-            if not set(names) & set(VOCABULARIES):
-                yield "  The model has no tokenizer. `generate` needs one in that folder."
+        if (names or self.no_genai) and not set(names) & set(VOCABULARIES):
+            yield "The model has no tokenizer. `generate` needs one in that folder."
         if self.no_genai:
-            yield f"  There is no config for onnxruntime-genai, as {self.no_genai}."
+            yield f"There is no config for onnxruntime-genai, as {self.no_genai}."

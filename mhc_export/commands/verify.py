@@ -40,7 +40,7 @@ _DROPPED = "The file's functions were dropped, so it runs only with a kernel lib
 
 @dataclass(frozen=True)
 class BackendCheck:
-    """The results on one backend."""
+    """The results of a file's sites, and of the whole file, on one backend."""
 
     backend: Backend
     sites: tuple[SiteCheck, ...] = ()
@@ -167,7 +167,7 @@ def _library(given: Path | None, backend: Backend) -> Path | None:
 def _first_failure(
     checks: Sequence[BackendCheck], weights: WeightCheck
 ) -> tuple[str | None, str | None]:
-    """The mHC node at or after the first difference, and an account of that difference."""
+    """Return the mHC node at or after the first difference, and an account of that difference."""
     ran = [check for check in checks if check.sites]
     for results in zip(*(check.sites for check in ran), strict=True):
         for check, site in zip(ran, results, strict=True):
@@ -183,6 +183,7 @@ def _first_failure(
 
 
 def _refuse_undecided(path: Path, checks: Sequence[BackendCheck]) -> None:
+    """Raise UnavailableError if a backend ran, but its results could not be judged."""
     for check in checks:
         if check.whole and check.whole.skipped:
             title = f"{path}: could not be compared with PyTorch on {check.backend}."

@@ -8,7 +8,7 @@ from mhc_export.onnx.builder import Builder
 def equal_blocks(
     b: Builder, counts: ir.Value, owners: ir.Value, experts: int | ir.Value
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The expert of each block, the row in each slot [blocks, size], and the slot of each row.
+    """Return the expert of each block, the row in each slot [blocks, size], and each row's slot.
 
     With P rows and E experts a block holds ceil(P / E) rows, so there are under 2P slots in all,
     and at most min(P, 2E) blocks. No shape depends on the routing. Spare slots hold any row.

@@ -1,4 +1,4 @@
-"""A mixture's experts in standard ONNX: rows, sorted by expert, times their own expert's matrix.
+"""Writes a mixture's experts in standard ONNX, on rows that are sorted by expert.
 
 Translation leaves one placeholder node for each stack of matrices, so that the clean-up does not
 walk thousands of nodes. `expand` then writes each in one of two forms:
@@ -21,8 +21,8 @@ from mhc_export.experts.equal_blocks import equal_blocks
 from mhc_export.onnx.builder import Builder
 from mhc_export.weights import packed_nodes
 
-# As hf/translations.py writes it. Inputs: rows, the stacked weight, how many rows each expert
-# has, and each row's expert.
+# hf/translations.py writes this node. Its inputs are the rows, the stacked weight, how many rows
+# each expert has, and each row's expert.
 _DOMAIN, _PLACEHOLDER = "mhc_hf", "ExpertLinear"
 
 MAX_ELEMENTS = (1 << 31) - 1  # of one tensor, in TensorRT and in ONNX Runtime's CUDA Gather
@@ -30,7 +30,7 @@ _INDEX = ir.TensorType(ir.DataType.INT64)
 
 
 def placeholders(graph: ir.Graph) -> list[Any]:
-    """The nodes that still stand for a product with a stack of experts."""
+    """Return the nodes that still stand for a product with a stack of experts."""
     return [node for node in graph if (node.domain, node.op_type) == (_DOMAIN, _PLACEHOLDER)]
 
 
@@ -54,6 +54,7 @@ def expand(model: ir.Model) -> None:
 def _side_by_side(
     b: Builder, rows: ir.Value, stack: ir.Value, counts: ir.Value, transposed: bool
 ) -> ir.Value:
+    """Split the rows by expert, multiply each part by its own matrix, and join the results."""
     assert stack.shape is not None
     experts, *shape = stack.shape.numpy()
     depth, width = reversed(shape) if transposed else shape
@@ -70,7 +71,10 @@ def _side_by_side(
 
 
 def _bands(stack: ir.Value) -> list[Sequence[Packed]]:
-    """For each band of an expert's rows, that band of every expert. Empty for plain weights."""
+    """Cut packed experts into bands of rows, so that no band's stack reaches 2³¹ elements.
+
+    Each entry has one band of every expert. The list is empty for plain weights.
+    """
     parts, tensor = packed_nodes.packed_parts(stack), packed_nodes.tensor_of(stack)
     if not parts or not isinstance(tensor, Deferred):
         return []
@@ -96,7 +100,10 @@ def _one_at_a_time(
     bands: Sequence[Sequence[Packed]],
     transposed: bool,
 ) -> ir.Value:
-    """A Scan's steps must agree in shape, so the rows go into equal blocks of one expert each."""
+    """Write a `Scan` that widens one expert in each step.
+
+    Its steps must agree in shape, so the rows go into equal blocks of one expert each.
+    """
     block_owners, source, slots = equal_blocks(b, counts, owners, len(bands[0]))
     first = bands[0][0]
     interleaved = first.shape[1] > first.codes.shape[1]
@@ -153,7 +160,7 @@ def _joined(b: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
 
 
 def _typed(value: ir.Value, like: ir.Value, *shape: int | None) -> ir.Value:
-    """`value`, marked with the element type of `like`, by which later passes find 16-bit ones."""
+    """Give `value` the element type of `like`, by which later passes find 16-bit values."""
     value.type = like.type
     if shape:
         value.shape = ir.Shape(shape)

@@ -97,6 +97,7 @@ def _skip_sort(b: Builder, owners: Any) -> None:
 
 
 def _stack(node: Any) -> Stored:
+    """Return the stored form of a placeholder's matrices. Raises Unfit if they have none."""
     tensor = tensor_of(node.inputs[1])
     stored = tensor is not None and node.attributes.get_int("transpose") and as_stored(tensor)
     if not stored:
@@ -109,6 +110,8 @@ def _plain_experts(up: Any, down: ir.Value) -> list[ir.Value | None]:
 
 
 def _fp4_experts(stacks: Any, first: Any, second: Any) -> list[ir.Value | None]:
+    """Return the inputs of `QMoE` from its first weight on, laid out for FP4."""
+
     def powers(scales: Tensor) -> Tensor:
         return scales.view(torch.float8_e8m0fnu)
 
@@ -134,7 +137,7 @@ def _fp8_experts(stack: ir.Value, stored: Stored) -> list[ir.Value]:
 def _each(
     source: ir.Value, suffix: str, stack: Any, convert: Callable[[Tensor], Tensor]
 ) -> ir.Value:
-    """A new initializer, which is made from `stack` one expert at a time as it is written."""
+    """Add an initializer that is converted from `stack` one expert at a time, as it is written."""
 
     def pieces() -> Iterator[Tensor]:
         return (convert(stack[expert]) for expert in range(len(stack)))
@@ -145,12 +148,12 @@ def _each(
 
 
 def _interleaved(matrix: Tensor) -> Tensor:
-    """Rows [gate | up] as gate 0, up 0, gate 1, and so on."""
+    """Reorder the rows [gate | up] as gate 0, up 0, gate 1, and so on."""
     return torch.stack(matrix.chunk(2), 1).flatten(0, 1)
 
 
 def _by_input(codes: Tensor) -> Tensor:
-    """FP4 [outputs, inputs / 2] as [inputs, outputs / 2], with the even one of a pair low."""
+    """Repack FP4 [outputs, inputs / 2] as [inputs, outputs / 2], with the even output low."""
     even, odd = codes[0::2], codes[1::2]
     halves = (even & 15 | odd << 4, even >> 4 | odd & 240)
     return torch.stack([half.T.contiguous() for half in halves], 1).flatten(0, 1)

@@ -14,7 +14,7 @@ _SIZES = (0.01, 0.3, 1, 3, 10, 30, 1000)  # of the values in each row that is tr
 
 
 def limit_between(projected: ir.Value, gated: ir.Value, width: int) -> float | None:
-    """L, if `gated` is silu(min(gate, L)) · clip(up, -L, L) for `projected` = [gate | up].
+    """Return L, if `gated` is silu(min(gate, L)) · clip(up, -L, L) of `projected` = [gate | up].
 
     L is infinite if nothing is clipped. None means that `gated` is anything else. The nodes between
     the two values are run in fp32, first to read off L, and then to compare on rows of each size.

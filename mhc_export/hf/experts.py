@@ -1,4 +1,4 @@
-"""Mixtures of experts, as rows that are sorted by expert and multiplied in one op.
+"""Computes a mixture of experts by sorting rows by expert, and multiplying them in one op.
 
 transformers' own loop has shapes that depend on values, and its `batched_mm` copies the chosen
 weights for every token: 300 MB a token for DeepSeek V4 Flash.
@@ -13,14 +13,14 @@ from mhc_export.checkpoint.deferred import Deferred
 
 
 def get_interface(experts_implementation: str, default: Any) -> Any:
-    """The `forward` of stacked experts, whichever implementation the model's config names."""
+    """Stand in for transformers' lookup of the experts' `forward`, and always give `mixture`."""
     return mixture
 
 
 def mixture(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Each token's chosen experts, applied to it and summed with their weights."""
+    """Apply each token's chosen experts to it, and sum the results with their weights."""
     chosen = top_k_index.flatten()
     counts, slots, order = _sorted(chosen, len(module.down_proj))
     owners = chosen.index_select(0, order)
@@ -43,9 +43,10 @@ def mixture(
 
 
 def _sorted(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A counting sort: each expert's count, each choice's place, and the choice in each place.
+    """Sort the choices by expert, with a counting sort.
 
-    ONNX sorts only with TopK, which TensorRT limits to 3840 entries.
+    Returns each expert's count, each choice's place, and the choice in each place. ONNX sorts only
+    with TopK, which TensorRT limits to 3840 entries.
     """
     column = chosen.unsqueeze(1)
     hits = (column == torch.arange(experts)).long()
@@ -61,7 +62,10 @@ def _allocate(rows: Tensor, weight: Tensor, counts: Tensor, owners: Tensor, tran
 def _by_expert(
     rows: Tensor, weight: Tensor, counts: Tensor, owners: Tensor, transpose: int
 ) -> Tensor:
-    """Row i times `weight[owners[i]]`, or its transpose. `owners` is sorted, with these counts."""
+    """Multiply row i by `weight[owners[i]]`, or by its transpose.
+
+    `owners` is sorted, and `counts` says how many rows each expert has.
+    """
     products = [_allocate(rows[:0], weight, counts, owners, transpose)]
     for expert, own in enumerate(rows.split(counts.tolist())):
         if len(own):

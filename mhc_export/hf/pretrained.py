@@ -1,4 +1,4 @@
-"""A whole transformers model from its config and its memory-mapped weights."""
+"""Builds a whole transformers model from its config and its memory-mapped weights."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _SAME_CHECKPOINT = "Use the config and the weights of one checkpoint."
 def from_weights(
     config: Any, config_path: Path, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> Any:
-    """The model that `config` describes, holding these very `weights` wherever it can."""
+    """Build the model that `config` describes. It holds these very `weights` wherever it can."""
     candidates: list[Any] = architectures(config, config_path)
     if not any(name.startswith(f"{candidates[0].base_model_prefix}.") for name in weights):
         candidates.insert(0, candidates.pop())  # names like these are a bare model's
@@ -64,19 +64,19 @@ def regrow_saved(model: Any, gates: Mapping[str, Tensor]) -> None:
 
 
 def in_dtype(model: Any, dtype: torch.dtype) -> Any:
-    """A copy as `from_pretrained` would give it, but with every mHC parameter in fp32."""
+    """Copy `model` as `from_pretrained` would give it, but with every mHC parameter in fp32."""
     buffers = {name for name, _ in model.named_non_persistent_buffers()}
     return converted(model, dtype, buffers | kept_in_fp32(model, dtype))
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The names of the weights that stay in fp32 when the others are in `dtype`."""
+    """Return the names of the weights that stay in fp32 when the others are in `dtype`."""
     pattern = re.compile("|".join(_dtype_plan(model, dtype)))
     return set(filter(pattern.search, model.state_dict())) | mhc_weight_names(model)
 
 
 def _dtype_plan(self: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """Patterns for the weights that stay in fp32."""
+    """Stand in for transformers' list of weights that stay in fp32, and add the mHC modules."""
     if self.config.model_type == "deepseek_v4":
         # Its plan for fp16 widens projections whose inputs stay fp16, so the model cannot run.
         dtype = torch.bfloat16
@@ -87,6 +87,7 @@ def _dtype_plan(self: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
 def _filled(
     architecture: Any, config: Any, weights: Mapping[str, Tensor], dtype: torch.dtype | None
 ) -> Any:
+    """Let transformers load `weights` into `architecture`. Raises InputError for any misfit."""
     misfit = f"does not fit {architecture.__name__}"
     try:
         with silenced(), replaced(architecture, "_get_dtype_plan", _dtype_plan):
@@ -122,7 +123,7 @@ def _filled(
 
 
 def _settle(model: nn.Module) -> None:
-    """Leave deferred only the weights that would take memory."""
+    """Replace each deferred weight with a plain tensor, unless that would take much memory."""
     plain: dict[Tensor, Tensor] = {}  # tied weights stay tied
     for module in model.modules():
         tables: list[Any] = [parameter_table(module), buffer_table(module)]

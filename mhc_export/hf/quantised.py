@@ -1,4 +1,4 @@
-"""FP8 and FP4 checkpoints: each matrix of codes is joined with its scales, and widened on use."""
+"""Reads FP8 and FP4 checkpoints: joins each matrix of codes with its scales."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,7 @@ Scheme = Mapping[str, Any]
 
 
 def split_scheme(settings: dict[str, Any]) -> tuple[dict[str, Any], Scheme | None]:
-    """A config's settings without any `quantization_config`, and the outermost such entry."""
+    """Split a config into its other settings and its outermost `quantization_config`."""
     plain, schemes = {}, [settings.get(_KEY)]
     for key, value in settings.items():
         if key != _KEY:
@@ -48,7 +48,7 @@ def check_scheme(scheme: Scheme | None) -> None:
 
 
 def _method(scheme: Scheme) -> str:
-    """ModelOpt names its format apart, in either of two places."""
+    """Return the name of a scheme's method. ModelOpt's includes its format."""
     if (method := str(scheme.get("quant_method"))) != "modelopt":
         return method
     inner = scheme.get("quantization")
@@ -56,7 +56,7 @@ def _method(scheme: Scheme) -> str:
 
 
 def widened(weights: Mapping[str, Tensor], scheme: Scheme | None, kept: bool) -> dict[str, Tensor]:
-    """`weights`, with one fp32 tensor that takes no memory in place of each packed one.
+    """Return `weights`, with an fp32 tensor that takes no memory in place of each packed one.
 
     With `kept`, an export stores their codes and scales. Scales of activations are dropped, as
     activations are not quantised.
@@ -82,19 +82,23 @@ def widened(weights: Mapping[str, Tensor], scheme: Scheme | None, kept: bool) ->
 
 
 def _is_codes(name: str, tensor: Tensor) -> bool:
-    """Scales may be bytes too. Any that no matrix claims are reported later, as unexpected."""
+    """Return whether `tensor` holds the codes of a matrix.
+
+    Scales may be bytes too. Any that no matrix claims are reported later, as unexpected.
+    """
     narrow = tensor.itemsize == 1 and tensor.dtype != torch.bool
     scale = "scale" in name.rpartition(".")[2]
     return narrow and not scale and tensor.ndim in (2, 3) and tensor.numel() > 0
 
 
 def _scale_names(name: str) -> list[str]:
-    """As transformers and most others write it, then as DeepSeek and Mistral do."""
+    """List the names that a weight's scales may have: transformers', DeepSeek's and Mistral's."""
     module = name.removesuffix("weight")
     return [f"{name}_scale_inv", f"{name}_scale", f"{module}scale", f"{module}qscale_weight"]
 
 
 def _packed(name: str, codes: Tensor, scales: Tensor, scheme: Scheme, kept: bool) -> Packed:
+    """Join one matrix of codes with its scales, and work out the size of their blocks."""
     code = _CODES[codes.dtype]
     grid = scales.view(torch.uint8) if scales.dtype is torch.float8_e8m0fnu else scales
     grid = grid.view(1, 1) if grid.numel() == 1 else grid
@@ -120,6 +124,7 @@ def _packed(name: str, codes: Tensor, scales: Tensor, scheme: Scheme, kept: bool
 
 
 def _tiles(block: Any, shape: tuple[int, int], grid: torch.Size) -> bool:
+    """Return whether the config's `block` divides `shape` into exactly `grid` blocks."""
     valid = isinstance(block, list) and [type(n) for n in block] == [int, int] and min(block) > 0
     return valid and [-(-size // n) for size, n in zip(shape, block, strict=True)] == list(grid)
 

@@ -21,7 +21,7 @@ BLOCK = 1 << 21  # elements; a block of this size stays in the cache between its
 _SMALL = 1 << 16  # elements
 
 
-class Linear(NamedTuple):
+class LargeLinear(NamedTuple):
     """A product `x · W` with a large stored matrix."""
 
     weight: ir.Value
@@ -40,7 +40,7 @@ def stream_weights(model: ir.Model) -> None:
     latest, constant = graph.inputs[0], set(graph.initializers.values())
     for index, node in enumerate(list(graph)):
         b = Builder(f"streamed_{index}_")
-        linear = linear_of(node)
+        linear = large_linear(node)
         if linear and _would_be_copied(node, linear):
             result = _in_blocks(b, node, linear)
             result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
@@ -61,8 +61,8 @@ def stream_weights(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def linear_of(node: ir.Node) -> Linear | None:
-    """What `node` multiplies by, if it is a linear layer with a large weight."""
+def large_linear(node: ir.Node) -> LargeLinear | None:
+    """Return what `node` multiplies by, if it is a linear layer with a large weight."""
     if node.op_type not in ("MatMul", "Gemm") or node.domain:
         return None
     settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
@@ -74,25 +74,25 @@ def linear_of(node: ir.Node) -> Linear | None:
         weight, transposed = source.inputs[0] if swaps else None, not transposed
     if weight is None or given | {"transB": 0} != settings or not _is_large(weight):
         return None
-    return Linear(weight, transposed) if len(weight.const_value.shape) == 2 else None  # type: ignore[union-attr]
+    return LargeLinear(weight, transposed) if len(weight.const_value.shape) == 2 else None  # type: ignore[union-attr]
 
 
 def _is_large(value: ir.Value) -> bool:
     return value.const_value is not None and value.const_value.size > _SMALL
 
 
-def _would_be_copied(node: ir.Node, linear: Linear) -> bool:
-    """A product reads an fp32 matrix where it lies, unless a Transpose stands between."""
+def _would_be_copied(node: ir.Node, linear: LargeLinear) -> bool:
+    """Return whether the runtime would copy the weight: it needs a cast, or a `Transpose`."""
     return linear.weight.dtype is not ir.DataType.FLOAT or node.inputs[1] is not linear.weight
 
 
 def _feeds_linear(node: ir.Node) -> bool:
-    """Whether `node` is the transpose of a weight, which only linear layers read."""
-    return node.op_type == "Transpose" and all(map(linear_of, node.outputs[0].consumers()))
+    """Return whether `node` transposes a weight that only linear layers read."""
+    return node.op_type == "Transpose" and all(map(large_linear, node.outputs[0].consumers()))
 
 
-def _in_blocks(b: Builder, node: ir.Node, linear: Linear) -> ir.Value:
-    """The product as a join or a sum of smaller ones, each on consecutive rows of the weight."""
+def _in_blocks(b: Builder, node: ir.Node, linear: LargeLinear) -> ir.Value:
+    """Write the product as a join or a sum of smaller ones, each on some rows of the weight."""
     x, _, *bias = node.inputs
     height, width = linear.weight.const_value.shape.numpy()  # type: ignore[union-attr]
     step = max(BLOCK // width, 1)

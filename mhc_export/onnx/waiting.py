@@ -13,7 +13,7 @@ from mhc_export.onnx.builder import Builder
 
 
 def after(b: Builder, weight: ir.Value, earlier: ir.Value) -> ir.Value:
-    """`weight` itself, but known only once `earlier` has been computed."""
+    """Return a value that equals `weight`, but is known only once `earlier` has been computed."""
     zero = b.Mul(b.Size(earlier), b.ints(0))
     late = b.Reshape(weight, b.Add(b.Shape(weight), zero))
     late.type, late.shape = weight.type, weight.shape
@@ -31,6 +31,7 @@ def drop_waits(model: ir.Model) -> None:
 
 
 def _adds_nothing(sizes: Any, to_shape_of: Any) -> bool:
+    """Return whether `sizes` is the shape of a weight plus zero, as `after` writes it."""
     match _inputs(sizes, "Add"):
         case [shape, zero] if to_shape_of.is_initializer() and _inputs(zero, "Mul"):
             factor = ir.convenience.get_const_tensor(_inputs(zero, "Mul")[1])

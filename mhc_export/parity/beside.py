@@ -28,19 +28,23 @@ Source = str | ir.TensorProtocol  # an extra output of the file, or a weight
 
 
 def narrow_sites(model: ir.Model) -> list[ir.Node]:
-    """The mHC nodes whose streams have 16 bits."""
+    """Return the mHC nodes whose streams have 16 bits."""
     sites = (node for node in model.graph if node.domain == DOMAIN)
     return [node for node in sites if nodes.spec_of(node).size.dtype is not DType.FP32]
 
 
 @dataclass
 class KernelsBeside:
-    """For each 16-bit node, by name: what it computes, and where its tensors are found."""
+    """Moves a file's 16-bit kernels off its main path, and judges what they compute there."""
 
+    # By the name of each node: what it computes, and where its tensors are found.
     sites: dict[str, tuple[Spec, dict[Slot, Source]]] = field(default_factory=dict)
 
     def move_aside(self, model: ir.Model) -> None:
-        """Rewrite `model`, whose standard ops have been widened, and show the kernels' tensors."""
+        """Bypass each 16-bit node of `model`, and add its tensors to the outputs.
+
+        The standard ops of `model` must have been widened already.
+        """
         for index, node in enumerate(narrow_sites(model)):
             spec, sources = nodes.spec_of(node), dict[Slot, Source]()
             _bypass(model, node, spec)
@@ -56,7 +60,7 @@ class KernelsBeside:
             self.sites[node.name or f"site {index}"] = spec, sources
 
     def faults(self, arrays: Mapping[str, np.ndarray]) -> Iterator[OutputCheck]:
-        """A failed check for each kernel that was out of bounds in the run that gave `arrays`."""
+        """Yield a failed check for each kernel that left its bounds in the run of `arrays`."""
         for name, (spec, sources) in self.sites.items():
             tensors = {
                 slot: to_torch(arrays[source] if isinstance(source, str) else source.numpy())
@@ -86,7 +90,7 @@ def _bypass(model: ir.Model, node: ir.Node, spec: Spec) -> None:
 
 
 def _unrounded(node: ir.Node, index: int) -> ir.Value:
-    """An input in fp32: the value that was rounded for the kernel, or else a cast."""
+    """Return an input of `node` in fp32: the value before it was rounded, or else a cast."""
     value = node.inputs[index]
     assert value
     if value.dtype is _FLOAT:
@@ -100,7 +104,7 @@ def _unrounded(node: ir.Node, index: int) -> ir.Value:
 
 
 def _by_tokens(spec: Spec, tensors: Mapping[Slot, Tensor]) -> Iterator[dict[Slot, Tensor]]:
-    """The tensors for a few tokens at a time, leaving out those whose inputs are not finite."""
+    """Yield the tensors for a few tokens at a time. Skip tokens whose inputs are not finite."""
     rows = {s: t.reshape(-1, *spec.shape(s)) for s, t in tensors.items() if not s.is_parameter}
     finite = (rows[s].flatten(1).isfinite().all(1) for s in spec.op.inputs if s in rows)
     for tokens in torch.stack(list(finite)).all(0).nonzero().flatten().split(_TOKENS):

@@ -1,4 +1,4 @@
-"""Seeded inputs for one op, chosen so that known kinds of fault show."""
+"""Draws seeded inputs for one op, chosen so that known kinds of fault show."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ DISTINCT_RECIPE = Recipe(
 
 @dataclass(frozen=True)
 class Case:
-    """A kind of input."""
+    """The statistics of one kind of random input."""
 
     name: str
     magnitude: float = 1.0  # of the streams
@@ -44,7 +44,7 @@ OFFSET = Case("offset streams", offset=300.0)
 
 
 def hard_cases(spec: Spec) -> list[Case]:
-    """The cases for this op; one has streams as small as rms_eps, so that the eps matters."""
+    """Return the cases for an op. In one the streams are so small that `rms_eps` matters."""
     floor = 1e-3 if spec.size.dtype is DType.FP16 else 1e-11
     return [
         TYPICAL,
@@ -58,7 +58,11 @@ def hard_cases(spec: Spec) -> list[Case]:
 def make_inputs(
     spec: Spec, tokens: tuple[int, ...], case: Case = TYPICAL, seed: int = 0, device: str = "cpu"
 ) -> dict[Slot, Tensor]:
-    """Distinct streams, an asymmetric C, a norm weight that is not 1, and an `fn` in full fp32."""
+    """Draw every input of an op.
+
+    The streams are distinct, C is asymmetric, the norm's weight is not 1, and `fn` needs all of
+    fp32.
+    """
     generator = torch.Generator(device).manual_seed(seed)
 
     def uniform(shape: tuple[int, ...]) -> Tensor:
@@ -95,7 +99,7 @@ def make_inputs(
 def site_inputs(
     spec: Spec, tokens: int, case: Case, real: Mapping[Slot, Tensor]
 ) -> dict[Slot, Tensor]:
-    """`make_inputs` for a model's site, whose own inputs are `real`.
+    """Draw inputs for a model's site, whose own inputs are `real`.
 
     A model's formula may mean nothing for other stored numbers than its own, or overflow on sharp
     logits, as exp does with no norm. So a generated op keeps the model's `base`, and its `fn`
@@ -112,7 +116,7 @@ def site_inputs(
 
 
 def _is_well_posed(spec: Spec, inputs: Mapping[Slot, Tensor]) -> bool:
-    """Whether PyTorch's fp32 gates use under half their bound, with `fn` as exact as on a GPU."""
+    """Return whether fp32 gates use under half their bound, with `fn` as exact as on a GPU."""
     op, exact = spec.op, {slot: tensor.double() for slot, tensor in inputs.items()}
     streams = reference.input_streams(op, exact)
     if op.has_post:
@@ -131,7 +135,7 @@ def _is_well_posed(spec: Spec, inputs: Mapping[Slot, Tensor]) -> bool:
 
 
 def _centred(fn: Tensor, groups: int) -> Tensor:
-    """`fn` as a centred program needs it: first each group's sum, then rows that sum to 0."""
+    """Rewrite `fn` for a centred program: first each group's sum, then rows that sum to 0."""
     rows = fn.unflatten(-1, (groups, -1))
     rows = rows - rows.mean(-1, keepdim=True)
     rows[:groups] = torch.eye(groups, device=fn.device).unsqueeze(-1)

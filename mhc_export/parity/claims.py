@@ -18,9 +18,10 @@ _REMEDY = "Give the model and the options that it was exported with."
 
 
 def claimed_sizes(traced: Traced, file: ir.Model, path: Path) -> Contract:
-    """The file's contract, under the trace's names for its axes. Call it after translating.
+    """Return the file's contract, under the trace's names for its axes.
 
-    Raises InputError if the file has other inputs or outputs than the model.
+    Call this after translating. Raises InputError if the file has other inputs or outputs than the
+    model.
     """
     inputs = [value for value in file.graph.inputs if not value.is_initializer()]
     for kind, values, wanted in (
@@ -60,7 +61,7 @@ def claimed_sizes(traced: Traced, file: ir.Model, path: Path) -> Contract:
 
 
 def _completed(stored: Contract, decided: Contract) -> Contract:
-    """The contract of a file that records only its ranges.
+    """Complete the contract of an older file, which records only its ranges.
 
     Such a file has no guard of the form `batch != 1 or seq <= 100`, so it claims those sizes too.
     """

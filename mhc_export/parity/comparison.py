@@ -25,7 +25,7 @@ from mhc_export.parity.oracle import (
 from mhc_export.parity.running import Opened, open_model
 from mhc_export.parity.ties import Choice, Shown, choices_in, show_choices
 from mhc_export.parity.vocabulary import cut_file
-from mhc_export.runtimes import Backend
+from mhc_export.runtimes import Backend, RuntimeRefusal
 from mhc_export.tensors import to_numpy, to_torch
 from mhc_export.trace.tracing import Traced
 
@@ -52,7 +52,7 @@ class Run:
 
 
 class Results(NamedTuple):
-    """What one run of a file gave."""
+    """The outputs of one run of a file, and the choices that it made on the way."""
 
     outputs: list[Tensor]
     choices: list[Choice]
@@ -69,7 +69,7 @@ class Comparison:
     beside: KernelsBeside | None = None  # if the file's 16-bit kernels run off its main path
 
     def at(self, sizes: Mapping[str, int]) -> tuple[Run, list[Tensor]]:
-        """The comparison on the inputs for `sizes`, and the file's outputs."""
+        """Compare file and model on the inputs for `sizes`. Also return the file's outputs."""
         inputs, cut = inputs_at(self.oracle.traced, sizes), bool(self.oracle.words)
         self.oracle.latest.clear()
         try:
@@ -77,7 +77,8 @@ class Comparison:
                 got, choices, arrays = self.results(inputs)
             except InputError as error:
                 self.oracle.expected(inputs, None)  # a size that the model refuses too is no fault
-                return Run(sizes, Outcome.FAILED, (), str(error).partition(": ")[2], cut), []
+                cause = error.cause if isinstance(error, RuntimeRefusal) else error
+                return Run(sizes, Outcome.FAILED, (), f"the file failed to run: {cause}", cut), []
             checks = self.oracle.judge(inputs, got, choices)
         except NoReference as error:
             return Run(sizes, Outcome.UNDECIDED, (), f"PyTorch fails: {error}", cut), []
@@ -88,7 +89,7 @@ class Comparison:
     def results(self, inputs: Sequence[Tensor]) -> Results:
         """Run the file."""
         traced = self.oracle.traced
-        arrays = self.file.run(feeds_of(traced, inputs))
+        arrays = self.file.run(dict(zip(traced.input_names, map(to_numpy, inputs), strict=True)))
         outputs = [to_torch(arrays[name]) for name in traced.output_names]
         return Results(outputs, choices_in(arrays, self.shown), arrays)
 
@@ -141,19 +142,14 @@ class Pair:
 
 
 def inputs_at(traced: Traced, sizes: Mapping[str, int]) -> Sequence[Tensor]:
-    """The example, at its own sizes; otherwise a draw whose seed follows from `sizes`."""
+    """Return the example at its own sizes, and otherwise a draw that `sizes` seed."""
     return traced.example if sizes == traced.sizes else traced.sample(sizes, sum(sizes.values()))
 
 
 def graph_agrees(traced: Traced, sizes: Mapping[str, int]) -> bool:
-    """Whether the traced graph gives the results of the model's code at `sizes`. No file is run."""
+    """Return whether the traced graph gives the results of the model's code at `sizes`."""
     oracle, inputs = Oracle(traced), inputs_at(traced, sizes)
     try:
         return outcome_of(oracle.judge(inputs, oracle.graph.expected(inputs))) is Outcome.PASSED
     except NoReference:
         return False
-
-
-def feeds_of(traced: Traced, inputs: Sequence[Tensor]) -> dict[str, np.ndarray]:
-    """A model's inputs as a file takes them."""
-    return dict(zip(traced.input_names, map(to_numpy, inputs), strict=True))

@@ -58,7 +58,7 @@ class Culprit:
 
 
 def find_culprit(pair: Pair, captured: Captured, run: Run, words: int | None) -> Culprit | None:
-    """Place the failure of `run`. None if that is not possible."""
+    """Find the op at which the failure of `run` starts. Return None if that is not possible."""
     if run.worst is None:
         return None
     try:
@@ -115,7 +115,10 @@ def _culprit(node: Node, site: str | None) -> Culprit:
 
 
 def _differing(outputs: list[Node], errors: dict[Node, float], threshold: float) -> set[Node]:
-    """The nodes that differ and reach an output through others that do, or that the file lacks."""
+    """Walk back from the wrong `outputs`, and return the nodes that differ.
+
+    The walk passes through nodes that differ, and through those that the file has no value for.
+    """
     seen, waiting = set(outputs), outputs
     while waiting:
         for source in waiting.pop().all_input_nodes:
@@ -126,7 +129,7 @@ def _differing(outputs: list[Node], errors: dict[Node, float], threshold: float)
 
 
 def _show_samples(model: ir.Model, nodes: Sequence[Node]) -> dict[Node, str]:
-    """Add an output with a sample of each value that is named after a node. Returns their names."""
+    """Add an output that samples each value which is named after a node. Return their names."""
     values = {value.name: value for node in model.graph for value in node.outputs}
     sites = {node.name: node.outputs for node in model.graph if node.domain}
     samples = {}

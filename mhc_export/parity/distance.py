@@ -1,4 +1,4 @@
-"""How far one result lies from another. Memory stays small, however large the tensors are."""
+"""Measures how far one result lies from another, in little memory at any size."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Distance(NamedTuple):
 
 
 def distance(got: Tensor, expected: Tensor) -> Distance:
-    """How far `got` is from `expected`."""
+    """Measure the worst and the mean error of `got` against `expected`."""
     if got.shape != expected.shape or (
         not expected.is_floating_point() and (got != expected).any()
     ):
@@ -38,12 +38,12 @@ def distance(got: Tensor, expected: Tensor) -> Distance:
 
 
 def worst_error(got: Tensor, expected: Tensor) -> float:
-    """The error of the element of `got` that is furthest from `expected`."""
+    """Return the error of the element of `got` that is furthest from `expected`."""
     return distance(got, expected).worst
 
 
 def typical_size(tensor: Tensor) -> float:
-    """The root mean square, leaving out infinities and the huge values that stand in for them."""
+    """Return the root mean square, without infinities and the huge values that stand for them."""
     limit = min(torch.finfo(tensor.dtype).max / 2, 1e8) if tensor.is_floating_point() else math.inf
     squares, count = 0.0, 0
     for block in _blocks(tensor):
@@ -68,7 +68,7 @@ class Agreement:
     top1: float = 0.0  # the share of tokens at which both rank the same word first
 
     def including(self, got: Tensor, expected: Tensor) -> "Agreement":
-        """These figures, updated with more logits."""
+        """Return these figures, updated with more logits."""
         tokens, kl, top1 = self.tokens, self.kl * self.tokens, self.top1 * self.tokens
         width = expected.shape[-1]
         blocks = (t.reshape(-1, width).split(max(_BLOCK // width, 1)) for t in (got, expected))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mhc_export.failures import describe, quiet
 from mhc_export.parity.distance import Distance, distance
-from mhc_export.parity.reruns import Widened
+from mhc_export.parity.reruns import UnrepeatedKeys, Widened
 from mhc_export.parity.ties import Choice, Following
 from mhc_export.parity.vocabulary import CutModel
 from mhc_export.progress import log
@@ -24,11 +24,11 @@ from mhc_export.trace.programs import runnable
 from mhc_export.trace.tracing import Traced
 
 FP32_TOLERANCE = 1e-4
-NAN_IN_PYTORCH = "holds NaN in PyTorch"
 _NARROW_STEPS = 2  # the least tolerance where one side rounds, in steps of the 16-bit dtype
-_NOISE_MARGIN = 4  # times the error of PyTorch against itself
-_MOST_STRETCH = 16  # times the least tolerance. Past that, a comparison says little.
-_MOST_MEAN = 0.1
+_NOISE_MARGIN = 4  # a file's error may be this many times that of PyTorch against itself
+_MOST_STRETCH = 16  # noise widens the least tolerance at most this many times
+_MOST_MEAN = 0.1  # no greater mean error passes
+_LARGE_MODEL = 1 << 24  # weights
 _NARROW = frozenset({torch.bfloat16, torch.float16})
 _OWN = None  # as a precision: the dtypes that the model is written or converted to
 
@@ -45,13 +45,14 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class OutputCheck:
-    """One output of one run."""
+    """The comparison of one output in one run."""
 
     name: str
     outcome: Outcome
     error: float  # the tolerance that would just pass
     tolerance: float
     problem: str | None = None
+    nan_in_pytorch: bool = False  # the output is undecided, as it has no right value
 
     def __str__(self) -> str:
         if self.problem:
@@ -65,20 +66,20 @@ class NoReference(Exception):
 
 
 def outcome_of(checks: Sequence[OutputCheck]) -> Outcome:
-    """The worst outcome among `checks`."""
+    """Return the worst outcome among `checks`."""
     found = {check.outcome for check in checks}
     return next((o for o in (Outcome.FAILED, Outcome.UNDECIDED) if o in found), Outcome.PASSED)
 
 
 def narrow_dtypes(traced: Traced) -> frozenset[torch.dtype]:
-    """The 16-bit dtypes that the traced graph computes in."""
+    """Return the 16-bit dtypes that the traced graph computes in."""
     values = (node.meta.get("val") for node in traced.program.graph.nodes)
     return _NARROW & {value.dtype for value in values if isinstance(value, Tensor)}
 
 
 @dataclass(frozen=True)
 class Oracle:
-    """PyTorch's side of the comparison."""
+    """Computes the reference results in PyTorch, and judges a file's outputs by them."""
 
     traced: Traced
     rounds: bool = False  # the file runs in 16 bits, or parts of it do
@@ -89,7 +90,7 @@ class Oracle:
     def judge(
         self, inputs: Sequence[Tensor], got: Sequence[Tensor], choices: Sequence[Choice] = ()
     ) -> list[OutputCheck]:
-        """A check for each output. Raises NoReference if PyTorch has no result to compare."""
+        """Check each output in `got`. Raises NoReference if PyTorch has no result to compare."""
 
         def against(oracle: Oracle, reference: Precision, other: Precision) -> list[OutputCheck]:
             return oracle._compare(inputs, got, choices, reference, other)
@@ -119,7 +120,7 @@ class Oracle:
         precision: Precision = torch.float32,
         following: Following | None = None,
     ) -> list[Tensor]:
-        """The model's outputs in `precision`. Raises NoReference if its code fails."""
+        """Run the model in `precision`. Raises NoReference if its code fails."""
         try:
             with self.computing(precision, following) as widen:
                 outputs = self.traced.run(*map(widen, inputs))
@@ -132,10 +133,12 @@ class Oracle:
     def computing(
         self, precision: Precision, following: Following | None = None
     ) -> Iterator[Callable[[Tensor], Tensor]]:
-        """A context in which torch computes as the reference does. It gives the cast for inputs."""
+        """Make torch compute in `precision`, and yield the function that casts inputs for it."""
         with ExitStack() as stack, quiet():
             if following and following.choices:
                 stack.enter_context(following)
+            if self._is_large:
+                stack.enter_context(UnrepeatedKeys())
             if self.words:
                 stack.enter_context(CutModel(self.words))
             if precision is torch.float64 or (precision and self._narrow):
@@ -154,7 +157,7 @@ class Oracle:
         reference: Precision,
         other: Precision,
     ) -> list[OutputCheck]:
-        """Compare with a run in `reference`. A run in `other` measures the noise, after a miss."""
+        """Compare `got` with a run in `reference`. After a miss, measure the noise in `other`."""
         least = FP32_TOLERANCE
         if _OWN in (reference, other):
             least = _NARROW_STEPS * max(torch.finfo(dtype).eps for dtype in self._narrow)
@@ -188,9 +191,10 @@ class Oracle:
 
     @cached_property
     def _asks_for_dtype(self) -> bool:
-        """Whether code and graph differ in fp32 even at the example's sizes, where they should not.
+        """Whether the model's code has constants that depend on its dtype.
 
-        If they agree there, no constant can excuse a difference at another size.
+        Its code and its graph then differ in fp32 even at the example's sizes. If they agree there,
+        no constant can excuse a difference at another size.
         """
         # With three rows, a sampler that pads has padded on both sides.
         inputs = self.traced.sample({axis: max(n, 3) for axis, n in self.traced.sizes.items()})
@@ -200,6 +204,10 @@ class Oracle:
             return True
         # Well below the tolerance, since another size may move the same difference above it.
         return max(found).worst > FP32_TOLERANCE / 10
+
+    @cached_property
+    def _is_large(self) -> bool:
+        return sum(weight.numel() for weight in self.traced.module.parameters()) > _LARGE_MODEL
 
     @cached_property
     def _narrow(self) -> frozenset[torch.dtype]:
@@ -212,7 +220,7 @@ class Oracle:
 
     @cached_property
     def _rounded(self) -> dict[int, torch.dtype]:
-        """The weights that `--dtype` has rounded in the graph, and not in the model's code."""
+        """The dtype that `--dtype` gave each weight in the graph, by the weight's `id`."""
         module, program = self.traced.module, self.traced.program
         stored = {**program.constants, **program.state_dict}
         named = (
@@ -232,14 +240,19 @@ class Oracle:
 def _check(
     name: str, got: Tensor, expected: Tensor, allowance: Distance, most: Distance
 ) -> OutputCheck:
-    """`allowance` is the error that rounding may explain, of which at most `most` passes."""
+    """Judge one output.
+
+    `allowance` is the error that rounding may explain. An error that is within it and past `most`
+    is undecided.
+    """
     (error, mean), tolerance = distance(got, expected), min(allowance.worst, most.worst)
     within = error <= tolerance and mean <= min(allowance.mean, most.mean)
     outcome, problem = Outcome.FAILED, None
     if got.shape != expected.shape:
         problem = f"has the shape {list(got.shape)}, not {list(expected.shape)}"
     elif within and expected.isnan().any():
-        outcome, problem = Outcome.UNDECIDED, NAN_IN_PYTORCH
+        problem = "holds NaN in PyTorch"
+        return OutputCheck(name, Outcome.UNDECIDED, error, tolerance, problem, nan_in_pytorch=True)
     elif within:
         outcome = Outcome.PASSED
     elif got.isnan().any():

@@ -1,4 +1,4 @@
-"""A file's record of whether export compared it with PyTorch, and up to which lengths."""
+"""Records in a file whether export compared it with PyTorch, and up to which lengths."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,5 +19,5 @@ def append(path: Path, longest: Mapping[str, int] | None) -> None:
 
 
 def is_unchecked(model: ir.Model) -> bool:
-    """Whether the file was written with `--no-check`."""
+    """Return whether the file was written with `--no-check`."""
     return metadata.holds(model, KEY, _UNCHECKED)

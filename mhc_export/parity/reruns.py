@@ -1,4 +1,4 @@
-"""Runs a model's own code in another precision, without a copy of its weights."""
+"""Runs a model's own code in another precision, without copies of its weights or its keys."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from mhc_export.checkpoint.bands import BAND, linear
 from mhc_export.checkpoint.deferred import Transposed, is_banded_product
 from mhc_export.hf.experts import expert_linear
-from mhc_export.onnx.streaming import BLOCK
 from mhc_export.torch_internals.dispatch import (
     TorchDispatchMode,
     can_decompose,
@@ -55,7 +56,7 @@ class Widened(TorchDispatchMode):
             return self.widen(func(*args, **kwargs))
         if is_banded_product(func, args):
             return func(self.widen(args[0]), *args[1:], **kwargs)
-        if func in _PRODUCTS and args[-1].numel() > BLOCK and args[-1].dtype in self.narrow:
+        if func in _PRODUCTS and args[-1].numel() > BAND and args[-1].dtype in self.narrow:
             return self._product_in_blocks(*args, **kwargs)
         written = args[:1] if schema_of(func).is_mutable else ()
         # The experts' op casts only the matrices that it uses.
@@ -70,7 +71,7 @@ class Widened(TorchDispatchMode):
         )
 
     def widen(self, value: Any) -> Any:
-        """A narrow tensor or dtype as a wide one. Anything else stays."""
+        """Return a narrow tensor or dtype as the wide one, and any other value as it is."""
         if isinstance(value, Tensor) and value.dtype in self.narrow:
             return value.to(self.wide)
         return self.wide if isinstance(value, torch.dtype) and value in self.narrow else value
@@ -80,17 +81,36 @@ class Widened(TorchDispatchMode):
         return value.to(dtype) if dtype else value
 
     def _product_in_blocks(self, *args: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-        """Each block of the weight is widened into one buffer, since fresh memory is slow."""
+        """Compute mm, addmm or bmm, widening one block of the weight at a time.
+
+        All blocks use one buffer, since fresh memory is slow.
+        """
         *bias, rows, weight = args
         weight = weight.plain() if isinstance(weight, Transposed) else weight
         if weight.ndim == 3:
             return torch.stack(list(map(self._product_in_blocks, rows, weight)))
         rows, products = self.widen(rows), []
-        for block in weight.split(max(BLOCK // len(weight), 1), dim=1):
+        for block in weight.split(max(BAND // len(weight), 1), dim=1):
             if len(self._buffer) < block.numel():
-                self._buffer = torch.empty(max(BLOCK, block.numel()), dtype=self.wide)
+                self._buffer = torch.empty(max(BAND, block.numel()), dtype=self.wide)
             place = self._buffer[: block.numel()]
             place = place.view(block.T.shape).T if block.stride(0) == 1 else place.view(block.shape)
-            products.append(rows @ place.copy_(block))
+            products.append(linear(rows, place.copy_(block).T))
         product = torch.cat(products, dim=1).mul_(alpha)
         return product.add_(self.widen(*bias), alpha=beta) if bias else product
+
+
+class UnrepeatedKeys(TorchFunctionMode):
+    """Multiplies all heads by keys that they share in one product, with no copy for each head.
+
+    transformers expands one key to all heads, and `matmul` then copies it. For DeepSeek V4 that
+    is 17 MB for each row of a batch.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.matmul and len(args) == 2 and not kwargs:
+            rows, shared = args
+            alike = rows.ndim == shared.ndim == 4 and rows.shape[:2] == shared.shape[:2]
+            if alike and shared.numel() and shared.stride(1) == 0:
+                return (rows.flatten(1, 2) @ shared[:, 0]).unflatten(1, rows.shape[1:3])
+        return func(*args, **(kwargs or {}))

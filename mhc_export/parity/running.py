@@ -17,6 +17,7 @@ from mhc_export.errors import MhcError, UnavailableError
 from mhc_export.onnx import precision, storage
 from mhc_export.onnx.streaming import stream_weights
 from mhc_export.runtimes import Backend, UnsupportedOp, open_runner
+from mhc_export.weights.packed_nodes import is_rounding
 
 _EVALUATOR_LIMIT = 1 << 30  # bytes of weights; onnx's evaluator holds them all in memory
 
@@ -33,7 +34,7 @@ class Opened:
     stand_in: str | None = None  # why onnx's reference evaluator runs it, and not the backend
 
     def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
-        """All outputs by name. Each feed is cast to the type that the running graph takes."""
+        """Return all outputs by name. Each feed is cast to the type that the graph takes."""
         types = self.input_types
         return self.runner.run({n: np.asarray(a, types[n]) for n, a in feeds.items()})
 
@@ -69,22 +70,35 @@ def open_model(
         file = path
         if edited or last_edit or widened or (on_cpu and lean):
             file = stack.enter_context(storage.variant(model, path))
-        try:
-            opened = Opened(open_runner(file, backend, library, lean=lean), types, widened)
-        except MhcError as error:
-            cause = str(error).removeprefix(f"{file}: ")
-            fits = backend is Backend.PORTABLE and storage.weight_bytes(model) <= _EVALUATOR_LIMIT
-            if not (isinstance(error, UnsupportedOp) and fits):
-                error.args = (str(error).replace(str(file), str(path)),)
-                raise
-            opened = Opened(_Evaluator(file, cause), types, widened, cause)
+        with named_as(file, path):
+            try:
+                opened = Opened(open_runner(file, backend, library, lean=lean), types, widened)
+            except UnsupportedOp as error:
+                if (
+                    backend is not Backend.PORTABLE
+                    or storage.weight_bytes(model) > _EVALUATOR_LIMIT
+                ):
+                    raise
+                cause = f"cannot be loaded in ONNX Runtime: {error.cause}"
+                opened = Opened(_Evaluator(file, cause), types, widened, cause)
         yield opened
 
 
-def _widen(model: ir.Model, keep_mhc: bool) -> None:
-    """Packed weights are still rounded as they are unpacked, since the model's own are."""
-    from mhc_export.weights.packed_nodes import is_rounding
+@contextmanager
+def named_as(temporary: Path, name: Path | str) -> Iterator[None]:
+    """Make a failure's message say `name` in place of a temporary file that users never see."""
+    try:
+        yield
+    except MhcError as error:
+        error.args = (str(error).replace(str(temporary), str(name)),)
+        raise
 
+
+def _widen(model: ir.Model, keep_mhc: bool) -> None:
+    """Move 16-bit arithmetic to fp32, but keep the rounding of unpacked weights.
+
+    The model's own weights are rounded in the same way as they are unpacked.
+    """
     nodes = filter(is_rounding, model.graph.all_nodes())
     roundings = [(node, node.attributes["to"].as_int()) for node in nodes]
     precision.widen(model, keep_mhc)
@@ -95,7 +109,7 @@ def _widen(model: ir.Model, keep_mhc: bool) -> None:
 
 
 class _Evaluator:
-    """onnx's own numpy implementation of every op, for a file that ONNX Runtime cannot load."""
+    """Runs a file that ONNX Runtime cannot load, with onnx's numpy implementation of each op."""
 
     def __init__(self, path: Path, cause: str) -> None:
         from onnx.reference import ReferenceEvaluator

@@ -22,6 +22,7 @@ from mhc_export.onnx import nodes, storage
 from mhc_export.parity.bounds import Verdict, judge
 from mhc_export.parity.cases import hard_cases, site_inputs
 from mhc_export.parity.distance import worst_error
+from mhc_export.parity.running import named_as
 from mhc_export.parity.stored_weights import ROUNDING
 from mhc_export.progress import step
 from mhc_export.runtimes import Backend, open_runner
@@ -32,7 +33,7 @@ _REAL_TOKENS = 64  # the most that are judged at each site, spread over the exam
 _HARD_TOKENS = 19
 
 Tensors = Mapping[Slot, Tensor]
-Run = Callable[[Tensors], Tensors]
+RunSite = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class SiteCheck:
 
 
 def real_inputs(captured: Captured, example: Sequence[Tensor]) -> dict[str, Tensors]:
-    """Each site's weights and activations for `example`, by node name, with one token axis."""
+    """Run `example`, and return each site's weights and activations by the name of its node.
+
+    The activations have one axis of tokens.
+    """
     found: dict[str, Tensors] = {}
 
     def keep(node: Node, spec: Spec, inputs: Tensors) -> None:
@@ -74,15 +78,16 @@ def real_inputs(captured: Captured, example: Sequence[Tensor]) -> dict[str, Tens
 
 
 class _LastSite(Exception):
-    pass
+    """Stops the run of a model once every site has been seen."""
 
 
 def _some(tokens: Tensor) -> Tensor:
+    """Return at most `_REAL_TOKENS` tokens, evenly spaced."""
     return tokens[torch.linspace(0, len(tokens) - 1, min(len(tokens), _REAL_TOKENS)).long()]
 
 
 def check_reference(captured: Captured, real: Mapping[str, Tensors]) -> list[SiteCheck]:
-    """The same checks on PyTorch's own fp32 arithmetic, as a yardstick."""
+    """Check each site in PyTorch's own fp32 arithmetic, as a yardstick for the backends."""
     checker = _Checker(lambda spec: partial(reference.run, spec.op, spec.recipe))
     return [checker.check(site, real[site.node], site.spec, {}) for site in captured.sites]
 
@@ -116,7 +121,10 @@ def check_sites(
 
 
 def paired(captured: Captured, model: ir.Model, path: Path) -> list[tuple[Site, ir.Node]]:
-    """The model's sites, each with its node in the file. Sites that were inlined are left out."""
+    """Pair each of the model's sites with its node in the file, unless that was inlined.
+
+    Raises InputError if the file's nodes are not those of this model.
+    """
     found = list(nodes.mhc_nodes(model))
     by_name = {node.name: node for node in found}
     pairs = [(site, by_name[site.node]) for site in captured.sites if site.node in by_name]
@@ -136,7 +144,7 @@ def paired(captured: Captured, model: ir.Model, path: Path) -> list[tuple[Site, 
 
 
 def _constant(value: ir.Value | None) -> Tensor | None:
-    """A stored tensor as its node gets it. A converter to fp16 puts casts in between."""
+    """Return the stored tensor behind `value`, after any casts that a converter to fp16 added."""
     if value and value.const_value is not None:
         return to_torch(value.const_value.numpy())
     cast = value and value.producer()
@@ -147,7 +155,8 @@ def _constant(value: ir.Value | None) -> Tensor | None:
 
 def _open_site(
     model: ir.Model, path: Path, backend: Backend, library: Path | None, spec: Spec
-) -> Run:
+) -> RunSite:
+    """Open a model of one node with the functions of `model`, and return a way to run it."""
     single = nodes.site_model(spec)
     single.opset_imports.update(model.opset_imports)
     single.functions.clear()
@@ -155,10 +164,8 @@ def _open_site(
     with scratch_dir() as folder:
         site_path = folder / path.name
         storage.save(single, site_path)
-        try:
+        with named_as(site_path, path):
             runner = open_runner(site_path, backend, library)
-        except InputError as error:
-            raise InputError(str(error).replace(str(site_path), str(path))) from error
 
     def run(inputs: Tensors) -> Tensors:
         outputs = runner.run({slot.value: to_numpy(tensor) for slot, tensor in inputs.items()})
@@ -168,11 +175,11 @@ def _open_site(
 
 
 class _Checker:
-    """Sites that differ only in their weights share a session, and the hard cases' results."""
+    """Checks sites. Those that differ only in weights share a session and the hard cases."""
 
-    def __init__(self, open_site: Callable[[Spec], Run]) -> None:
+    def __init__(self, open_site: Callable[[Spec], RunSite]) -> None:
         self._open = open_site
-        self._known: dict[tuple[Spec, Spec], tuple[Run, list[tuple[str, Verdict]]]] = {}
+        self._known: dict[tuple[Spec, Spec], tuple[RunSite, list[tuple[str, Verdict]]]] = {}
 
     def check(self, site: Site, real: Tensors, stored: Spec, weights: Tensors) -> SiteCheck:
         spec = site.spec
@@ -201,7 +208,10 @@ class _Checker:
 
 
 def _differences(spec: Spec, real: Tensors, stored: Spec, weights: Tensors) -> Iterator[str]:
-    """Some of these change the numbers by less than the bounds, and are faults all the same."""
+    """Name each attribute and weight of the file's node that is not the model's.
+
+    Some of these change the numbers by less than the bounds, and are faults all the same.
+    """
     for name, value in spec.attributes.items():
         if np.float32(value) != np.float32(stored.attributes[name]):
             yield f"{name} is {stored.attributes[name]:g}, not the model's {value:g}"

@@ -25,35 +25,42 @@ _LEAST_MEMORY, _MOST_MEMORY, _WEIGHTS_SHARE = 1 << 24, 1 << 27, 256
 
 @dataclass(frozen=True)
 class Effort:
-    """How far a check goes."""
+    """The limits of a check: how much it may spend, and which sizes it looks for."""
 
-    work: int  # times export's budget
-    memory: int  # times export's largest tensor
+    work: int  # the budget, as a multiple of export's
+    memory: int  # the largest tensor, as a multiple of export's
     reach: int  # the length to try where the graph suggests none that is longer
     around: tuple[int, ...]  # the offsets from each edge
-    draws: int  # of random sizes
-    most_runs: int  # at edges
+    draws: int  # how many random sizes are run
+    most_runs: int  # how many sizes around edges are run
     corners: bool = False  # also run each axis long while the others are least
+    scores_logits: bool = False  # also measure how well the file's predictions agree
 
 
 EXPORT = Effort(work=1, memory=1, reach=259, around=(1, 0), draws=2, most_runs=10)
 VERIFY = Effort(
-    work=64, memory=4, reach=2113, around=(1, 0, -1), draws=6, most_runs=36, corners=True
+    work=64,
+    memory=4,
+    reach=2113,
+    around=(1, 0, -1),
+    draws=6,
+    most_runs=36,
+    corners=True,
+    scores_logits=True,
 )
 
 
 @dataclass(frozen=True)
 class SizePlan:
-    """The sizes to run."""
+    """The sizes at which a check runs the file."""
 
-    basic: list[Sizes]  # whatever they cost; the first is short
-    further: list[Sizes]
+    sizes: list[Sizes]  # a short one, the other basic ones, and then the rest by their cost
     unreached: dict[str, int]  # for each axis, the nearest edge beyond the budget
     work: Callable[[Sizes], int]  # of one run, in multiply-adds
 
 
 def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort) -> SizePlan:
-    """The basic sizes, then the longest affordable, both sides of each edge, and random ones.
+    """Choose the basic sizes, the longest affordable, both sides of each edge, and random ones.
 
     An edge is a length at which the graph's behaviour changes: a window, a chunk, a top-k, or the
     end of the valid range, as set by a table of positions.
@@ -61,7 +68,7 @@ def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort)
     valid, budget = search.contract, _Budget(traced, graph, effort)
     short, basic = search.short, _basic(search)
     if not basic:
-        return SizePlan([], [], {}, budget.work)
+        return SizePlan([], {}, budget.work)
     found = list(basic)
     edges = {}
     for axis, (_, upper) in valid.ranges.items():
@@ -69,7 +76,11 @@ def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort)
         edges[axis] |= {upper} if upper else set()
 
     def take(wanted: Sizes, share: float) -> bool:
-        """Asks twice, since finding valid sizes draws inputs, which may not fit in memory."""
+        """Add the valid sizes nearest to `wanted` if the budget allows, and say whether it did.
+
+        The budget is asked first too, as finding valid sizes draws inputs, which may not fit in
+        memory.
+        """
         if not budget.allows(wanted, share):
             return False
         sizes = search.nearest(wanted)
@@ -115,13 +126,15 @@ def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort)
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
     unreached = {axis: min(rest) for axis, rest in beyond.items() if rest}
-    return SizePlan(basic, sorted(found[len(basic) :], key=graph.cost), unreached, budget.work)
+    return SizePlan(basic + sorted(found[len(basic) :], key=graph.cost), unreached, budget.work)
 
 
 def _basic(search: Search) -> list[Sizes]:
-    """Short sizes, the example's, all axes least, each axis least, and each size that was added.
+    """Return the sizes that are run whatever they cost.
 
-    An axis that has only one size among these gets a second, however long that is.
+    These are short sizes, the example's, all axes at their least, each axis at its least, and each
+    size that was added to the trace. An axis that has only one size among them gets a second,
+    however long that is.
     """
     valid, found = search.contract, list[Sizes]()
 
@@ -143,7 +156,7 @@ def _basic(search: Search) -> list[Sizes]:
 
 
 class _Budget:
-    """What is left to spend. A run may take a `share` of it."""
+    """Tracks the work that a check may still spend. One run may take a `share` of it."""
 
     def __init__(self, traced: Traced, graph: CostModel, effort: Effort) -> None:
         nodes = len(traced.program.graph.nodes)

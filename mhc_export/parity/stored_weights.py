@@ -5,6 +5,7 @@ again, so the comparison holds however a weight is split, packed or transposed i
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,40 +13,46 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 
 from mhc_export.capture.result import Captured
 from mhc_export.failures import listed
 from mhc_export.parity.distance import worst_error
+from mhc_export.parity.oracle import FP32_TOLERANCE
 from mhc_export.progress import step
 from mhc_export.tensors import to_torch
 from mhc_export.weights.weight_layout import Weight
 
 ROUNDING = 2**-8  # the most that rounding to 16 bits moves a weight by
 _BLOCK = 1 << 20  # elements
+_FOLDED = re.compile(r"\.folded_\d+")  # in the name of a result that translator/folding.py stores
 
 
 @dataclass(frozen=True)
 class WeightCheck:
     """The comparison of a file's weights with the model's."""
 
-    equal: int  # how many stored tensors are
-    differing: tuple[str, ...]  # these fail
+    equal: int  # how many stored tensors equal the model's
+    differing: tuple[str, ...]  # the names of those that fail the check
     rounded: tuple[str, ...]  # these differ by no more than the user's tolerance
     absent: tuple[str, ...]  # weights of the model that the file holds in no form that compares
+    recomputed: tuple[str, ...] = ()  # results of steps on weights, which round differently here
 
     def lines(self) -> Iterator[str]:
-        """The count, and a line for each kind of difference."""
+        """Yield the count of equal weights, and a line for each kind of difference."""
         yield f"Stored weights: {self.equal} equal the model's."
         if self.differing:
             yield f"  {self.failure}"
         if self.rounded:
             yield f"  Rounded, within the tolerance: {_listed(self.rounded)}."
+        if self.recomputed:
+            yield f"  Computed at export, and equal but for rounding: {_listed(self.recomputed)}."
         if self.absent:
             yield f"  Not compared, as quantised or fused in the file: {_listed(self.absent)}."
 
     @property
     def failure(self) -> str | None:
-        """What differs, if anything does."""
+        """The sentence that names the differing weights, or None if there are none."""
         if not self.differing:
             return None
         return f"These weights are not the model's: {_listed(self.differing)}."
@@ -54,7 +61,10 @@ class WeightCheck:
 def check_weights(
     file: ir.Model, fresh: ir.Model, captured: Captured, tolerance: float | None = None
 ) -> WeightCheck:
-    """`fresh` is a new translation of `captured`. Weights may differ by `tolerance`, if given."""
+    """Compare the weights of `file` with those of `fresh`, a new translation of `captured`.
+
+    They may differ by `tolerance`, if that is given.
+    """
     state = {**captured.program.constants, **captured.program.state_dict}
     wanted = {name: t for name, t in _initializers(fresh).items() if _source(name, state)}
     stored = _initializers(file)
@@ -69,7 +79,7 @@ def check_weights(
     limit, errors = max(tolerance or 0, ROUNDING), {}
     with step("Comparing weights", sum(t.nbytes for t in known.values())) as advance:
         for name, tensor in known.items():
-            errors[name] = _error(stored[name].numpy(), tensor, limit)
+            errors[name] = _error(stored[name].numpy(), tensor, max(limit, _slack(name, tensor)))
             advance(tensor.nbytes)
 
     # Other tools rename weights. A tensor of a missing weight's shape must hold that weight.
@@ -79,6 +89,8 @@ def check_weights(
         found = [_error(array, tensor, limit) for array in arrays] + [math.inf] * (name in stored)
         if found and (min(found) <= limit or tolerance is None):
             errors[name] = min(found)
+    recomputed = [name for name in known if 0 < errors[name] <= _slack(name, known[name])]
+    errors = {name: error for name, error in errors.items() if name not in recomputed}
     allowed = tolerance or 0
     return WeightCheck(
         equal=sum(error == 0 for error in errors.values()),
@@ -89,7 +101,18 @@ def check_weights(
         ),
         rounded=tuple(name for name, error in errors.items() if 0 < error <= allowed),
         absent=tuple(name for name in missing if name not in errors),
+        recomputed=tuple(recomputed),
     )
+
+
+def _slack(name: str, tensor: ir.TensorProtocol) -> float:
+    """Return the error that rounding may leave in a right tensor. It is 0 for a copied weight.
+
+    The result of a step such as a matrix inverse depends on the CPU and on its number of threads.
+    """
+    if not (_FOLDED.search(name) and tensor.dtype.is_floating_point()):
+        return 0
+    return max(FP32_TOLERANCE, torch.finfo(to_torch_dtype(tensor.dtype)).eps)
 
 
 def _initializers(model: ir.Model) -> dict[str, ir.TensorProtocol]:
@@ -98,25 +121,27 @@ def _initializers(model: ir.Model) -> dict[str, ir.TensorProtocol]:
 
 
 def _source(name: str, state: Collection[str]) -> str:
-    """The model's weight that a stored tensor is made from. Empty for a folded constant."""
+    """Return the name of the weight that a stored tensor is made from, or "" for a constant."""
     while name and name not in state:
         name = name.rpartition(".")[0]
     return name
 
 
 def _alike(stored: ir.TensorProtocol, wanted: ir.TensorProtocol) -> bool:
+    """Return whether `stored` could hold `wanted`, perhaps in another shape or float dtype."""
     floats = stored.dtype.is_floating_point() and wanted.dtype.is_floating_point()
     return stored.size == wanted.size and (floats or stored.dtype == wanted.dtype)
 
 
 def _views(stored: ir.TensorProtocol, wanted: ir.TensorProtocol) -> list[np.ndarray]:
+    """Return `stored` and its transpose, where they have the shape of `wanted`."""
     array = stored.numpy()
     views = [array, array.T] if array.ndim == 2 else [array]
     return [view for view in views if view.shape == wanted.shape.numpy()]
 
 
 def _error(stored: np.ndarray, wanted: Any, limit: float) -> float:
-    """The worst error of `stored`, or infinity once it passes `limit`."""
+    """Return the worst error of `stored`, or infinity once it passes `limit`."""
     sink = _Comparer(stored.reshape(-1), wanted.dtype.numpy(), limit)
     try:
         wanted.tofile(sink)
@@ -126,7 +151,7 @@ def _error(stored: np.ndarray, wanted: Any, limit: float) -> float:
 
 
 class _Differs(Exception):
-    pass
+    """Stops a comparison once its error has passed the limit."""
 
 
 class _Comparer:
@@ -150,5 +175,5 @@ class _Comparer:
 
 
 def _listed(names: Collection[str]) -> str:
-    """The mHC projections come first, since their precision matters most."""
+    """List names for a message, with the mHC projections first, as their precision matters most."""
     return listed(sorted(names, key=lambda name: not name.partition(" ")[0].endswith("fn")))

@@ -34,18 +34,18 @@ class Choice(NamedTuple):
     """What one top-k, sort or argmax picked."""
 
     indices: Tensor  # [rows, k]
-    mark: Tensor  # the best score of some rows, by which the same step is known in another run
+    mark: Tensor  # the best score of some rows, which tells this step from others in the model
 
     @classmethod
     def of(cls, scores: Tensor, indices: Tensor, axis: int) -> "Choice":
-        """From the picked `scores` and their `indices`, which lie along `axis`."""
+        """Make a choice from the picked `scores` and their `indices`, which lie along `axis`."""
         scores, indices = (_as_rows(tensor, axis) for tensor in (scores, indices))
         marked = scores[:: len(scores) // _MARKED_ROWS + 1].amax(-1).double()
         return cls(indices, marked.nan_to_num().clamp(-1e4, 1e4))
 
 
 class Shown(NamedTuple):
-    """The extra outputs in which a file shows one choice."""
+    """The names of the extra outputs in which a file shows one choice."""
 
     scores: str
     indices: str
@@ -81,7 +81,7 @@ def show_choices(model: ir.Model) -> list[Shown]:
 
 
 def choices_in(results: Mapping[str, np.ndarray], shown: Sequence[Shown]) -> list[Choice]:
-    """The choices of one run of a file."""
+    """Read the choices of one run from the outputs that `show_choices` added."""
     return [
         Choice.of(to_torch(results[scores]), to_torch(results[indices]), axis)
         for scores, indices, axis in shown
@@ -121,7 +121,10 @@ class Following(TorchDispatchMode):
         return indices if isinstance(result, Tensor) else (values.view(own.shape), indices)
 
     def _chosen(self, scores: Tensor, own: Tensor, given: Mapping[str, Any]) -> Tensor:
-        """The indices to go on with. Here the last axis is the one that is chosen from."""
+        """Return the file's picks in each row where they are as good as `own`, and else `own`.
+
+        The last axis is the one that is chosen from.
+        """
         best = scores.gather(-1, own)
         (rows, count), mark = _as_rows(own, -1).shape, Choice.of(best, own, -1).mark
         # A trace may pad the scores, and then picks more than the model's own code does.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mhc_export.onnx.streaming import linear_of
+from mhc_export.onnx.streaming import large_linear
 
 aten = torch.ops.aten
 
@@ -23,18 +23,21 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default
 
 
 def vocabulary_of(model: ir.Model) -> int | None:
-    """The large last axis of an output, if one linear layer, and no other, is that wide."""
-    widths = [linear.outputs for node in model.graph if (linear := linear_of(node))]
+    """Return the number of words in the logits of `model`, or None if it has no wide logits.
+
+    That is the large last axis of an output, if exactly one linear layer is as wide.
+    """
+    widths = [linear.outputs for node in model.graph if (linear := large_linear(node))]
     lasts = (value.shape[-1] for value in model.graph.outputs if value.shape)
     large = (size for size in lasts if isinstance(size, int) and size >= _LARGE)
     return next((size for size in large if widths.count(size) == 1), None)
 
 
 def cut_file(model: ir.Model, words: int) -> None:
-    """Cut the layer of that width in `model`, and the biases after it, to the first words."""
+    """Cut the layer of `words` outputs in `model`, and the biases after it, to the first words."""
     reached: set[ir.Value] = set()
     for node in list(model.graph):
-        linear = linear_of(node)
+        linear = large_linear(node)
         if linear and linear.outputs == words:
             matrix = linear.weight.const_value.numpy()  # type: ignore[union-attr]
             _store(node, 1, (matrix.T if linear.transposed else matrix)[:, :KEPT])

@@ -12,7 +12,7 @@ from mhc_export.weights.weight_layout import Weight, is_linear
 
 @dataclass(frozen=True)
 class Linear:
-    """`node` multiplies `x` by the stored matrix `weight`."""
+    """A `node` that multiplies `x` by the stored matrix `weight`."""
 
     node: ir.Node
     x: ir.Value
@@ -28,7 +28,7 @@ class Linear:
 
 
 def find(graph: ir.Graph) -> Iterator[Linear]:
-    """The linear layers of `graph`, which may be replaced as they are given."""
+    """Yield the linear layers of `graph`. The caller may replace each as it gets it."""
     for node in list(graph):
         if node.domain or node.op_type not in ("MatMul", "Gemm"):
             continue
@@ -55,7 +55,7 @@ def _made_by(value: ir.Value, op_type: str) -> Any:
 
 
 def _groups(x: ir.Value, bands: ir.Value) -> int | None:
-    """How many bands of whole rows a matrix was viewed as, if `x` has one group for each."""
+    """Return how many bands of whole rows a matrix was viewed as, if `x` has a group for each."""
     view = _made_by(bands, "Reshape")
     whole = view and view.inputs[0].shape
     if not (whole and x.shape and bands.shape and bands.shape.is_static()):

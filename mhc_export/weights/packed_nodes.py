@@ -1,4 +1,4 @@
-"""FP8 and FP4 weights in a file: bytes and scales, and the standard ops that widen them.
+"""Stores FP8 and FP4 weights as bytes and scales, with the standard ops that widen them.
 
 A byte is looked up in a table of its 256 meanings. That needs no 8-bit or 4-bit float type, which
 few runtimes have.
@@ -23,8 +23,8 @@ _WIDENED_AT_OPENING = 1 << 16  # the most elements of a matrix that a runtime ma
 def keep_packed(model: ir.Model) -> None:
     """Store each packed matrix as it came, and widen it in the graph just before its first use.
 
-    A large one waits for the product before it. ONNX Runtime would otherwise
-    widen them all as it opens the file, through 30 times their size.
+    A large one waits for the product before it. ONNX Runtime would otherwise widen them all as it
+    opens the file, through 30 times their size.
     """
     graph = model.graph
     packed = {value for value in graph.initializers.values() if len(packed_parts(value)) == 1}
@@ -57,7 +57,7 @@ def keep_packed(model: ir.Model) -> None:
 
 
 def packed_parts(weight: ir.Value) -> Sequence[Packed]:
-    """The matrices that `weight` is made of, if all of them are to stay packed; else none."""
+    """Return the packed matrices that make up `weight`, or none unless all are to stay packed."""
     tensor = tensor_of(weight)
     parts = tensor.parts if isinstance(tensor, Deferred) else ()
     packed = [part for part in parts if isinstance(part, Packed) and part.kept]
@@ -65,17 +65,17 @@ def packed_parts(weight: ir.Value) -> Sequence[Packed]:
 
 
 def tensor_of(weight: ir.Value) -> Tensor | None:
-    """The model's own tensor behind an initializer. None for any other value."""
+    """Return the model's own tensor behind an initializer, or None for any other value."""
     return weight.const_value.raw if isinstance(weight.const_value, Weight) else None
 
 
 def add_weight(source: ir.Value, suffix: str, tensor: Tensor) -> ir.Value:
-    """A new initializer that is named after `source`."""
+    """Store `tensor` as a new initializer, named after `source`."""
     return add_stored(source, Weight(tensor, f"{source.name}.{suffix}"))
 
 
 def add_stored(source: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
-    """A new initializer, in the graph of `source`."""
+    """Add `stored` as a new initializer to the graph of `source`."""
     value = ir.val(stored.name, stored.dtype, stored.shape.numpy(), const_value=stored)
     assert source.graph is not None
     source.graph.register_initializer(value)
@@ -83,7 +83,10 @@ def add_stored(source: ir.Value, stored: ir.TensorProtocol) -> ir.Value:
 
 
 def decoded(b: Builder, codes: ir.Value, scales: ir.Value, like: Packed) -> list[ir.Value]:
-    """A matrix laid out as `like`, in fp32 planes: all columns, or the even and the odd ones."""
+    """Write the nodes that widen a matrix which is packed as `like`.
+
+    Returns fp32 planes: one with all columns, or for FP4 the even and the odd columns.
+    """
     rows, runs = like.scale_places()
     if like.scales.dtype is torch.uint8:
         (scales,) = _looked_up(b, scales, Code.E8M0, like.scales.shape)
@@ -98,7 +101,7 @@ def decoded(b: Builder, codes: ir.Value, scales: ir.Value, like: Packed) -> list
 
 
 def rounded(b: Builder, matrix: ir.Value, weight: ir.Value) -> ir.Value:
-    """`matrix`, which is fp32, in the dtype of `weight`."""
+    """Cast the fp32 `matrix` to the dtype of `weight`, in a way that `is_rounding` recognises."""
     if weight.dtype is not ir.DataType.FLOAT:
         matrix = b.Cast(matrix, to=weight.dtype)
         b.nodes[-1].name = f"{b.nodes[-1].name}{_ROUNDING}"
@@ -107,12 +110,15 @@ def rounded(b: Builder, matrix: ir.Value, weight: ir.Value) -> ir.Value:
 
 
 def is_rounding(node: ir.Node) -> bool:
-    """Whether `node` rounds a widened weight to 16 bits, as the model's own weight is rounded."""
+    """Return whether `node` rounds a widened weight to 16 bits, as the model's own is rounded."""
     return node.op_type == "Cast" and (node.name or "").endswith(_ROUNDING)
 
 
 def _looked_up(b: Builder, codes: ir.Value, code: Code, shape: Sequence[int]) -> list[ir.Value]:
-    """ONNX Runtime's GatherElements is 4 times as fast as its Gather, and is not quantised."""
+    """Look each byte up in the table of `code`, once for each number that a byte holds.
+
+    ONNX Runtime's GatherElements is 4 times as fast as its Gather, and quantisers leave it alone.
+    """
     places = b.Reshape(b.Cast(codes, to=ir.DataType.INT32), b.ints(-1))
     return [
         b.Reshape(b.GatherElements(_constant(b, table), places), b.ints(*shape))

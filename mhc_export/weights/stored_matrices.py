@@ -1,4 +1,4 @@
-"""A weight as its checkpoint stores it: codes, and scales that divide it into equal blocks."""
+"""Describes a weight as its checkpoint stores it: codes, and scales in equal blocks."""
 
 import math
 from collections.abc import Sequence
@@ -29,10 +29,10 @@ class Stored:
 
 
 def as_stored(tensor: Tensor, by_output: bool = True) -> Stored | None:
-    """The narrowest exact form of a matrix or a stack, transposed unless it is `by_output`.
+    """Return the narrowest exact form of a matrix or a stack, transposed unless `by_output`.
 
-    None if it has no such form: it is not floating point, or its parts are packed differently, or
-    it is packed along its outputs.
+    Returns None if it has no such form: it is not floating point, or its parts are packed
+    differently, or it is packed along its outputs.
     """
     parts = tensor.parts if isinstance(tensor, Deferred) else [tensor.detach()]
     if packed := [part for part in parts if isinstance(part, Packed) and part.kept]:
@@ -50,7 +50,7 @@ def as_stored(tensor: Tensor, by_output: bool = True) -> Stored | None:
 
 
 def _uncast(matrix: Tensor) -> Tensor:
-    """A plain tensor with the numbers of `matrix`, which is its mapped file where possible."""
+    """Return the numbers of `matrix` as a plain tensor, in its mapped file where possible."""
     match Deferred.of(matrix).parts:
         case [Tensor() as whole]:
             return whole.detach().reshape(matrix.shape)
@@ -58,7 +58,7 @@ def _uncast(matrix: Tensor) -> Tensor:
 
 
 def _narrowest(tensor: Tensor, parts: Sequence[Any]) -> torch.dtype:
-    """A model that was widened to fp32 still holds 16-bit numbers."""
+    """Return a 16-bit dtype that holds an fp32 `tensor` exactly, or else its own dtype."""
     if tensor.dtype is torch.float32 and tensor.numel() > _SMALL:
         for dtype in (torch.bfloat16, torch.float16):
             spans = (
@@ -72,6 +72,7 @@ def _narrowest(tensor: Tensor, parts: Sequence[Any]) -> torch.dtype:
 
 
 def _packed(parts: Sequence[Packed], shape: torch.Size) -> Stored | None:
+    """Describe packed matrices as one stack. Return None if they are packed differently."""
     first = parts[0]
     if len({(part.code, part.shape, part.block, part.scales.dtype) for part in parts}) > 1:
         return None

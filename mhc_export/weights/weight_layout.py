@@ -1,4 +1,4 @@
-"""How a model's weights are stored in its file.
+"""Lays out a model's weights in its file, and writes them without copies in memory.
 
 PyTorch keeps a linear layer's matrix as [outputs, inputs]. Quantisers, and runtimes that repack
 weights, only see a matrix that `MatMul` reads directly, so it is stored the other way round.
@@ -27,7 +27,7 @@ _LEAST_COLUMNS = 64  # of a block, so that whole cache lines are read
 
 
 def origin(name: str) -> tuple[str, bool]:
-    """The model's name for the stored weight `name`, and whether it is stored transposed."""
+    """Return the model's name for the stored weight `name`, and whether it is transposed."""
     return name.removesuffix(TRANSPOSED), name.endswith(TRANSPOSED)
 
 
@@ -65,7 +65,7 @@ class Piecewise(ir.LazyTensor):
 
 
 def transposed(matrix: Tensor, name: str) -> Piecewise:
-    """The transpose of a matrix. Writing it holds only a few of its rows in memory."""
+    """Return the transpose of a matrix, as a weight that is written a few rows at a time."""
     return Piecewise(partial(_transposed_rows, matrix), matrix.dtype, matrix.shape[::-1], name)
 
 
@@ -108,14 +108,17 @@ def expose_matrices(model: ir.Model) -> None:
 
 
 def is_linear(node: ir.Node, weight: ir.Value) -> bool:
-    """Whether `node` is a `Gemm` that only multiplies by `weight`, and may add a bias."""
+    """Return whether `node` is a `Gemm` that only multiplies by `weight`, and may add a bias."""
     scaled = any(node.attributes.get_float(name, 1) != 1 for name in ("alpha", "beta"))
     plain = node.op_type == "Gemm" and not scaled and not node.attributes.get_int("transA")
     return plain and node.inputs[1] is weight
 
 
 def _as_matmul(b: Builder, gemm: ir.Node) -> None:
-    """The 4-bit quantiser passes over `Gemm`. Runtimes fuse the two nodes again."""
+    """Rewrite a `Gemm` as `MatMul` and `Add`, since the 4-bit quantiser passes over `Gemm`.
+
+    Runtimes fuse the two nodes again.
+    """
     x, matrix, *bias = gemm.inputs
     if gemm.attributes.get_int("transB"):
         matrix = b.Transpose(matrix, perm=[1, 0])
@@ -129,6 +132,7 @@ def _looks_up_rows(node: Any, weight: ir.Value) -> bool:
 
 
 def _by_columns(b: Builder, gather: Any, turned: ir.Value) -> None:
+    """Make an embedding look up columns of `turned`, the transpose of its table."""
     index = gather.inputs[1]
     columns = b.Gather(turned, index, axis=1)
     _replace(gather, b, b.Transpose(columns, perm=[*range(1, len(index.shape) + 1), 0]), turned)
@@ -143,8 +147,6 @@ def _replace(old: Any, b: Builder, result: ir.Value, matrix: Any) -> None:
 
 
 def _transposes(node: ir.Node) -> bool:
-    swaps = node.op_type == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (
-        1,
-        0,
-    )
-    return swaps and not node.outputs[0].is_graph_output()
+    if node.op_type != "Transpose" or node.outputs[0].is_graph_output():
+        return False
+    return tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)

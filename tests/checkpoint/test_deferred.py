@@ -6,11 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from mhc_export.checkpoint import deferred, packed
+from mhc_export.checkpoint import bands, deferred, packed
 from mhc_export.checkpoint.deferred import Deferred, pieces
 from mhc_export.checkpoint.packed import Code, Packed, table_of
 from mhc_export.hf.experts import expert_linear
+from mhc_export.onnx.linear_ops import Storage
+from mhc_export.parity.distance import worst_error
 from mhc_export.parity.reruns import Widened
+from testkit.matrices import stack_of
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -82,8 +85,8 @@ def test_products_read_a_band_at_a_time_and_never_a_whole_stack(stack, band):
         counts = torch.tensor([1, 0, 1]) * numbers.shape[2]
         expected = numbers[owners].float().mT.flatten(0, 1)
         with (
-            mock.patch.object(deferred, "_BAND", min(band, numbers[0].numel())),
-            mock.patch.object(deferred, "_joined", wraps=deferred._joined) as joined,
+            mock.patch.object(bands, "BAND", min(band, numbers[0].numel())),
+            mock.patch.object(deferred, "joined", wraps=deferred.joined) as joined,
             Widened([torch.bfloat16, torch.float16], torch.float32),
         ):
             found = [
@@ -98,3 +101,23 @@ def test_products_read_a_band_at_a_time_and_never_a_whole_stack(stack, band):
             ]
     assert all(torch.equal(product, expected) for product in found)
     assert all(len(call.args[0]) <= 2 for call in joined.call_args_list)
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("kind", [Storage.BF16, Storage.MXFP8, Storage.FP4])
+def test_a_grouped_linear_layer_is_copied_only_if_it_cuts_a_block(kind, groups, monkeypatch):
+    torch.manual_seed(0)
+    stack, (numbers,) = stack_of(kind, 1, 1536, 1536, (768, 32))
+    lazy, x = deferred.row_of(Deferred.of(stack).float(), 0), torch.randn(groups, 5, 1536)
+    monkeypatch.setattr(deferred, "joined", joined := mock.Mock(wraps=deferred.joined))
+    found = torch.bmm(x, lazy.view(groups, -1, 1536).transpose(1, 2))
+    expected = x.double() @ numbers.double().view(groups, -1, 1536).mT
+    assert worst_error(found, expected) < 1e-5
+    assert joined.called == (groups == 3 and kind.is_packed)
+
+
+def test_an_embedding_casts_only_its_rows(monkeypatch):
+    table, ids = torch.randn(9, 4).bfloat16(), torch.tensor([[8, 0], [3, 3]])
+    monkeypatch.setattr(deferred, "joined", None)
+    rows = functional.embedding(ids, Deferred.of(table).float())
+    torch.testing.assert_close(rows, table.float()[ids], atol=0, rtol=0)
