@@ -116,7 +116,8 @@ def main(
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     sides = [in_onnx_runtime(session), *(in_transformers(model, e) for e in experts.split(","))]
-    print("| Tokens | Prompt: transformers | Ours | Ratio | Step: transformers | Ours | Ratio |")
+    columns = "transformers | Ours | Ratio"
+    print(f"| Tokens | Prompt: {columns} | Step: {columns} | Logits differ by |")
     for length in map(int, lengths.split(",")):
         tokens = np.random.default_rng(length).integers(
             SIZES["vocab_size"], size=(1, length + STEPS)
@@ -128,7 +129,7 @@ def main(
             slow, fast = (min(run[column] for run in side) for side in (theirs, ours))
             cells += [f"{slow * 1e3:.1f} ms", f"{fast * 1e3:.1f} ms", f"{slow / fast:.2f}×"]
         difference = np.abs(theirs[0][2] - ours[0][2]).max()
-        print(f"| {length} | {' | '.join(cells)} | logits differ by {difference:.1e}", flush=True)
+        print(f"| {length} | {' | '.join(cells)} | {difference:.1e} |", flush=True)
 
 
 if __name__ == "__main__":
