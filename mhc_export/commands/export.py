@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from mhc_export.capture.result import Captured, near_miss_lines, source_of
 from mhc_export.capture.rewrite import capture
+from mhc_export.commands.collector import building_graphs
 from mhc_export.commands.export_report import ExportReport
 from mhc_export.commands.export_target import Deployment, fitted, published_beside
 from mhc_export.errors import InputError, MismatchError, UnavailableError
@@ -81,7 +82,8 @@ def export(
     options = deployment.loading(model, options)
     given, path = user_path(path), output_file(path, model, ".onnx")
     source = str(model) if isinstance(model, Path | str) else type(model).__name__
-    traced = trace(model, inputs, options)
+    with building_graphs():
+        traced = trace(model, inputs, options)
     with_folder = options.kv_cache and (path != given or folder.has_companions(path))
     contents = folder.contents_of(model) if with_folder else {}
     folder.Companions(path, contents)  # a file that is in the way is refused before the long steps

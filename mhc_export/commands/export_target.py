@@ -12,6 +12,7 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import library_beside, plan_in
+from mhc_export.commands.collector import building_graphs
 from mhc_export.errors import InputError
 from mhc_export.files import output_file, staging_dir, user_path
 from mhc_export.fusion import Fused, fuse, shared_keys
@@ -78,6 +79,7 @@ class Deployment:
         return build.library(plan) if plan else None
 
 
+@building_graphs()
 def fitted(
     traced: Traced, captured: Captured, target: Target | None
 ) -> tuple[ir.Model, Fused | None]:

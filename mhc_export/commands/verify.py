@@ -11,6 +11,7 @@ import onnx_ir as ir
 from mhc_export.capture.result import Captured
 from mhc_export.capture.rewrite import capture
 from mhc_export.codegen.libraries import library_in, own_library
+from mhc_export.commands.collector import building_graphs
 from mhc_export.commands.export_target import fitted
 from mhc_export.errors import InputError, UnavailableError
 from mhc_export.files import user_path
@@ -112,7 +113,8 @@ def verify(
     recorded = provenance.read(file)
     if options.input_specs:
         recorded.pop("input_specs", None)
-    traced = trace(model, inputs, replace(options, **recorded))
+    with building_graphs():
+        traced = trace(model, inputs, replace(options, **recorded))
     captured = capture(traced.program)
     kept = replace(captured, sites=tuple(site for site, _ in paired(captured, file, path)))
     if captured.sites and not kept.sites and (library or Backend.CPU in asked):

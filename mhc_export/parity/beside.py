@@ -3,27 +3,39 @@
 A model can magnify the rounding of its streams until its outputs say nothing about a fault. So the
 main path computes each site in fp32, and must equal PyTorch as an fp32 file does. Each kernel gets
 that path's values, rounded, and is held to the bounds of a single op on every token.
+
+The kernels' tensors leave the session as extra outputs. So that memory does not grow with depth,
+one run shows only as many sites as fit in a limit, and a long input is run again for the rest.
 """
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mhc_export.onnx import nodes
+from mhc_export.onnx import nodes, storage
+from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.functions import function
 from mhc_export.parity.bounds import judge
 from mhc_export.parity.oracle import Outcome, OutputCheck
 from mhc_export.spec import DOMAIN, DType, Slot, Spec
 from mhc_export.tensors import to_torch
 
+FIRST_SITE = "beside_first_site"  # an extra input: the first site that a run shows
+
+_SHOWN_BYTES = 1 << 30  # the limit for one run, unless a layer's weights are larger
+_SITES_IN_A_LAYER = 2
 _WIDE_DOMAIN = "mhc_fp32"  # no library has it, so its nodes run as their function bodies
-_FLOAT = ir.DataType.FLOAT
+_FLOAT, _INDEX = ir.DataType.FLOAT, ir.DataType.INT64
 _TOKENS = 32  # judged at a time, so that fp64 copies stay in the cache
 
+Arrays = dict[str, np.ndarray]
 Source = str | ir.TensorProtocol  # an extra output of the file, or a weight
 
 
@@ -37,33 +49,35 @@ def narrow_sites(model: ir.Model) -> list[ir.Node]:
 class KernelsBeside:
     """Moves a file's 16-bit kernels off its main path, and judges what they compute there."""
 
-    # By the name of each node: what it computes, and where its tensors are found.
-    sites: dict[str, tuple[Spec, dict[Slot, Source]]] = field(default_factory=dict)
+    # For each node: its name, what it computes, and where its tensors are found.
+    sites: list[tuple[str, Spec, dict[Slot, Source]]] = field(default_factory=list)
 
     def move_aside(self, model: ir.Model) -> None:
         """Bypass each 16-bit node of `model`, and add its tensors to the outputs.
 
         The standard ops of `model` must have been widened already.
         """
-        for index, node in enumerate(narrow_sites(model)):
-            spec, sources = nodes.spec_of(node), dict[Slot, Source]()
+        found = narrow_sites(model)
+        limit = max(_SHOWN_BYTES, _SITES_IN_A_LAYER * storage.weight_bytes(model) // len(found))
+        model.graph.inputs.append(first := ir.val(FIRST_SITE, _INDEX, [1]))
+        for index, node in enumerate(found):
+            spec = nodes.spec_of(node)
             _bypass(model, node, spec)
-            slots = (*spec.op.inputs, *spec.op.outputs)
-            for slot, value in zip(slots, (*node.inputs, *node.outputs), strict=True):
-                assert value
-                if value.const_value is not None:
-                    sources[slot] = value.const_value
-                    continue
-                sources[slot] = name = f"beside_{index}_{slot.value}"
-                model.graph.outputs.append(shown := ir.val(name, value.dtype))
-                node.append(ir.node("Identity", [value], outputs=[shown]))
-            self.sites[node.name or f"site {index}"] = spec, sources
+            sources = _show(node, spec, index, first, limit)
+            self.sites.append((node.name or f"site {index}", spec, sources))
 
-    def faults(self, arrays: Mapping[str, np.ndarray]) -> Iterator[OutputCheck]:
-        """Yield a failed check for each kernel that left its bounds in the run of `arrays`."""
-        for name, (spec, sources) in self.sites.items():
+    def faults(self, arrays: Arrays, rerun: Callable[[int], Arrays]) -> Iterator[OutputCheck]:
+        """Yield a failed check for each kernel that left its bounds.
+
+        `arrays` are the results of a run, and are used up. For the sites that those do not show,
+        `rerun(site)` must repeat that run with FIRST_SITE set to `site`.
+        """
+        for index, (name, spec, sources) in enumerate(self.sites):
+            if not arrays[_flag(index)].all():
+                arrays.clear()
+                arrays = rerun(index)
             tensors = {
-                slot: to_torch(arrays[source] if isinstance(source, str) else source.numpy())
+                slot: to_torch(arrays.pop(source) if isinstance(source, str) else source.numpy())
                 for slot, source in sources.items()
             }
             for some in _by_tokens(spec, tensors):
@@ -73,6 +87,40 @@ class KernelsBeside:
                     problem = f"is off in {worst.output} by {worst.share:.2g} × its bound"
                     yield OutputCheck(name, Outcome.FAILED, worst.error, 0, problem)
                     break
+
+
+def _flag(index: int) -> str:
+    """Return the name of the output that tells whether a run showed the tensors of a site."""
+    return f"beside_{index}_shown"
+
+
+def _show(node: Any, spec: Spec, index: int, first: ir.Value, limit: int) -> dict[Slot, Source]:
+    """Add an output for each tensor of `node`, and return where each is found.
+
+    The outputs are empty unless the sites from number `first` up to this one fit in `limit` bytes.
+    """
+    slots = (*spec.op.inputs, *spec.op.outputs)
+    values = dict(zip(slots, (*node.inputs, *node.outputs), strict=True))
+    sources = {slot: value.const_value for slot, value in values.items()}
+    varying = {slot: value for slot, value in values.items() if value.const_value is None}
+    b = Builder(f"beside_{index}_step")
+    zero, earlier = b.ints(0), b.Sub(b.ints(index), first)
+    sizes = [  # in bytes; the runtime's Size does not take 16-bit floats
+        b.Mul(b.ReduceProd(b.Shape(value)), b.ints(int(value.dtype.itemsize)))
+        for value in varying.values()
+    ]
+    fits = b.Less(b.Mul(earlier, reduce(b.Add, sizes)), b.ints(limit))
+    shown = b.And(b.GreaterOrEqual(earlier, zero), fits)
+    shown.name, shown.dtype = _flag(index), ir.DataType.BOOL
+    node.graph.outputs.append(shown)
+    end = b.Where(shown, b.ints(sys.maxsize), zero)
+    for slot, value in varying.items():
+        output = b.Slice(value, zero, end)
+        output.name = sources[slot] = f"beside_{index}_{slot.value}"
+        output.dtype = value.dtype
+        node.graph.outputs.append(output)
+    node.append(b.nodes)
+    return sources
 
 
 def _bypass(model: ir.Model, node: ir.Node, spec: Spec) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from mhc_export.errors import InputError
 from mhc_export.onnx import storage
-from mhc_export.parity.beside import KernelsBeside, narrow_sites
+from mhc_export.parity.beside import FIRST_SITE, KernelsBeside, narrow_sites
 from mhc_export.parity.oracle import (
     NoReference,
     Oracle,
@@ -56,7 +57,7 @@ class Results(NamedTuple):
 
     outputs: list[Tensor]
     choices: list[Choice]
-    arrays: Mapping[str, np.ndarray]  # everything, by name
+    arrays: dict[str, np.ndarray]  # every output by name, with those that the check added
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,20 @@ class Comparison:
         except NoReference as error:
             return Run(sizes, Outcome.UNDECIDED, (), f"PyTorch fails: {error}", cut), []
         if self.beside:
-            checks += islice(self.beside.faults(arrays), 1)
+            checks += islice(self.beside.faults(arrays, partial(self._run, inputs)), 1)
         return Run(sizes, outcome_of(checks), tuple(checks), None, cut), got
 
     def results(self, inputs: Sequence[Tensor]) -> Results:
         """Run the file."""
-        traced = self.oracle.traced
-        arrays = self.file.run(dict(zip(traced.input_names, map(to_numpy, inputs), strict=True)))
-        outputs = [to_torch(arrays[name]) for name in traced.output_names]
+        arrays = self._run(inputs)
+        outputs = [to_torch(arrays[name]) for name in self.oracle.traced.output_names]
         return Results(outputs, choices_in(arrays, self.shown), arrays)
+
+    def _run(self, inputs: Sequence[Tensor], first_site: int = 0) -> dict[str, np.ndarray]:
+        feeds = dict(zip(self.oracle.traced.input_names, map(to_numpy, inputs), strict=True))
+        if self.beside:
+            feeds[FIRST_SITE] = np.array([first_site])
+        return self.file.run(feeds)
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ def check_whole(
     passed = [run.sizes for run in sweep.runs if run.outcome is Outcome.PASSED]
     failed = next((run for run in sweep.runs if run.outcome is Outcome.FAILED), None)
     skipped = None if failed else _why_undecided(sweep.runs, valid)
+    words = sweep.words if failed and failed.cut else None
     return WholeCheck(
         passed=not (failed or skipped),
         skipped=skipped,
@@ -83,8 +84,7 @@ def check_whole(
         runs=tuple(sweep.runs),
         longest={axis: max(sizes[axis] for sizes in passed) for axis in valid.ranges if passed},
         unreached=sweep.plan.unreached,
-        culprit=failed
-        and find_culprit(pair, captured, failed, sweep.words if failed.cut else None),
+        culprit=find_culprit(pair, captured, failed, words) if failed else None,
         agreement=sweep.agreement if sweep.agreement.tokens else None,
     )
 

@@ -15,6 +15,7 @@ from mhc_export.commands import verify as verifying
 from mhc_export.model_loader import trace
 from mhc_export.onnx import storage
 from mhc_export.options import LoadOptions
+from mhc_export.parity import beside
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.oracle import FP32_TOLERANCE
 from mhc_export.parity.running import Opened
@@ -170,14 +171,39 @@ def test_16_bit_kernels_leave_the_rest_as_closely_checked_as_in_fp32(mode, verif
         assert not whole.passed and line in whole.culprit.source, mutant
 
 
-def test_a_16_bit_kernel_that_is_wrong_in_one_late_token_fails(verify, monkeypatch):
+def test_a_16_bit_kernel_that_is_wrong_in_one_late_token_fails(exported, verify, monkeypatch):
     def run(self, feeds, stock=Opened.run):
         arrays = stock(self, feeds)
         if (hidden := arrays["beside_0_layer_input"]).shape[1] == POSITIONS:
             hidden[-1, -1] *= hidden.dtype.type(1.03)
         return arrays
 
+    exported("bf16")  # before its own check could meet the patch
     monkeypatch.setattr(Opened, "run", run)
     whole = verify("bf16", lambda model: None, "cpu").backends[0].whole
     assert not whole.passed and whole.culprit.node == "mhc_0"
     assert f"seq={POSITIONS}: failed, mhc_0 is off in layer_input" in whole.lines()[1]
+
+
+def test_a_long_input_shows_its_kernels_in_turn_and_all_are_judged(exported, verify, monkeypatch):
+    def run(self, feeds, stock=Opened.run):
+        arrays = stock(self, feeds)
+        if feeds["input_ids"].shape[1] == POSITIONS:
+            shown.append([i for i in range(3) if arrays[f"beside_{i}_shown"]])
+            held = {
+                name.split("_")[1]
+                for name, a in arrays.items()
+                if a.ndim > 2 and a.size and name.startswith("beside")
+            }
+            assert held == set(map(str, shown[-1]))
+            last = [array for name, array in arrays.items() if name.startswith("beside_2")][-1]
+            last[-1:, -1] *= last.dtype.type(1.03)
+        return arrays
+
+    shown = []
+    exported("bf16")
+    monkeypatch.setattr(Opened, "run", run)
+    monkeypatch.setattr(beside, "_SHOWN_BYTES", 1 << 17)
+    whole = verify("bf16", lambda model: None, "cpu").backends[0].whole
+    assert shown[:3] == [[0], [1], [2]]
+    assert f"seq={POSITIONS}: failed, mhc_2 is off" in whole.lines()[1]
