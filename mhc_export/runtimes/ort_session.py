@@ -12,7 +12,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from mhc_export.codegen.libraries import ask_library, loader_name, require_ops
 from mhc_export.errors import InputError, UnavailableError
-from mhc_export.onnx import nodes
+from mhc_export.onnx import guards, nodes
 from mhc_export.onnx.volumes import Volumes, on_cuda
 from mhc_export.runtimes import Backend, RefusedFile, UnsupportedOp
 from mhc_export.spec import DOMAIN
@@ -34,6 +34,7 @@ _NO_KERNEL = re.compile(
     r"(?:Could not find an implementation|Provider type) for (\w+)\S* node with name '(.*?)'"
 )
 _NO_BODY = re.compile(rf"{DOMAIN}:(\w+)\(-?[0-9]+\) is not a registered function")
+_GUARD = re.compile(rf"Name:'{re.escape(guards.MARK)} (.*?)' Status Message")
 _WIDE_GATHER = (1, 26)  # from here on, Gather reads a table of any size
 
 
@@ -106,5 +107,7 @@ def reported(model: Path, what: str) -> Iterator[None]:
             cause = f"it has no kernel for {found[1]} in the dtype of the node {found[2]!r}."
         elif found := _NO_BODY.search(cause):
             cause = f"the file has lost the body of {found[1]}, so it runs only with its kernels."
+        elif found := _GUARD.search(str(error)):
+            cause = f"this file needs {found[1]}."
         kind = UnsupportedOp if lacks_kernel else RefusedFile
         raise kind(f"{model}: {what} in ONNX Runtime: {cause}", cause) from error
