@@ -16,7 +16,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 
 }  // namespace
 
-// Does about `count` of them. The result and `factor` keep the compiler from dropping any.
+// Does about `count` multiply-adds. The result and `factor` keep the compiler from dropping any.
 extern "C" float multiply_add(int64_t count, int threads, float factor) {
   float result = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : result)

@@ -15,6 +15,7 @@ struct MhcKernel {
 namespace mhc {
 namespace {
 
+// Keeps a message until this thread's next one, so that a C caller can read it.
 const char* Keep(const Error& error) {
   thread_local Error kept;
   kept = error;

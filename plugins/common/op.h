@@ -59,7 +59,7 @@ struct Op {
   Span<Tensor> outputs;
   Span<Attribute> attributes;
 
-  // The token axes, given the shape of the first input, which has passed CheckShape.
+  // Returns the token axes, given the shape of the first input, which has passed CheckShape.
   constexpr Shape token_axes(Shape first) const {
     return {first.data, first.size - inputs[0].rank};
   }
@@ -70,24 +70,26 @@ extern const Span<Size> kSizes;  // in the order of every table of kernels
 extern const Recipe kDefaultRecipe;
 extern const int32_t kMaxRounds;
 
-// Empty, or a message for the user.
+// A message for the user. It is empty if nothing failed.
 using Error = std::string;
 
 const Op* FindOp(const char* name);  // null if the library lacks it
 const char* DTypeName(DType dtype);  // "bf16"
 std::string Namespace(Size size);    // "mhc_m4_h4096_bf16": a node's plugin_namespace
 
-// The index in kSizes of the size with this namespace.
+// Finds the index in kSizes of the size with this namespace.
 Error FindSize(const std::string& plugin_namespace, size_t* index);
 
 // Refuses values that are not finite, or out of the attribute's range.
 Error SetAttribute(const Attribute& attribute, double value, Recipe* recipe);
 double GetAttribute(const Attribute& attribute, const Recipe& recipe);
 
-// Whether `shape` is what `tensor` must have, given the shape of the op's first input.
+// Refuses a `shape` that `tensor` cannot have, given the shape of the op's first input.
 Error CheckShape(const Op& op, Size size, const Tensor& tensor, Shape shape, Shape first);
 
 int64_t CountTokens(Shape token_axes);
+
+// Sets the tensor's pointer in `call`.
 void Bind(const Tensor& tensor, const void* data, Call* call);
 
 }  // namespace mhc

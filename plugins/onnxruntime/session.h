@@ -54,7 +54,8 @@ inline OrtStatus* ReadInput(const OrtApi& api, OrtKernelContext* context, size_t
   return status;
 }
 
-// The session does not tell the size of its pool, which by default is this at most.
+// Counts the cores that this process may use. That stands in for the size of a session's pool,
+// which the session does not tell.
 inline int UsableCores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr float kLn2 = 0.693147180559945f;
 
-// exp(min(x, most)), which by default saturates near the largest float. NaN stays NaN.
+// Returns exp(min(x, most)), which by default saturates near the largest float. NaN stays NaN.
 inline Vec Exp(Vec x, float most = 88.7f) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
@@ -24,7 +24,7 @@ inline Vec Exp(Vec x, float most = 88.7f) {
   return series * Vec((half + 127) << 23) * Vec((whole - half + 127) << 23);
 }
 
-// For normal, positive x. NaN stays NaN.
+// Returns the logarithm of a normal, positive x. NaN stays NaN.
 inline Vec Log(Vec x) {
   // x = 2^n · f with f in [√½, √2), and log f = 2 artanh((f − 1) / (f + 1)).
   const Ints n = Ints(Bits(x) - Bits(Splat(0.70710678f))) >> 23;

@@ -1,4 +1,4 @@
-// From the projection's sums to the gates and C. Each lane of a vector is a token.
+// Computes the gates and C from the projection's sums. Each lane of a vector is a token.
 #pragma once
 
 #include "kernels/cpu/functions.h"
@@ -9,7 +9,7 @@
 namespace mhc::cpu {
 namespace {
 
-// The rows or the columns of an M × M matrix.
+// The strides that walk the rows, or the columns, of an M × M matrix.
 struct Lines {
   int between, along;
 };
@@ -23,7 +23,7 @@ MHC_INLINE Vec ShiftToZero(Vec* line, int along) {
   return largest;
 }
 
-// exp(c) / (Σ exp(c) + eps) + offset along each line, with no overflow.
+// Computes exp(c) / (Σ exp(c) + eps) + offset along each line, with no overflow.
 template <int M>
 void Softmax(Vec* c, Lines lines, float eps, float offset) {
   for (Vec* line = c; line != c + M * lines.between; line += lines.between) {
@@ -97,7 +97,7 @@ void Sinkhorn(const Variant& variant, const Recipe& recipe, Vec* c) {
   }
 }
 
-// The sums of a vector of tokens, and the places of their gates.
+// Reads the sums of a vector of tokens, and stores their gates.
 template <int M>
 class Lanes {
  public:
@@ -132,7 +132,7 @@ class Lanes {
   float* const pre_;
 };
 
-// The gates of the named ops.
+// Computes the gates of a named op.
 template <int M>
 void NamedGates(const Call& call, int h, const Lanes<M>& lanes) {
   const Recipe& recipe = call.recipe;
@@ -165,7 +165,7 @@ void NamedGates(const Call& call, int h, const Lanes<M>& lanes) {
   lanes.StoreComb(out);
 }
 
-// The gates of a generated op.
+// Computes the gates of a generated op.
 template <int M, class Program>
 void ProgramGates(const Call& call, const Lanes<M>& lanes) {
   const auto z = [&](int row) { return lanes.Row(row); };

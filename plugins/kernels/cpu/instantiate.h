@@ -16,21 +16,17 @@ constexpr bool AnyStatic(gates::List<Programs...>) {
   return (... || (Programs::kM == M && Programs::kStatic));
 }
 
-// `Programs` lists the library's generated gates.
+// Returns the table of one size's routines. `Programs` lists the library's generated gates.
 template <int M, int H, DType kDType, class Programs>
 constexpr Routines Instantiate() {
   static_assert(M <= kMaxStreams && kLanes <= kMaxLanes);
   decltype(Routines::mix_and_collapse) mix_and_collapse = nullptr;
   if constexpr (AnyStatic<M>(Programs{})) mix_and_collapse = MixAndCollapse<M, H, kDType>;
-  return {{M, H, kDType},
-          kLanes,
-          PlanReduction<M, Programs>,
-          Mix<M, H, kDType>,
-          Reduce<M, H, kDType, Programs>,
-          Gates<M, Programs>,
-          Collapse<M, H, kDType>,
-          mix_and_collapse,
-          Normalise<H, kDType>};
+  return {{M, H, kDType},     kLanes,
+          kSliceTokens,       PlanReduction<M, Programs>,
+          Mix<M, H, kDType>,  Reduce<M, H, kDType, Programs>,
+          Gates<M, Programs>, Collapse<M, H, kDType>,
+          mix_and_collapse,   Normalise<H, kDType>};
 }
 
 }  // namespace

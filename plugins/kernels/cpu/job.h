@@ -1,7 +1,7 @@
-// The pieces of one call, from which schedule.cc makes tasks.
+// The steps of one call, from which schedule.cc makes tasks.
 //
-// A token's sums are always taken for each panel and then added in order, and the panels depend
-// only on the op and its size. So a token's results depend neither on threads nor on other tokens.
+// Each of a token's sums is taken slice by slice, in an order that depends only on the op and its
+// size. So a token's results depend neither on threads nor on other tokens.
 #pragma once
 
 #include <cstdlib>
@@ -10,6 +10,9 @@
 #include "kernels/cpu/routines.h"
 
 namespace mhc::cpu {
+
+// A core's own cache on recent CPUs, and what it can count on of the one that it shares.
+constexpr int64_t kCacheBytes = 1 << 20, kSharedCacheBytes = 8 << 20;
 
 // Floats on the heap, aligned to a cache line. Callers' threads may have small stacks.
 class Floats {
@@ -22,7 +25,7 @@ class Floats {
   Floats& operator=(const Floats&) = delete;
   ~Floats() { std::free(block_); }
 
-  // Null if there was no memory.
+  // Returns null if there was no memory.
   float* data() const {
     const uintptr_t mask = kLine * sizeof(float) - 1;
     return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(block_) + mask) & ~mask);
@@ -42,104 +45,117 @@ class Job {
         h_(routines.size.h) {}
 
   int64_t tokens() const { return call_.tokens; }
-  int m() const { return m_; }
-  int panels() const { return reduction_.panels; }
-  int64_t weight_bytes() const { return row_streams() * h_ * sizeof(float); }
+  int slice_tokens() const { return routines_.slice_tokens; }
+  int64_t weight_bytes() const { return weight_runs() * h_ * sizeof(float); }
 
-  // What one token reads and writes.
+  // Returns the bytes that one token reads and writes.
   int64_t token_bytes() const {
     const int rows = m_ + !!call_.x + (call_.residual_out ? m_ : 0) + !!call_.hidden;
     return int64_t{rows} * h_ * (routines_.size.dtype == DType::kFp32 ? 4 : 2);
   }
 
-  // Roughly, in vector operations.
+  // Estimates the call's number of vector operations.
   int64_t work() const {
-    return call_.tokens * CeilDiv(h_, routines_.lanes) * (row_streams() + m_ * (m_ + 4));
+    return call_.tokens * CeilDiv(h_, routines_.lanes) * (weight_runs() + m_ * (m_ + 4));
   }
 
-  // Tokens [index · length, (index + 1) · length), as far as there are any.
+  // Threads can share out the rows of `fn` in *bands*, each of which takes about one block.
+  int bands() const { return CeilDiv(reduction_.rows, band_rows()); }
+
+  // Returns tokens [index · length, (index + 1) · length), as far as there are any.
   Tile Cut(int64_t index, int length) const {
     return {index * length, static_cast<int>(Clamp(call_.tokens - index * length, 0, length))};
   }
 
-  // The floats that the tables of all panels take, and that `Reduce` and `Run` work in.
-  int64_t TablesLength(int tokens) const { return panels() * TableLength(tokens) + kMaxLanes; }
-  int64_t ReduceLength(int tokens) const {
-    return reduction_.scratch + tokens * reduction_.token_scratch;
+  // Returns the floats in a tile's table of sums.
+  int64_t TableLength(int tokens) const {
+    const int64_t rows = reduction_.rows + reduction_.groups;
+    return RoundUp(rows * RoundUp(tokens, kGroup), Floats::kLine) + kMaxLanes;
   }
-  int64_t RunLength(int tokens) const { return ReduceLength(tokens) + TablesLength(tokens); }
 
-  // The whole op on one tile.
+  // Returns the floats that Run and ReduceBands work in. They begin with a table.
+  int64_t ScratchLength(int tokens, bool writes_streams = true) const {
+    const bool spare = call_.variant.has_post && !(writes_streams && call_.residual_out);
+    return TableLength(tokens) + (slice_tokens() + (spare ? tokens * m_ : 0)) * reduction_.width;
+  }
+
+  // Runs the whole op on one tile.
   void Run(Tile tile, float* scratch) const {
-    // POST alone needs no sums, and runs along each token.
     if (call_.variant.stage == Stage::kNone) {
       for (int t = 0; t < tile.count; ++t) routines_.mix(call_, tile.first + t);
       return;
     }
-    // Phase 1: POST and the sums. Phase 2: the gates.
-    float own[kTile * kMaxStreams];
-    float* const tables = scratch + ReduceLength(tile.count);
-    if (reduction_.rows) Reduce(tile, 0, panels(), tables, scratch);
-    if (reduction_.rows || call_.variant.program) Gates(tile, tables, own);
-    // Phase 3: the collapse and its norm. After sums it goes backwards, as the last tokens are the
-    // likeliest to be cached.
+    if (reduction_.rows) Reduce(call_, reduction_, tile, scratch);
+    Finish(tile, scratch);
+  }
+
+  // Takes the sums of bands [first, end), and writes them to their rows of `table`. The caller with
+  // band 0 writes R' and the sums of squares. The others apply POST for themselves, unless that one
+  // has `finished`.
+  void ReduceBands(Tile tile, int first, int end, bool finished, float* table,
+                   float* scratch) const {
+    const int row = first * band_rows(), stride = TableAt(table, tile).stride;
+    Call call = call_;
+    call.fn += int64_t{row} * m_ * h_;
+    if (first) call.residual_out = nullptr;
+    if (finished && call_.residual_out) {
+      call.residual = call_.residual_out, call.x = nullptr;
+      call.variant.has_post = call.variant.equal = false;
+    }
+    Reduction part = reduction_;
+    part.rows = Clamp(end * band_rows(), 0, reduction_.rows) - row;
+    Reduce(call, part, tile, scratch);
+    std::memcpy(table + row * stride, scratch, part.rows * stride * sizeof(float));
+    if (first) return;
+    std::memcpy(table + reduction_.rows * stride, scratch + part.rows * stride,
+                part.groups * stride * sizeof(float));
+  }
+
+  // Computes a tile's gates from its table of sums, and then the collapse and its norm.
+  void Finish(Tile tile, float* table) const {
+    float pre[kTile * kMaxStreams];
+    if (reduction_.rows || call_.variant.program) {
+      routines_.gates(call_, h_, tile, TableAt(table, tile), pre);
+    }
+    // After sums, go backwards: the last tokens are the likeliest to be cached.
     for (int k = 0; k < tile.count; ++k) {
       const int t = reduction_.rows ? tile.count - 1 - k : k;
-      Collapse(tile.first + t, {0, h_}, own + t * m_);
-      Normalise(tile.first + t);
+      Collapse(tile.first + t, pre + t * m_);
+      if (call_.variant.norm) routines_.normalise(call_, tile.first + t);
     }
-  }
-
-  // POST and the sums over some panels. Each panel has its own table in `tables`.
-  void Reduce(Tile tile, int first_panel, int end_panel, float* tables, float* scratch) const {
-    const int64_t length = TableLength(tile.count);
-    std::memset(tables + first_panel * length, 0,
-                (end_panel - first_panel) * length * sizeof(float));
-    routines_.reduce(call_, reduction_,
-                     {tile, first_panel, end_panel, TableAt(tables, tile), length, scratch});
-  }
-
-  // Adds up the panels' tables, and writes the op's gates, and the pre gates to `own`, [tokens, M].
-  void Gates(Tile tile, float* tables, float* own) const {
-    const int64_t length = TableLength(tile.count);
-    for (int panel = 1; reduction_.rows && panel < panels(); ++panel) {
-      for (int64_t k = 0; k < length; ++k) tables[k] += tables[panel * length + k];
-    }
-    std::memset(tables + length, 0, kMaxLanes * sizeof(float));  // the last row's vector reads on
-    routines_.gates(call_, h_, tile, TableAt(tables, tile), own);
-  }
-
-  Panel Columns(int first_panel, int end_panel) const {
-    return PanelsOf(first_panel, end_panel, panels(), h_);
-  }
-
-  // `own` is the pre gate that Gates gave this token, if the op has one. With static gates the
-  // columns are all of H, and POST is done here too.
-  void Collapse(int64_t token, Panel columns, float* own) const {
-    const Gate gate = call_.variant.gate;
-    for (int i = 0; gate == Gate::kMean && i < m_; ++i) own[i] = 1.0f / m_;
-    const float* weights = gate == Gate::kDelayed ? call_.pre + token * m_ : own;
-    if (call_.residual_out && !reduction_.rows) {
-      return routines_.mix_and_collapse(call_, token, weights);
-    }
-    routines_.collapse(call_, token, columns, weights);
-  }
-
-  void Normalise(int64_t token) const {
-    if (call_.variant.norm) routines_.normalise(call_, token);
   }
 
  private:
-  // The runs of H in `fn` that are read.
-  int64_t row_streams() const { return reduction_.rows * (reduction_.diagonal ? 1 : m_); }
+  // Returns how many runs of H floats are read from `fn`.
+  int64_t weight_runs() const { return reduction_.rows * (reduction_.diagonal ? 1 : m_); }
 
-  int64_t TableLength(int tokens) const {
-    const int64_t rows = reduction_.rows + reduction_.groups;
-    return RoundUp(rows * RoundUp(tokens, kGroup), Floats::kLine);
+  // A band of a block-diagonal `fn` has equally many rows for each stream.
+  int band_rows() const { return reduction_.diagonal ? 4 * m_ : 4; }
+
+  Prefetch prefetch() const {
+    if (tokens() <= 2) return Prefetch::kNothing;  // they use `fn` as fast as it comes
+    const bool many = tokens() * token_bytes() > kSharedCacheBytes && !call_.variant.equal;
+    return many ? Prefetch::kStreams : Prefetch::kWeights;
   }
 
   static Table TableAt(float* data, Tile tile) {
     return {data, static_cast<int>(RoundUp(tile.count, kGroup))};
+  }
+
+  // Applies POST, and leaves the sums in the table at the start of `scratch`.
+  void Reduce(const Call& call, const Reduction& reduction, Tile tile, float* scratch) const {
+    const int64_t length = TableLength(tile.count);
+    std::memset(scratch, 0, length * sizeof(float));
+    routines_.reduce(call, reduction, {tile, TableAt(scratch, tile), scratch + length, prefetch()});
+  }
+
+  // `pre` is the token's own pre gate, if the op computes one. Static gates apply POST here too.
+  void Collapse(int64_t token, float* pre) const {
+    const Gate gate = call_.variant.gate;
+    for (int i = 0; gate == Gate::kMean && i < m_; ++i) pre[i] = 1.0f / m_;
+    const bool unmixed = call_.residual_out && !reduction_.rows;
+    const auto collapse = unmixed ? routines_.mix_and_collapse : routines_.collapse;
+    collapse(call_, token, gate == Gate::kDelayed ? call_.pre + token * m_ : pre);
   }
 
   const Routines& routines_;

@@ -17,7 +17,7 @@ struct Pool {
 int IsaCount();
 const char* IsaName(int isa);
 bool IsaRuns(int isa);  // on this CPU
-// The widest that runs, up to the one that MHC_CPU_ISA names; -1 if that names none.
+// Returns the widest that runs, up to the one that MHC_CPU_ISA names, or -1 if that names none.
 int DefaultIsa();
 
 // Runs `call` for entry `size_index` of the library's sizes.

@@ -1,33 +1,57 @@
-// The projection by `fn`, where most of the arithmetic is: a block of tokens × rows in registers.
+// The projection by `fn`, where most of the arithmetic is. A *block* of rows × tokens keeps its
+// sums in registers while it runs along a *slice*: one panel of one stream of a few tokens.
 //
-// It reads a *slice*: one panel of one stream of a group of tokens, in fp32, as [vectors in the
-// panel, kGroup, kLanes]. Being dense, that stays in L1 while the rows of `fn` pass by.
+// The first block reads the slice from the streams, sums its squares, and copies it in fp32, as
+// [vectors in the panel, tokens, kLanes]. That dense copy stays in L1 for the other blocks.
 #pragma once
 
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/routines.h"
-#include "kernels/cpu/streams.h"
+#include "kernels/cpu/storage.h"
 
 namespace mhc::cpu {
 namespace {
 
-// A block has 1, 2 or 3 times this many rows. A whole group's largest fills three quarters of the
-// registers. One or two tokens wait for `fn`, which comes sooner if more rows are read at once.
-constexpr int RowStep(int tokens) { return tokens <= 2 ? 2 : kRegisters / 16; }
+// The most tokens in a slice. With 64-byte vectors, L2 cannot deliver `fn` as fast as one group
+// multiplies it, so two groups share each load.
+constexpr int kSliceTokens = kLanes == 16 ? 2 * kGroup : kGroup;
+
+// A block has 1, 2 or 3 times this many rows. The largest fills three quarters of the registers.
+// One or two tokens wait for `fn`, which comes sooner if more rows are read at once.
+constexpr int RowStep(int tokens) {
+  return tokens <= 2 ? 2 : kRegisters / 4 / RoundUp(tokens, kGroup);
+}
 
 // Some rows of `fn`, and where their sums go.
 struct Block {
   const float* fn;
   int64_t stride;  // from one row to the next
-  int rows;        // those that are left, which can be fewer than the block takes
+  int rows;        // all that are left, which can be more or fewer than the block takes
   Table sums;
+
+  void Skip(int count) {
+    rows -= count;
+    fn += count * stride;
+    sums.data += count * sums.stride;
+  }
 };
 
-// sums[t] += the sum of the lanes of totals[t], for a whole group.
-MHC_INLINE void AddLanes(const Vec (&totals)[kGroup], float* sums) {
-  Write(sums, Read<Four>(sums) + Sums(totals[0], totals[1], totals[2], totals[3]));
-}
+// A running sum for each of some tokens. Each lane adds up its own columns until AddTo.
+template <int kTokens>
+struct Totals {
+  Vec token[RoundUp(kTokens, kGroup)] = {};
 
-// The running sums of a block. Each lane adds up its own columns until Flush.
+  // Adds the sum of token t's lanes to sums[t], for whole groups.
+  MHC_INLINE void AddTo(float* sums) const {
+#pragma GCC unroll 2
+    for (int t = 0; t < kTokens; t += kGroup) {
+      const Four group = Sums(token[t], token[t + 1], token[t + 2], token[t + 3]);
+      Write(sums + t, Read<Four>(sums + t) + group);
+    }
+  }
+};
+
+// The running sums of a block.
 template <int kTokens, int kRows>
 class Products {
  public:
@@ -47,12 +71,12 @@ class Products {
     for (int k = 0; k < (kHoldsRows ? kRows : kTokens); ++k) {
       held[k] = kHoldsRows ? weight(k) : InRegister(value(k));
     }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int n = 0; n < (kHoldsRows ? kTokens : kRows); ++n) {
       const Vec passing = kHoldsRows ? InRegister(value(n)) : weight(n);
 #pragma GCC unroll 4
       for (int k = 0; k < (kHoldsRows ? kRows : kTokens); ++k) {
-        Vec& total = kHoldsRows ? total_[k][n] : total_[n][k];
+        Vec& total = kHoldsRows ? totals_[k].token[n] : totals_[n].token[k];
         total = Fma(held[k], passing, total);
       }
     }
@@ -61,98 +85,117 @@ class Products {
   MHC_INLINE void Flush(const Block& block) const {
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
-      if (r < block.rows) AddLanes(total_[r], block.sums.data + r * block.sums.stride);
+      if (r < block.rows) totals_[r].AddTo(block.sums.data + r * block.sums.stride);
     }
   }
 
  private:
   const float* row_[kRows];
-  Vec total_[kRows][kGroup] = {};
+  Totals<kTokens> totals_[kRows];
 };
 
-// Fills a slice with the `length` values at `from` + t · `stride`, less pivots[t], for each token
-// t. Adds their squares to squares[t].
-template <int kTokens, int H, DType kDType>
-void FillSlice(const typename Storage<kDType>::Element* from, int64_t stride, int length,
-               const float* pivots, float* slice, float* squares) {
-  Vec pivot[kTokens], even[kGroup] = {}, odd[kGroup] = {};
-#pragma GCC unroll 4
-  for (int t = 0; t < kTokens; ++t) pivot[t] = Splat(pivots[t]);
-  const auto take = [&](int64_t column, int repeated, Vec* total) MHC_LAMBDA {
-#pragma GCC unroll 4
-    for (int t = 0; t < kTokens; ++t) {
-      Vec value = Storage<kDType>::Load(from + t * stride + column) - pivot[t];
-      if (repeated) value = DropLanes(value, repeated);
-      Write(slice + t * kLanes, value);
-      total[t] = Fma(value, value, total[t]);
-    }
-    slice += kGroup * kLanes;
+// Where a slice lies, and what its first block does with it.
+template <class Element>
+struct Slice {
+  const Element* from;  // the first token's values
+  int64_t stride;       // from one token to the next
+  int length;
+  const float* pivots;  // pivots[t] is subtracted from token t, if the library centres any op
+  float* squares;       // the sum of token t's squares is added to squares[t]
+  float* copy;
+};
+
+// Multiplies a slice by its first block, sums its squares, and fills its copy.
+template <int kTokens, int kRows, DType kDType, bool kCentred,
+          class Element = typename Storage<kDType>::Element>
+void ProjectFirst(const Block& block, const Slice<Element>& given, const Ahead& next) {
+  const Slice<Element> slice = given;  // in registers, where no store can change it
+  const Ahead ahead = next;
+  Products<kTokens, kRows> products(block);
+  Totals<kTokens> squares;
+  float* copy = slice.copy;
+  const auto step = [&](int64_t column, int repeated) MHC_LAMBDA {
+    products.Add(column, [&](int t) MHC_LAMBDA {
+      Vec value = Storage<kDType>::Load(slice.from + t * slice.stride + column);
+      if constexpr (kCentred) value -= slice.pivots[t];
+      value = InRegister(repeated ? DropLanes(value, repeated) : value);
+      Write(copy + t * kLanes, value);
+      squares.token[t] = Fma(value, value, squares.token[t]);
+      return value;
+    });
+    ahead.Fetch(column);
+    copy += kTokens * kLanes;
   };
-  Along<H>({0, length}, [&](auto kind, int64_t column, int repeated) MHC_LAMBDA {
-    take(column, repeated, even);
-    if constexpr (sizeof kind > sizeof(Vec)) take(column + kLanes, 0, odd);
-  });
-#pragma GCC unroll 4
-  for (int t = 0; t < kTokens; ++t) even[t] += odd[t];
-  AddLanes(even, squares);
+  int64_t column = 0;
+  for (; column + kLanes <= slice.length; column += kLanes) step(column, 0);
+  if (column < slice.length) step(slice.length - kLanes, column + kLanes - slice.length);
+  products.Flush(block);
+  squares.AddTo(slice.squares);
 }
 
-// Multiplies a slice of `length` columns by one block.
+// Multiplies the copy of a slice by one block.
 template <int kTokens, int kRows>
-void ProjectBlock(const Block& block, const float* slice, int length) {
+void ProjectCopy(const Block& block, const float* copy, int length, const Ahead& next) {
+  const Ahead ahead = next;
   Products<kTokens, kRows> products(block);
-  const auto value = [&](int t) MHC_LAMBDA { return Read<Vec>(slice + t * kLanes); };
+  const auto step = [&](int64_t column) MHC_LAMBDA {
+    products.Add(column, [&](int t) MHC_LAMBDA { return Read<Vec>(copy + t * kLanes); });
+    ahead.Fetch(column);
+    copy += kTokens * kLanes;
+  };
   const int64_t last = length - kLanes;
-  for (int64_t column = 0; column < last; column += kLanes, slice += kGroup * kLanes) {
-    products.Add(column, value);
-  }
-  products.Add(last, value);
+  for (int64_t column = 0; column < last; column += kLanes) step(column);
+  step(last);
   products.Flush(block);
 }
 
 // Multiplies a slice by all the rows, block by block.
-template <int kTokens>
-void Project(Block block, const float* slice, int length) {
+template <int kTokens, int M, int H, DType kDType, bool kCentred,
+          class Element = typename Storage<kDType>::Element>
+void Project(Block block, const Slice<Element>& slice, Lookahead<M, H, Element>& lookahead) {
   constexpr int kStep = RowStep(kTokens);
-  static constexpr decltype(&ProjectBlock<1, 1>) kBySteps[] = {ProjectBlock<kTokens, kStep>,
-                                                               ProjectBlock<kTokens, 2 * kStep>,
-                                                               ProjectBlock<kTokens, 3 * kStep>};
-  for (;;) {
-    // The largest block, unless that would leave a tiny last one.
-    const int left = CeilDiv(block.rows, kStep), steps = left == 4 ? 2 : Clamp(left, 1, 3);
-    kBySteps[steps - 1](block, slice, length);
-    if (steps == left) return;
-    block.rows -= steps * kStep;
-    block.fn += steps * kStep * block.stride;
-    block.sums.data += steps * kStep * block.sums.stride;
+  static constexpr decltype(&ProjectCopy<1, 1>) kBySteps[] = {ProjectCopy<kTokens, kStep>,
+                                                              ProjectCopy<kTokens, 2 * kStep>,
+                                                              ProjectCopy<kTokens, 3 * kStep>};
+  // The squares take the registers of the first block's third step, unless there are enough.
+  constexpr int kFirstSteps = kTokens * (3 * kStep + 2) < kRegisters ? 3 : 2;
+  ProjectFirst<kTokens, kFirstSteps * kStep, kDType, kCentred>(block, slice, lookahead.Next());
+  for (int steps = kFirstSteps; block.rows > steps * kStep;) {
+    block.Skip(steps * kStep);
+    // Take the largest block, unless that would leave a tiny last one.
+    const int left = CeilDiv(block.rows, kStep);
+    steps = left == 4 ? 2 : Clamp(left, 1, 3);
+    kBySteps[steps - 1](block, slice.copy, slice.length, lookahead.Next());
   }
 }
 
 // A block of this size fits the registers beside its sums of squares.
 constexpr int kDirectRows = 4, kDirectTokens = kRegisters / 8;
+// It starts new sums after this many columns, which keeps their rounding errors small.
+constexpr int kDirectColumns = 8192;
 
-// All the sums of a HEAD, straight from the tokens' `streams`: one block has no use for a slice.
+// Takes all the sums of a HEAD from the tokens' `streams`. Its one block has no use for a copy.
 template <int kTokens, int M, int H, DType kDType>
-void ProjectDirect(const Block& block, Panel panel,
-                   const typename Storage<kDType>::Element* streams) {
-  Products<kTokens, kDirectRows> products(block);
-  Vec squares[kGroup] = {};
-  const auto step = [&](int64_t column, int repeated) MHC_LAMBDA {
-    products.Add(column, [&](int t) MHC_LAMBDA {
-      Vec value = Storage<kDType>::Load(streams + t * M * H + column);
-      if (repeated) value = DropLanes(value, repeated);
-      squares[t] = Fma(value, value, squares[t]);
-      return value;
-    });
-  };
-  for (int64_t start = 0; start < M * H; start += H) {
-    const int64_t end = start + panel.end;
-    int64_t column = start + panel.begin;
+void ProjectDirect(const Block& block, const typename Storage<kDType>::Element* streams) {
+  constexpr int64_t kLength = M * H;
+  for (int64_t begin = 0, end; begin < kLength; begin = end) {
+    end = Clamp(begin + kDirectColumns, 0, kLength);
+    Products<kTokens, kDirectRows> products(block);
+    Totals<kTokens> squares;
+    const auto step = [&](int64_t column, int repeated) MHC_LAMBDA {
+      products.Add(column, [&](int t) MHC_LAMBDA {
+        Vec value = Storage<kDType>::Load(streams + t * kLength + column);
+        if (repeated) value = DropLanes(value, repeated);
+        squares.token[t] = Fma(value, value, squares.token[t]);
+        return value;
+      });
+    };
+    int64_t column = begin;
     for (; column + kLanes <= end; column += kLanes) step(column, 0);
     if (column < end) step(end - kLanes, column + kLanes - end);
+    products.Flush(block);
+    squares.AddTo(block.sums.data + block.rows * block.sums.stride);
   }
-  products.Flush(block);
-  AddLanes(squares, block.sums.data + block.rows * block.sums.stride);
 }
 
 }  // namespace

@@ -1,8 +1,7 @@
 // The main loop of every op that has gates: POST, and the sums along H.
 //
 // A tile goes through one panel at a time. POST writes the panel of R', which then lies in L2, and
-// each of its slices is projected. Runs of a whole page keep the hardware's prefetchers ahead, so
-// that prefetching by hand measured no faster.
+// each of its slices is projected. Meanwhile what comes next is prefetched.
 #pragma once
 
 #include "kernels/cpu/project.h"
@@ -12,17 +11,19 @@
 namespace mhc::cpu {
 namespace {
 
-constexpr int kPanelColumns = 1024;   // a slice and a block of `fn` then about fill L1
-constexpr int kDirectColumns = 2048;  // where there is no slice
+// At this width, the copy of a slice and a block of `fn` about fill L1, and the
+// panel of a tile that is prefetched fits L2 beside the one in use.
+constexpr int kPanelColumns = kSliceTokens == kGroup ? 1024 : 640;
 
-constexpr bool IsDirect(const Variant& variant, int rows) {
-  return variant.stage == Stage::kHead && !variant.has_post && !variant.program &&
-         rows <= kDirectRows;
-}
+// Panels begin at multiples of this: whole pairs of vectors, and whole cache lines.
+constexpr int kPanelUnit = 2 * kMaxLanes;
 
-// The most columns that a panel has.
-constexpr int WidestPanel(int h, int panels) {
-  return CeilDiv(CeilDiv(h, kPanelUnit), panels) * kPanelUnit;
+// Returns a panel's columns. Panels are of like width, so H's last vector lies within the last.
+template <int H>
+Panel PanelAt(int index, int panels) {
+  constexpr int kUnits = CeilDiv(H, kPanelUnit);
+  return {index * kUnits / panels * kPanelUnit,
+          static_cast<int>(Clamp((index + 1) * kUnits / panels * kPanelUnit, 0, H))};
 }
 
 // Routines::plan.
@@ -43,16 +44,12 @@ bool PlanReduction(const Variant& variant, int h, Reduction* reduction) {
   } else if (variant.stage == Stage::kHead && variant.gate == Gate::kOwn) {
     reduction->rows = M;
   }
-  const bool direct = IsDirect(variant, reduction->rows);
-  const int columns = direct ? kDirectColumns : kPanelColumns;
-  // Threads share out a large `fn` by panels, and two threads get equal shares.
-  const int64_t bytes = reduction->rows * (reduction->diagonal ? 1 : M) * sizeof(float) * h;
-  const bool shared = bytes >= 2 * kTaskWeightBytes && h >= 4 * kPanelUnit;
-  reduction->panels = h > columns * 3 / 2 || shared ? RoundUp(CeilDiv(h, columns), 2) : 1;
+  // A HEAD whose sums fit one block reads its input directly, with no panels.
+  const bool direct =
+      variant.stage == Stage::kHead && !variant.has_post && !variant.program && M <= kDirectRows;
   if (reduction->rows && !direct) {
-    const int width = WidestPanel(h, reduction->panels);
-    reduction->scratch = kGroup * width;
-    reduction->token_scratch = variant.has_post && variant.stage == Stage::kHead ? M * width : 0;
+    reduction->panels = h > kPanelColumns * 3 / 2 ? CeilDiv(h, kPanelColumns) : 1;
+    reduction->width = CeilDiv(CeilDiv(h, kPanelUnit), reduction->panels) * kPanelUnit;
   }
   return true;
 }
@@ -78,7 +75,7 @@ void FindPivots(const Call& call, int groups, Tile tile, float (*pivots)[kTile])
   }
 }
 
-// One panel of a tile's R'.
+// Where one panel of a tile's R' lies.
 template <class Element>
 struct Mixed {
   const Element* data;
@@ -103,40 +100,57 @@ Mixed<Element> MixTile(const Call& call, Tile tile, Panel panel, float* spare) {
 }
 
 // Takes the sums of a pass, slice by slice. pivots[j][t] is subtracted from stream j of token t.
-template <int M, int H, DType kDType>
+template <int M, int H, DType kDType, bool kCentred>
 void ReduceSlices(const Call& call, const Reduction& reduction, const Pass& pass,
                   const float (*pivots)[kTile]) {
-  static constexpr decltype(&FillSlice<1, H, kDType>) kFill[kGroup] = {
-      FillSlice<1, H, kDType>, FillSlice<2, H, kDType>, FillSlice<3, H, kDType>,
-      FillSlice<4, H, kDType>};
-  static constexpr decltype(&Project<1>) kProject[kGroup] = {Project<1>, Project<2>, Project<3>,
-                                                             Project<4>};
-  float* const slice = pass.scratch;
+  using Element = typename Storage<kDType>::Element;
+  static constexpr decltype(&Project<1, M, H, kDType, kCentred>) kByTokens[] = {
+      Project<1, M, H, kDType, kCentred>, Project<2, M, H, kDType, kCentred>,
+      Project<3, M, H, kDType, kCentred>, Project<4, M, H, kDType, kCentred>,
+      Project<kSliceTokens, M, H, kDType, kCentred>};
+  Lookahead<M, H, Element> lookahead(call, pass.scratch);
+  const Tile tile = pass.tile;
+  float* const spare = pass.scratch + kSliceTokens * reduction.width;
   const int stride = pass.sums.stride;
   const int skip = reduction.diagonal ? M : 1;  // from one of a stream's rows to the next
-  for (int index = pass.first_panel; index < pass.end_panel; ++index) {
-    const Panel panel = PanelsOf(index, index + 1, reduction.panels, H);
-    const int length = panel.end - panel.begin;
-    const auto mixed = MixTile<M, H, kDType>(call, pass.tile, panel, slice + reduction.scratch);
-    // All groups of the tile take a stream in turn, so its part of `fn` comes into L2 once.
+  const int rows = reduction.rows / skip;
+  const int64_t fn_stride = int64_t{skip} * M * H;
+  const auto weights = [&](int64_t j, int column) {
+    return call.fn + (reduction.diagonal ? j * M + j : j) * H + column;
+  };
+  for (int index = 0; index < reduction.panels; ++index) {
+    const Panel panel = PanelAt<H>(index, reduction.panels);
+    const auto mixed = MixTile<M, H, kDType>(call, tile, panel, spare);
+    if (pass.prefetch == Prefetch::kStreams) {
+      // The tile's next panel follows, or else the next tile's first.
+      const int64_t first = panel.end < H ? tile.first : tile.first + tile.count;
+      lookahead.ExpectStreams(first, Clamp(first + tile.count, 0, call.tokens), panel.end % H);
+    }
+    // All tokens of the tile take a stream in turn, so its part of `fn` comes into L2 once.
     for (int j = 0; j < M; ++j) {
       const int row = reduction.diagonal ? j : 0, group = reduction.groups == 1 ? 0 : j;
-      const float* fn = call.fn + (int64_t{row} * M + j) * H + panel.begin;
-      for (int t = 0; t < pass.tile.count; t += kGroup) {
-        const int tokens = Clamp(pass.tile.count - t, 1, kGroup);
-        float* const sums = pass.sums.data + index * pass.panel_offset + t;
-        kFill[tokens - 1](mixed.data + t * mixed.token_stride + j * mixed.stream_stride,
-                          mixed.token_stride, length, pivots[j] + t, slice,
-                          sums + (reduction.rows + group) * stride);
-        const Table own{sums + row * stride, skip * stride};
-        kProject[tokens - 1]({fn, int64_t{skip} * M * H, reduction.rows / skip, own}, slice,
-                             length);
+      if (pass.prefetch == Prefetch::kWeights) {
+        const float* next = j + 1 < M ? weights(j + 1, panel.begin) : weights(0, panel.end % H);
+        lookahead.ExpectWeights(next, fn_stride, rows);
+      }
+      for (int t = 0, tokens; t < tile.count; t += tokens) {
+        tokens = tile.count - t >= kSliceTokens ? kSliceTokens : Clamp(tile.count - t, 1, kGroup);
+        float* const sums = pass.sums.data + t;
+        const Block block{
+            weights(j, panel.begin), fn_stride, rows, {sums + row * stride, skip * stride}};
+        const Slice<Element> slice{mixed.data + t * mixed.token_stride + j * mixed.stream_stride,
+                                   mixed.token_stride,
+                                   panel.end - panel.begin,
+                                   pivots[j] + t,
+                                   sums + (reduction.rows + group) * stride,
+                                   pass.scratch};
+        kByTokens[Clamp(tokens - 1, 0, kGroup)](block, slice, lookahead);
       }
     }
   }
 }
 
-// Takes the sums of a pass with no slices, running along a few tokens at a time.
+// Takes the sums of a pass with no panels, running along a few tokens at a time.
 template <int M, int H, DType kDType>
 void ReduceDirect(const Call& call, const Reduction& reduction, const Pass& pass) {
   static constexpr decltype(&ProjectDirect<1, M, H, kDType>) kByTokens[] = {
@@ -144,13 +158,10 @@ void ReduceDirect(const Call& call, const Reduction& reduction, const Pass& pass
       ProjectDirect<Clamp(3, 1, kDirectTokens), M, H, kDType>,
       ProjectDirect<kDirectTokens, M, H, kDType>};
   const auto* streams = static_cast<const typename Storage<kDType>::Element*>(call.residual);
-  for (int first = 0; first < pass.tile.count; first += kDirectTokens) {
-    for (int index = pass.first_panel; index < pass.end_panel; ++index) {
-      const Table sums{pass.sums.data + index * pass.panel_offset + first, pass.sums.stride};
-      kByTokens[Clamp(pass.tile.count - first, 1, kDirectTokens) - 1](
-          {call.fn, M * H, reduction.rows, sums}, PanelsOf(index, index + 1, reduction.panels, H),
-          streams + (pass.tile.first + first) * M * H);
-    }
+  for (int t = 0; t < pass.tile.count; t += kDirectTokens) {
+    const Block block{call.fn, M * H, reduction.rows, {pass.sums.data + t, pass.sums.stride}};
+    const auto project = kByTokens[Clamp(pass.tile.count - t, 1, kDirectTokens) - 1];
+    project(block, streams + (pass.tile.first + t) * M * H);
   }
 }
 
@@ -163,9 +174,7 @@ constexpr bool AnyCentred(gates::List<Programs...>) {
 template <int M, int H, DType kDType, class Programs>
 void Reduce(const Call& call, const Reduction& reduction, const Pass& pass) {
   if constexpr (M <= kDirectRows) {
-    if (IsDirect(call.variant, reduction.rows)) {
-      return ReduceDirect<M, H, kDType>(call, reduction, pass);
-    }
+    if (!reduction.panels) return ReduceDirect<M, H, kDType>(call, reduction, pass);
   }
   float pivots[M][kTile] = {};
   if constexpr (AnyCentred<M>(Programs{})) {
@@ -174,7 +183,7 @@ void Reduce(const Call& call, const Reduction& reduction, const Pass& pass) {
                                               : FindPivots<M, H, kDType, Post::kIdentity>;
     if (reduction.centred) find(call, reduction.groups, pass.tile, pivots);
   }
-  ReduceSlices<M, H, kDType>(call, reduction, pass, pivots);
+  ReduceSlices<M, H, kDType, AnyCentred<M>(Programs{})>(call, reduction, pass, pivots);
 }
 
 }  // namespace

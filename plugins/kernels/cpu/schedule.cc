@@ -9,15 +9,14 @@ namespace {
 
 // Handing work to another thread pays from about this many vector operations.
 constexpr int64_t kTaskWork = 24576;
-// Sharing out `fn` pays for the traffic between cores from this much of it for each token.
-constexpr int64_t kWeightBytesPerToken = 128 << 10;
-// A core's own cache on recent CPUs, and what it can count on of the one that it shares.
-constexpr int64_t kCacheBytes = 1 << 20, kSharedCacheBytes = 8 << 20;
-// Tasks for each thread, so that a pool can even out threads that start late.
+// With few tokens the time goes into reading `fn`, which in a model is in no cache. Another thread
+// pays from this much of it.
+constexpr int64_t kTaskWeightBytes = 64 << 10;
+// Each thread gets several tasks, so that a pool can even out threads that start late.
 constexpr int kTasksPerThread = 4;
 
 // Cuts [0, count) into runs and calls body(begin, end) for each, on the pool if there are several.
-// False if any call returned false.
+// Returns false if any call did.
 template <class Body>
 bool ForRuns(const Pool& pool, int64_t count, int64_t runs, Body body) {
   runs = Clamp(runs, 1, count);
@@ -32,22 +31,22 @@ bool ForRuns(const Pool& pool, int64_t count, int64_t runs, Body body) {
 }
 
 // A long tile saves trips of `fn`, and a short one is still in the cache for its collapse. So the
-// further away `fn` lies, the longer the tile.
+// further away `fn` lies, the longer the tile. Slices of two groups want at least two of them.
 int LongestTile(const Job& job) {
   if (job.weight_bytes() > kSharedCacheBytes) return kTile;
-  if (job.weight_bytes() > kCacheBytes / 2) return kTile / 2;
+  if (job.weight_bytes() > kCacheBytes / 2 || job.slice_tokens() > kGroup) return kTile / 2;
   return Clamp(kCacheBytes / 4 / job.token_bytes() / kGroup * kGroup, kGroup, kTile);
 }
 
-// Many tokens: each thread takes whole tiles, and every thread equally many.
+// Runs many tokens. Each thread takes whole tiles, and every thread equally many.
 bool RunByTiles(const Job& job, const Pool& pool) {
   const int64_t threads = Clamp(job.work() / kTaskWork, 1, pool.threads);
   const int64_t share = CeilDiv(job.tokens(), threads);
   const int longest = LongestTile(job), even = CeilDiv(share, CeilDiv(share, longest));
-  const int length = share > longest ? RoundUp(even, kGroup) : even;
+  const int length = share > longest ? RoundUp(even, job.slice_tokens()) : even;
   const int64_t runs = threads == 1 ? 1 : threads * kTasksPerThread;
   return ForRuns(pool, CeilDiv(job.tokens(), length), runs, [&](int64_t begin, int64_t end) {
-    const Floats scratch(job.RunLength(length));
+    const Floats scratch(job.ScratchLength(length));
     for (int64_t tile = begin; scratch.data() && tile < end; ++tile) {
       job.Run(job.Cut(tile, length), scratch.data());
     }
@@ -55,34 +54,31 @@ bool RunByTiles(const Job& job, const Pool& pool) {
   });
 }
 
-// A few tokens and a large `fn`: each thread takes some panels of H, and so reads only its share
-// of `fn`. It collapses the same columns afterwards, while their R' is in its cache.
-bool RunByPanels(const Job& job, const Pool& pool) {
+// Whether threads should share out the rows of `fn`, for which each must apply POST to all tokens.
+bool RowsPay(const Job& job, const Pool& pool) {
+  return pool.threads > 1 && job.bands() > 1 && job.weight_bytes() >= 2 * kTaskWeightBytes &&
+         job.tokens() <= Clamp(kGroup * pool.threads, 1, kTile) &&
+         job.tokens() * job.token_bytes() < job.weight_bytes();
+}
+
+// Runs a few tokens with a large `fn`. Each thread reads only its own rows of `fn`, in one piece.
+bool RunByRows(const Job& job, const Pool& pool) {
   const Tile tile = job.Cut(0, kTile);
   const int64_t threads = Clamp(job.weight_bytes() / kTaskWeightBytes, 1, pool.threads);
-  const Floats tables(job.TablesLength(tile.count));
-  if (!tables.data()) return false;
-
-  // Phase 1, on all threads: POST and each panel's sums. Returning from it is the wait for them.
-  const bool reduced = ForRuns(pool, job.panels(), threads, [&](int begin, int end) {
-    const Floats scratch(job.ReduceLength(tile.count));
-    if (scratch.data()) job.Reduce(tile, begin, end, tables.data(), scratch.data());
-    return scratch.data() != nullptr;
-  });
-  if (!reduced) return false;
-
-  // Phase 2, on this thread: the gates.
-  float own[kTile * kMaxStreams];
-  job.Gates(tile, tables.data(), own);
-
-  // Phase 3, on all threads: the collapse. The norm needs all of it, and so comes after the wait.
-  ForRuns(pool, job.panels(), threads, [&](int begin, int end) {
-    for (int t = 0; t < tile.count; ++t)
-      job.Collapse(t, job.Columns(begin, end), own + t * job.m());
+  const Floats table(job.TableLength(tile.count));
+  if (!table.data()) return false;
+  std::memset(table.data(), 0, job.TableLength(tile.count) * sizeof(float));
+  // A pool can have fewer threads than it says, and then runs these tasks one after another.
+  std::atomic<bool> first_finished{false};
+  const bool reduced = ForRuns(pool, job.bands(), threads, [&](int begin, int end) {
+    const Floats scratch(job.ScratchLength(tile.count, begin == 0));
+    if (!scratch.data()) return false;
+    job.ReduceBands(tile, begin, end, first_finished, table.data(), scratch.data());
+    if (begin == 0) first_finished = true;
     return true;
   });
-  for (int t = 0; t < tile.count; ++t) job.Normalise(t);
-  return true;
+  if (reduced) job.Finish(tile, table.data());
+  return reduced;
 }
 
 }  // namespace
@@ -96,11 +92,8 @@ const char* Launch(size_t size_index, const Call& call, int isa, const Pool& poo
   }
   if (call.tokens == 0) return nullptr;
   const Job job(routines, call, reduction);
-  const bool few = pool.threads > 1 && call.tokens <= kTile &&
-                   call.tokens < 2 * kGroup * pool.threads &&
-                   job.weight_bytes() >= 2 * kTaskWeightBytes &&
-                   job.weight_bytes() > call.tokens * kWeightBytesPerToken;
-  return (few ? RunByPanels(job, pool) : RunByTiles(job, pool)) ? nullptr : "Out of memory.";
+  const bool done = RowsPay(job, pool) ? RunByRows(job, pool) : RunByTiles(job, pool);
+  return done ? nullptr : "Out of memory.";
 }
 
 }  // namespace mhc::cpu

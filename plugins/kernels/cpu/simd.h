@@ -47,7 +47,7 @@ MHC_INLINE void Write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// Only a hint, so the address need not be valid.
+// This is only a hint, so the address need not be valid.
 MHC_INLINE void FetchToL2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 MHC_INLINE Vec Splat(float value) { return value - Vec{}; }
@@ -157,7 +157,7 @@ MHC_INLINE float Sum(Vec value) { return Sums(value, Vec{}, Vec{}, Vec{})[0]; }
 MHC_INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }  // `b` if either is NaN
 MHC_INLINE Vec Min(Vec a, Vec b) { return a < b ? a : b; }
 
-// `value` with its first `count` lanes zeroed.
+// Returns `value` with its first `count` lanes zeroed.
 MHC_INLINE Vec DropLanes(Vec value, int count) {
   static constexpr int32_t kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return Vec(Ints(value) & (Read<Ints>(kPlaces) >= count));

@@ -18,7 +18,7 @@ MHC_INLINE VecPair Fma(Vec a, VecPair b, VecPair c) {
 }
 
 // Round gives the nearest value that the dtype holds; Store writes that same value.
-// Both also take a VecPair, made by arithmetic on LoadPair's results and on AsFactor's.
+// Both also take a VecPair, which must be computed only from what LoadPair and AsFactor returned.
 template <DType>
 struct Storage;
 

@@ -12,15 +12,20 @@ namespace {
 
 enum class Post { kNone, kIdentity, kComb };
 
-// Calls step(V{}, column, repeated) along a panel of a stream of H columns. V is a VecPair as long
-// as one fits, and then a Vec, whose first `repeated` lanes have been visited before.
+// Columns [begin, end) of every stream.
+struct Panel {
+  int begin, end;
+};
+
+// Calls step(V{}, column) along a panel of a stream of H columns. V is a VecPair as long
+// as one fits, and then a Vec.
 template <int H, class Step>
 MHC_INLINE void Along(Panel panel, Step step) {
   int64_t column = panel.begin;
-  for (; column + 2 * kLanes <= panel.end; column += 2 * kLanes) step(VecPair{}, column, 0);
+  for (; column + 2 * kLanes <= panel.end; column += 2 * kLanes) step(VecPair{}, column);
   if constexpr (H % (2 * kLanes) != 0) {
     for (const int64_t last = panel.end - kLanes; column < panel.end; column += kLanes) {
-      step(Vec{}, column < last ? column : last, column < last ? 0 : column - last);
+      step(Vec{}, column < last ? column : last);
     }
   }
 }
@@ -33,7 +38,7 @@ class Streams {
   using Stored = Storage<kDType>;
   using Element = typename Stored::Element;
 
-  // Room for the gates, if they must be made factors of a VecPair. The caller keeps it.
+  // The caller's room for a copy of the gates, which bf16 passes through Stored::AsFactor.
   struct Gates {
     float post[M], comb[M * M];
   };
@@ -78,7 +83,7 @@ class Streams {
     }
   }
 
-  // What the next stage reads of a value that Visit gave.
+  // Rounds a value from Visit as storing it would, which is how the next stage must see it.
   template <class V>
   static MHC_INLINE V Rounded(V value) {
     return kPost == Post::kNone ? value : Stored::Round(value);
@@ -101,14 +106,14 @@ class Streams {
   const float *post_ = nullptr, *comb_ = nullptr;
 };
 
-// POST on a panel of one token. Its part of stream j goes to `out` + j · `stride`.
+// Applies POST to a panel of one token. Its part of stream j goes to `out` + j · `stride`.
 template <int M, int H, DType kDType, Post kPost>
 void MixAs(const Call& call, int64_t token, Panel panel, typename Storage<kDType>::Element* out,
            int64_t stride) {
   using Source = Streams<M, H, kDType, kPost>;
   typename Source::Gates gates;
   const Source streams(call, call.residual, call.variant.equal, token, &gates);
-  Along<H>(panel, [&](auto kind, int64_t column, int) MHC_LAMBDA {
+  Along<H>(panel, [&](auto kind, int64_t column) MHC_LAMBDA {
     streams.Visit(kind, column, [&](int64_t j, auto value) MHC_LAMBDA {
       Source::Stored::Store(out + j * stride + (column - panel.begin), value);
     });
@@ -123,14 +128,14 @@ void MixPanel(const Call& call, int64_t token, Panel panel, typename Storage<kDT
   mix(call, token, panel, out, stride);
 }
 
-// POST alone.
+// Routines::mix.
 template <int M, int H, DType kDType>
 void Mix(const Call& call, int64_t token) {
   auto* out = static_cast<typename Storage<kDType>::Element*>(call.residual_out);
   MixPanel<M, H, kDType>(call, token, {0, H}, out + token * M * H, H);
 }
 
-// The RMSNorm: one pass for the mean square, and one to scale.
+// Routines::normalise. One pass takes the mean square, and another scales.
 template <int H, DType kDType>
 void Normalise(const Call& call, int64_t token) {
   using Stored = Storage<kDType>;
@@ -158,9 +163,9 @@ void Normalise(const Call& call, int64_t token) {
   Stored::Store(hidden + last, tail * inverse_rms * Read<Vec>(weight + last));
 }
 
-// The weighted sum of the streams after kPost, over a panel. With kWrites it also writes those.
+// Writes the weighted sum of the streams after kPost. With kWrites it also writes those streams.
 template <int M, int H, DType kDType, Post kPost, bool kWrites = false>
-void CollapseAs(const Call& call, int64_t token, Panel panel, const float* weights) {
+void CollapseAs(const Call& call, int64_t token, const float* weights) {
   using Source = Streams<M, H, kDType, kPost>;
   using Stored = Storage<kDType>;
   const bool written = !kWrites && call.residual_out;
@@ -172,7 +177,7 @@ void CollapseAs(const Call& call, int64_t token, Panel panel, const float* weigh
   for (int j = 0; j < M; ++j) gate[j] = Stored::AsFactor(weights[j]);
   auto* hidden = static_cast<typename Stored::Element*>(call.hidden) + token * H;
   auto* out = static_cast<typename Stored::Element*>(call.residual_out);
-  Along<H>(panel, [&](auto kind, int64_t column, int) MHC_LAMBDA {
+  Along<H>({0, H}, [&](auto kind, int64_t column) MHC_LAMBDA {
     auto total = kind;
     streams.Visit(kind, column, [&](int j, auto value) MHC_LAMBDA {
       if constexpr (kWrites) Stored::Store(out + (token * M + j) * H + column, value);
@@ -182,22 +187,22 @@ void CollapseAs(const Call& call, int64_t token, Panel panel, const float* weigh
   });
 }
 
-// POST + HEAD has nowhere to keep R', so it mixes the inputs again, which are still in the cache.
+// Routines::collapse. POST + HEAD has nowhere to keep R', so it mixes its cached inputs again.
 template <int M, int H, DType kDType>
-void Collapse(const Call& call, int64_t token, Panel panel, const float* weights) {
+void Collapse(const Call& call, int64_t token, const float* weights) {
   const bool mix = call.variant.has_post && !call.residual_out;
   const auto collapse = !mix                    ? CollapseAs<M, H, kDType, Post::kNone>
                         : call.variant.has_comb ? CollapseAs<M, H, kDType, Post::kComb>
                                                 : CollapseAs<M, H, kDType, Post::kIdentity>;
-  collapse(call, token, panel, weights);
+  collapse(call, token, weights);
 }
 
-// POST and the collapse in one pass, for static gates, which need no sums in between.
+// Routines::mix_and_collapse. Static gates need no sums between POST and the collapse.
 template <int M, int H, DType kDType>
 void MixAndCollapse(const Call& call, int64_t token, const float* weights) {
   const auto run = call.variant.has_comb ? CollapseAs<M, H, kDType, Post::kComb, true>
                                          : CollapseAs<M, H, kDType, Post::kIdentity, true>;
-  run(call, token, {0, H}, weights);
+  run(call, token, weights);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,7 +22,15 @@ from mhc_export.runtimes import torch_kernels
 from mhc_export.runtimes.native import NativeLibrary
 from mhc_export.spec import OPS, DType, Recipe, Size, Slot, Spec
 from testkit import programs
-from testkit.problems import FAMILIES, FAULTS, Problem, failures, same_bits, subnormal_column
+from testkit.problems import (
+    BOUNDARY,
+    FAMILIES,
+    FAULTS,
+    Problem,
+    failures,
+    same_bits,
+    subnormal_column,
+)
 
 FP32, BF16, FP16 = DType.FP32, DType.BF16, DType.FP16
 SMALL = (Size(3, 77, FP32), Size(4, 100, BF16), Size(2, 33, FP16))
@@ -46,6 +55,18 @@ def _check(native, spec, inputs):
         assert not failures(spec, inputs, outputs), (name, spec)
 
 
+def _check_bits(native, spec, inputs, shares):
+    """Check that the last tokens keep their bits, for each (threads, number of tokens)."""
+    for isa in native.schedules(spec, "cpu").values():
+        with torch_threads(1):
+            whole = torch_kernels.run(native, spec, inputs, isa)
+        for threads, count in shares:
+            some = {s: t if s.is_parameter else t[-count:] for s, t in inputs.items()}
+            with torch_threads(threads):
+                outputs = torch_kernels.run(native, spec, some, isa)
+            assert same_bits(outputs, {slot: t[-count:] for slot, t in whole.items()})
+
+
 @pytest.mark.parametrize("size", SMALL, ids=str)
 def test_every_op(native, size):
     for op in OPS.values():
@@ -56,9 +77,9 @@ def test_every_op(native, size):
 @pytest.mark.parametrize("size", NARROW + WIDE, ids=str)
 def test_every_size(native, size):
     for op in FAMILIES:
-        # Two whole groups and a part of one, on one thread: every kind of step.
+        # Three whole groups and a part of one, on one thread: every kind of slice.
         with torch_threads(1):
-            _check(native, *Problem(op).make(size, 11))
+            _check(native, *Problem(op).make(size, 15))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -86,15 +107,11 @@ def test_any_op_size_and_recipe(native, op, size, tokens, rounds, transposed, ca
 
 
 @pytest.mark.parametrize("size", [SMALL[0], WIDE[3], WIDE[4], WIDE[6]], ids=str)
-def test_bits_depend_neither_on_threads_nor_on_other_tokens(native, size):
-    spec, inputs = FAULTS["races in reductions"].make(size, 37)
-    with torch_threads(1):
-        whole = torch_kernels.run(native, spec, inputs)
-    for threads, count in [(2, 37), (3, 37), (2, 1), (5, 2), (2, 9), (2, 16)]:
-        some = {s: t if s.is_parameter else t[-count:] for s, t in inputs.items()}
-        with torch_threads(threads):
-            outputs = torch_kernels.run(native, spec, some)
-        assert same_bits(outputs, {slot: t[-count:] for slot, t in whole.items()})
+@pytest.mark.parametrize("op", [BOUNDARY, "MhcPreExpEqual", "MhcPostHead", "MhcHeadNorm"])
+def test_bits_depend_neither_on_threads_nor_on_other_tokens(native, op, size):
+    spec, inputs = replace(FAULTS["races in reductions"], op=op).make(size, 37)
+    shares = [(2, 37), (3, 37), (2, 1), (5, 2), (3, 3), (2, 4), (2, 8), (2, 9), (2, 16)]
+    _check_bits(native, spec, inputs, shares)
 
 
 @pytest.mark.parametrize("size", SMALL, ids=str)
@@ -140,19 +157,20 @@ def test_the_most_streams_run_on_a_small_stack(native, tokens):
     assert not failures(spec, inputs, outputs)
 
 
-# The first has two panels and a partial last vector, and the second has neither.
+# The first has several panels and a partial last vector, and the second has neither.
 GENERATED = (Size(4, 1601, BF16), Size(3, 1024, FP32))
 SAMPLES = [(name, GENERATED[0]) for name in programs.SAMPLES] + [("layer_norm", GENERATED[1])]
+DIAGONAL = ("layer_norm", GENERATED[0], True)  # its `fn` is large enough for threads to share
 
 
-def _specs(name, size):
-    program = programs.sample(name, size.m, size.h)
+def _specs(name, size, diagonal=False):
+    program = programs.sample(name, size.m, size.h, diagonal)
     return [Spec(op, size, DISTINCT_RECIPE) for op in programs.ops_of(program)]
 
 
 @pytest.fixture(scope="module")
 def generated():
-    specs = [spec for sample in SAMPLES for spec in _specs(*sample)]
+    specs = [spec for sample in (*SAMPLES, DIAGONAL) for spec in _specs(*sample)]
     return NativeLibrary(library(plan_of(specs, Target.CPU, c_abi=True)))
 
 
@@ -163,11 +181,12 @@ def test_generated_gates(generated, name, size):
             inputs = make_inputs(spec, (19,), case)
             with torch_threads(1):
                 _check(generated, spec, inputs)
-                whole = torch_kernels.run(generated, spec, inputs)
-            last = {slot: t if slot.is_parameter else t[-1:] for slot, t in inputs.items()}
-            with torch_threads(2):
-                alone = torch_kernels.run(generated, spec, last)
-            assert same_bits(alone, {slot: t[-1:] for slot, t in whole.items()})
+            _check_bits(generated, spec, inputs, [(2, 1)])
+
+
+def test_threads_share_a_diagonal_fn(generated):
+    for spec in _specs(*DIAGONAL):
+        _check_bits(generated, spec, make_inputs(spec, (9,)), [(2, 1), (3, 4)])
 
 
 def test_a_program_for_another_number_of_streams_is_refused(generated):

@@ -103,6 +103,13 @@ def test_eight_threads_on_one_session_get_the_same_bits(session):
         assert all(map(np.array_equal, got, wanted))
 
 
+def test_a_session_of_one_thread_gets_the_same_bits(session, library, tmp_path):
+    serial = open_runner(tmp_path / "site.onnx", Backend.CPU, library, 1)
+    for tokens in (1, 3, 40):
+        feeds = _feeds(Problem().make(SIZE, tokens)[1])
+        assert all(map(np.array_equal, serial.run(feeds).values(), session.run(None, feeds)))
+
+
 def test_ten_thousand_runs_do_not_grow_memory(session):
     feeds = [_feeds(Problem().make(SIZE, tokens)[1]) for tokens in (1, 33, 2, 16, 0, 5, 1, 3)]
 
