@@ -34,7 +34,7 @@ MODELS = FORMS | {name: PACKAGES[name] for name in ("hyper_connections", "hyper_
 
 
 def exported(folder: Path, name: str) -> tuple[Path, Path]:
-    """Our file of the model, and the stock one."""
+    """Return our file of the model and the stock one, and export those that are missing."""
     ours, stock = folder / f"{name}.onnx", folder / f"{name} stock.onnx"
     model, x = MODELS[name](M, H, DEPTH, torch.nn.RMSNorm), torch.randn(2, 5, H)
     if not ours.exists():

@@ -14,8 +14,8 @@ class Peer(StrEnum):
     PORTABLE = "portable"  # our file with no kernel library
     EAGER = "eager"
     COMPILE = "compile"
-    TORCH_OPS = "torch-ops"  # our kernels again, through torch.ops.mhc
-    MHC_BACKEND = "mhc-backend"  # and through torch.compile(backend="mhc")
+    TORCH_OPS = "torch-ops"  # our kernels, through torch.ops.mhc
+    MHC_BACKEND = "mhc-backend"  # our kernels, through torch.compile(backend="mhc")
     VLLM = "vllm"  # vLLM's CPU kernels, as torch ops
     COPY = "copy"  # moves as many bytes as the op must
     FMA = "fma"  # does as many multiply-adds as the op must, in registers

@@ -111,6 +111,8 @@ def bench(
 
 @dataclass
 class _Run:
+    """Holds the settings of one `bench`, and collects its cells."""
+
     backend: Backend
     through: Through
     library: Path | None
@@ -122,7 +124,8 @@ class _Run:
     def model(
         self, path: Path, tokens: Sequence[int], axes: Mapping[str, int], stock: Path | None
     ) -> None:
-        plan_for(path, Target(self.backend.value))  # refuses a file with no mHC
+        """Time a whole file at each number of tokens."""
+        plan_for(path, Target(self.backend.value))  # raises if the file has no mHC
         inputs = whole_file.Inputs(path, axes)
         if not inputs.token_axis and tokens:
             raise InputError(f"{path}: has no free axis for -T to set. Leave -T out.")
@@ -153,13 +156,14 @@ class _Run:
         tokens: Sequence[int],
         peers: list[Peer],
     ) -> None:
+        """Time each workload beside the peers, at each size and number of tokens."""
         for size in sizes:
             _check_memory(size, max(tokens))
         from mhc_export.benchmark.contenders import Contenders, torch_threads
         from mhc_export.benchmark.workload import Workload, ops_of
 
         for name in names:
-            ops_of(name)
+            ops_of(name)  # refuses an unknown name before anything is timed
         for chosen, size in itertools.product(names, sizes):
             name = chosen if isinstance(chosen, str) else chosen.name
             with (

@@ -29,6 +29,7 @@ from mhc_export.tensors import to_numpy
 from mhc_export.toolchain.cxx import shared_object
 from mhc_export.torch_internals.module_tables import compile_error
 
+# Takes a workload's inputs, and returns the function that is timed.
 Prepare = Callable[[Mapping[str, Tensor]], Repeat]
 
 
@@ -53,11 +54,11 @@ class Contenders:
     scratch: Path
 
     def ours(self, library: Path | None) -> Prepare:
-        """Our kernels in the backend's runtime."""
+        """Open our kernels in the backend's runtime."""
         return _prepared(open_runner(self._saved(), self.backend, library, self.threads))
 
     def peer(self, peer: Peer) -> Prepare:
-        """One peer. Raises UnavailableError if it cannot run here."""
+        """Open one peer. Raises UnavailableError if it cannot run here."""
         match peer:
             case Peer.STOCK:
                 return self._stock()
@@ -124,7 +125,7 @@ class Contenders:
         return repeat
 
     def _compiled(self, backend: str, module: Workload, inputs: Mapping[str, Tensor]) -> Repeat:
-        """One graph for these very shapes, which is the compiler's best case."""
+        """Compile one graph for these very shapes, which is the compiler's best case."""
         self._looped(module, self.workload.inputs(1))(1)  # Dynamo cannot fill a cached_property
         # Dynamo keeps graphs by code object. A new one leaves those of other contenders alone.
         function = FunctionType(_call.__code__.replace(), globals())
@@ -143,7 +144,7 @@ class Contenders:
         return torch_kernels.kernels_in_use()(self._looped(function, inputs))
 
     def _copy(self, device: str, inputs: Mapping[str, Tensor]) -> Repeat:
-        """A copy for each op, to and fro, as the ops of a chain can reuse their buffers too."""
+        """Copy once for each op, between two buffers: the ops of a chain reuse theirs too."""
         count = len(self.workload.specs)
         floats = self.workload.bytes_moved(_tokens(inputs)) // (2 * 4 * count)
         buffers = [torch.ones(floats, device=device) for _ in range(2)]

@@ -12,7 +12,7 @@ from mhc_export.files import atomic_file, output_file
 
 
 def plot_file(asked: str, model: Path | None) -> Path:
-    """The image file that the user means. One that cannot be drawn to is refused before timing."""
+    """Return the path for `--plot`, and refuse a bad one before anything is timed."""
     path = output_file(asked, model, ".png")
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"{path}: is not the name of an image. End it in .png, .svg or .pdf.")
@@ -20,7 +20,7 @@ def plot_file(asked: str, model: Path | None) -> Path:
 
 
 def draw(report: BenchReport, path: Path) -> None:
-    """A panel for each workload, a colour for each peer, and a line for each size."""
+    """Draw a panel for each workload, a colour for each peer, and a line for each size."""
     workloads = list(dict.fromkeys(cell.workload for cell in report.cells))
     peers = list(dict.fromkeys(peer for cell in report.cells for peer in cell.speedups))
     figure = Figure(figsize=(1.5 + 4 * len(workloads), 3.6), layout="constrained")

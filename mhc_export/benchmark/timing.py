@@ -10,12 +10,12 @@ from dataclasses import dataclass
 Repeat = Callable[[int], None]
 
 _ROUNDS = 7
-_NAP, _NAPS = 0.005, 60
+_NAP_SECONDS, _MOST_NAPS = 0.005, 60
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds for one run, over the rounds."""
+    """The microseconds that one run took: the median of the rounds, and their extremes."""
 
     median: float
     fastest: float
@@ -23,7 +23,7 @@ class Timing:
 
 
 def interleaved(contenders: Mapping[str, Repeat], seconds: float) -> dict[str, Timing]:
-    """Each contender is timed for about `seconds` in all, and at least once in each round."""
+    """Time each contender for about `seconds` in all, and at least once in each round."""
     counts = {name: _count(repeat, seconds / _ROUNDS) for name, repeat in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
@@ -42,7 +42,7 @@ def _seconds(repeat: Repeat, count: int) -> float:
 
 
 def _count(repeat: Repeat, seconds: float) -> int:
-    """How many runs take that long, once compilation and first allocations are over."""
+    """Return how many runs take `seconds`, once compilation and first allocations are over."""
     repeat(2)
     _settle()
     count = 1
@@ -53,8 +53,8 @@ def _count(repeat: Repeat, seconds: float) -> int:
 
 def _settle() -> None:
     """Wait until the last contender's threads stop spinning: they would slow the next one."""
-    for _ in range(_NAPS):
+    for _ in range(_MOST_NAPS):
         used = time.process_time()
-        time.sleep(_NAP)
-        if time.process_time() - used < _NAP / 10:
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - used < _NAP_SECONDS / 10:
             return

@@ -16,12 +16,15 @@ _OPS = ("hc_post_fused_cpu", "hc_pre_fused_cpu", "hc_head_fused_cpu", "rms_norm"
 
 
 def adapt(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A workload's inputs as vLLM takes them: its post gate has no last axis of 1."""
+    """Return a workload's inputs as vLLM takes them: its post gate has no last axis of 1."""
     return {name: t.squeeze(-1) if name == Slot.POST.value else t for name, t in inputs.items()}
 
 
 def bind(spec: Spec, parameters: list[Tensor]) -> Callable[..., Any]:
-    """The op as a run of vLLM's, which fuse nothing. Raises UnavailableError if it has none."""
+    """Return a function that computes the op by calling vLLM's unfused ops in turn.
+
+    Raises UnavailableError if vLLM lacks this variant or dtype.
+    """
     op, recipe, m = spec.op, spec.recipe, spec.size.m
     post, pre, head, rms_norm = _ops()
     if op != Op(op.kind, norm=op.norm) or spec.size.dtype is DType.FP32 or m < 2:

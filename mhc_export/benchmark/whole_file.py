@@ -13,7 +13,7 @@ from mhc_export.runtimes import Backend, Runner, open_runner
 
 
 def open_portable(path: Path, backend: Backend, threads: int) -> Runner:
-    """The file's function bodies, on the same device and runtime as `backend`."""
+    """Open a file with no kernel library, on the device and runtime of `backend`."""
     if backend is Backend.CPU:
         return open_runner(path, Backend.PORTABLE, threads=threads)
     with storage.variant(InlinePass()(storage.load(path)).model, path) as inlined:
@@ -34,24 +34,24 @@ class Inputs:
             known = ", ".join(axes.names) or "none"
             raise InputError(f"{path}: has no axis {unknown[0]!r}. Its dynamic axes: {known}.")
         first = next(map(axes.of, axes.shapes), [])
-        # In [batch, sequence, ...] and in [tokens, ...] alike, it is the last dynamic one.
+        # In [batch, sequence, ...] and in [tokens, ...] alike, tokens are the last dynamic axis.
         self.token_axis = next((axis for axis in reversed(first) if axis not in fixed), None)
 
     def sizes(self, tokens: int) -> dict[str, int]:
-        """The size of each axis. Those that nothing sets are as short as the file allows."""
+        """Return the size of each axis. Those that nothing sets are as short as allowed."""
         sizes = {
             axis: max(1, self._axes.contract.range_of(axis).lower) for axis in self._axes.names
         }
         return sizes | dict(self._fixed) | ({self.token_axis: tokens} if self.token_axis else {})
 
     def refusal(self, sizes: Mapping[str, int]) -> str | None:
-        """Why the file does not take these sizes, or None if it does."""
+        """Say why the file does not take these sizes. Return None if it takes them."""
         needed = self._axes.contract.refusal(sizes)
         asked = " ".join(f"{axis}={size}" for axis, size in sizes.items())
         return needed and f"{self._path}: takes {needed}, not {asked}."
 
     def feeds(self, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
-        """An array for each input."""
+        """Make an array for each input."""
         generator, feeds = np.random.default_rng(0), {}
         for name, shape in self._axes.shapes_at(sizes).items():
             dtype = self._axes.dtypes[name]

@@ -18,19 +18,19 @@ from mhc_export.spec import NEXT_INPUT, OPS, Kind, Op, Size, Slot, Spec
 from mhc_export.tensors import to_numpy
 
 _Value = TypeVar("_Value")
-# Given an op and its parameters, the function from its other inputs to its outputs.
+# Takes an op and its parameters, and returns the function from its other inputs to its outputs.
 Bind = Callable[[Spec, list[Tensor]], Callable[..., Any]]
 _BOUNDARY = Op(Kind.POST_PRE, norm=True)
 _NAMED = {
     BOUNDARY: (_BOUNDARY,),
     CHAIN: (_BOUNDARY,) * 6 + (Op(Kind.POST_HEAD, norm=True),),
-    # As many as DeepSeek V4 Flash has. Their weights outgrow the caches, so each `fn` is cold.
+    # DeepSeek V4 Flash has this many sites. Their weights outgrow the caches, so each `fn` is cold.
     DEEP: (_BOUNDARY,) * 86,
 }
 
 
 def ops_of(name: str | Op) -> tuple[Op, ...]:
-    """The ops of the workload of this name. An `Op`, such as a generated one, stands for itself."""
+    """Return a named workload's ops. An `Op`, such as a generated one, is a workload by itself."""
     if isinstance(name, Op):
         return (name,)
     if name in OPS:
@@ -53,12 +53,12 @@ class Workload(nn.Module):
                     self.register_buffer(f"{slot.value}_{index}", tensor)
 
     def inputs(self, tokens: int) -> dict[str, Tensor]:
-        """Seeded inputs, by name and in order."""
+        """Make seeded inputs, by name and in order."""
         made = make_inputs(self.specs[0], (tokens,))
         return {slot.value: made[slot] for slot in self.slots}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The last op's outputs, by the reference maths."""
+        """Run the ops by the reference maths, and return the last one's outputs."""
         outputs = self._walk(
             dict(zip(self.slots, tensors, strict=True)),
             lambda name: getattr(self, name),
@@ -67,7 +67,7 @@ class Workload(nn.Module):
         return tuple(outputs.values())
 
     def chained(self, bind: Bind) -> Callable[..., Any]:
-        """Like `forward`, but by other functions, and with little Python between them."""
+        """Return a function that runs the ops as `bind` gives them, with little Python between."""
         steps = []
         for index, spec in enumerate(self.specs):
             slots = [slot for slot in spec.op.inputs if slot.is_parameter]
@@ -85,7 +85,7 @@ class Workload(nn.Module):
         return run
 
     def onnx(self) -> ir.Model:
-        """The same ops as an ONNX model, with a free number of tokens."""
+        """Write the ops as an ONNX model, with a free number of tokens."""
         first, made, weights = self.specs[0], [], []
 
         def weight(name: str) -> ir.Value:
@@ -117,11 +117,11 @@ class Workload(nn.Module):
         return model
 
     def bytes_moved(self, tokens: int) -> int:
-        """Every op reads each of its inputs once, and writes each output once."""
+        """Count the bytes if every op reads each input once, and writes each output once."""
         return sum(self._bytes(spec, tokens) for spec in self.specs)
 
     def multiply_adds(self, tokens: int) -> int:
-        """Those along H: the gates' few do not count."""
+        """Count the multiply-adds along H. The few in the gates are left out."""
         return tokens * sum(sum(_passes(spec)) * spec.size.h for spec in self.specs)
 
     @staticmethod
@@ -135,6 +135,7 @@ class Workload(nn.Module):
         weight: Callable[[str], _Value],
         apply: Callable[[Spec, Mapping[Slot, _Value]], Mapping[Slot, _Value]],
     ) -> Mapping[Slot, _Value]:
+        """Call `apply` on each op in turn, and feed its outputs to the next."""
         for index, spec in enumerate(self.specs):
             if index:
                 values = {NEXT_INPUT[slot]: value for slot, value in values.items()}
@@ -147,7 +148,7 @@ class Workload(nn.Module):
 
 
 def _passes(spec: Spec) -> Iterator[int]:
-    """The multiply-adds of each stage, for one column of one token."""
+    """Yield the multiply-adds of each stage, for one column of one token."""
     op, m = spec.op, spec.size.m
     if op.has_post:
         yield m * (m + 1) if op.has_comb else m

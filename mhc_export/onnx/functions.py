@@ -2,7 +2,7 @@
 
 A body is generic in dtype and the leading axes, which it flattens into one token axis T. It
 computes in fp32, since ONNX Runtime's CPU provider has no bf16 arithmetic. For a few tokens its
-time is that of its number of nodes, so whatever can be is made of constants, which runtimes fold.
+time goes by its number of nodes, so shapes come from constants where they can: runtimes fold those.
 """
 
 from functools import cached_property
@@ -27,14 +27,14 @@ _MOST_STREAMS_FOR_PRODUCTS = 8
 
 
 def attribute_type(name: str) -> ir.AttributeType:
-    """The ONNX type of a field of `Recipe`."""
+    """Return the ONNX type of a field of `Recipe`."""
     return _KINDS[ATTRIBUTE_TYPES[name]]
 
 
 def function(op: Op, opset: int = OPSET, sizes: tuple[int, int] | None = None) -> ir.Function:
-    """The model-local function that stock runtimes run for `op`.
+    """Write the model-local function that stock runtimes run for `op`.
 
-    It is for any M and H, unless `sizes` gives them, which makes it faster.
+    The function takes any M and H, unless `sizes` fixes them, which makes it faster.
     """
     body = _Body(op, sizes)
     outputs = body.outputs()
@@ -54,7 +54,7 @@ def function(op: Op, opset: int = OPSET, sizes: tuple[int, int] | None = None) -
 
 
 class _Body:
-    """The stages of one op. Sizes are one-element int64 tensors, made on first use."""
+    """Writes the stages of one op. Sizes are one-element int64 tensors, made on first use."""
 
     def __init__(self, op: Op, sizes: tuple[int, int] | None) -> None:
         self.op, self.sizes = op, sizes
@@ -106,12 +106,13 @@ class _Body:
         return self.b.Constant(**{key: ir.RefAttr(key, name, _KINDS[kind])})
 
     def by_token(self, value: ir.Value, rows: ir.Value | None, columns: ir.Value) -> ir.Value:
-        """`value` as [T, rows, columns]; None is one row."""
+        """Reshape `value` to [T, rows, columns]. It gets one row if `rows` is None."""
         b = self.b
         shape = b.Concat(b.ints(-1), b.ints(1) if rows is None else rows, columns, axis=0)
         return b.Reshape(value, shape)
 
     def with_token_axes(self, slot: Slot, value: ir.Value) -> ir.Value:
+        """Reshape an output from one token axis to those that the input had."""
         b = self.b
         match slot:
             case Slot.RESIDUAL_OUT:
@@ -125,7 +126,7 @@ class _Body:
         return b.Reshape(value, b.Concat(self.token_axes, *tail, axis=0), allowzero=1)
 
     def input_streams(self) -> ir.Value:
-        """[T, M, H] in fp32."""
+        """Return the input streams as [T, M, H] in fp32."""
         b, residual = self.b, self.b.Cast(self.residual, to=_FLOAT)
         if not self.op.equal:
             return self.by_token(residual, self.m, self.h)
@@ -134,7 +135,7 @@ class _Body:
         )
 
     def mix(self, streams: ir.Value) -> ir.Value:
-        """POST as the one product [C; post]ᵀ · [R; x], which saves two passes over the streams."""
+        """Apply POST as one product, [C; post]ᵀ · [R; x], which saves two passes over R."""
         b = self.b
         x = self.by_token(b.Cast(self.given[Slot.X], to=_FLOAT), None, self.h)
         if not self.op.has_comb:
@@ -144,12 +145,12 @@ class _Body:
         return b.MatMul(b.Transpose(weights, perm=[0, 2, 1]), b.Concat(streams, x, axis=1))
 
     def rms(self, rows: ir.Value, eps: str) -> ir.Value:
-        """sqrt(mean(row²) + eps), over the last axis."""
+        """Compute sqrt(mean(row²) + eps) over the last axis."""
         b = self.b
         return b.Sqrt(b.Add(b.ReduceMean(b.Mul(rows, rows), b.ints(-1)), self.attribute(eps)))
 
     def gates(self, streams: ir.Value) -> dict[Slot, ir.Value]:
-        """pre and post as [T, M], and C as [T, M, M]."""
+        """Compute pre and post as [T, M], and C as [T, M, M]."""
         op, b, m = self.op, self.b, self.m
         flat, scale = b.Flatten(streams, axis=1), self.given[Slot.SCALE]
         products = b.Gemm(flat, self.given[Slot.FN], transB=1)
@@ -172,7 +173,7 @@ class _Body:
         return gates
 
     def sinkhorn(self, comb: ir.Value, form: Sinkhorn) -> ir.Value:
-        """C from its logits, both [T, M, M]."""
+        """Compute C from its logits. Both are [T, M, M]."""
         b, m = self.b, self.sizes[0] if self.sizes else 0
         if form.start == "softmax":
             comb = b.Add(softmax(b, comb, -1), self.attribute("softmax_eps"))
@@ -209,7 +210,7 @@ class _Body:
         return b.Where(transposed, b.Transpose(comb, perm=[0, 2, 1]), comb)
 
     def collapse(self, streams: ir.Value, own: ir.Value | None) -> ir.Value:
-        """[T, 1, H]."""
+        """Collapse the streams to [T, 1, H]. `own` is the op's own pre gate, if it has one."""
         if self.op.gate is Gate.MEAN:
             return self.b.ReduceMean(streams, self.b.ints(1))
         pre = self.given.get(Slot.PRE, own)

@@ -29,14 +29,14 @@ class _Value(NamedTuple):
 def program_gates(
     b: Builder, program: Program, streams: ir.Value, fn: ir.Value, base: ir.Value
 ) -> list[ir.Value]:
-    """pre, and post and C if the program has them, each as [T, cells], from streams [T, M, H]."""
+    """Compute pre, and post and C if the program has them, as [T, cells] from [T, M, H]."""
     writer = _Writer(b, program, streams, fn, base)
     results = filter(None, program.run(writer.apply, writer.repeat))
     return [b.Transpose(writer.by_token(writer.flat(result)).tensor) for result in results]
 
 
 def softmax(b: Builder, logits: ir.Value, axis: int) -> ir.Value:
-    """A softmax that keeps subnormal results. ONNX Runtime's gives 0, which Sinkhorn divides by."""
+    """Write a softmax that keeps subnormals. ONNX Runtime's gives 0, which Sinkhorn divides by."""
     return b.Exp(b.LogSoftmax(logits, axis=axis))
 
 
@@ -46,10 +46,10 @@ def loop(
     first: Sequence[ir.Value],
     body: Callable[..., Sequence[ir.Value]],
 ) -> Sequence[ir.Value]:
-    """A Loop over fp32 values, whose round is `body(builder, *carried)`.
+    """Write a Loop over fp32 values, whose round is `body(builder, *carried)`.
 
-    Unrolled, twenty rounds of Sinkhorn stall TensorRT's builder. It unrolls a Loop that has no
-    condition, and OpenVINO needs that to be the result of a node.
+    Unrolled, twenty rounds of Sinkhorn stall TensorRT's builder. It also unrolls a Loop that has
+    no condition, so this has one. OpenVINO needs the body's condition to be the result of a node.
     """
     name = f"round{len(b.nodes)}_"
     inner = Builder(name)
@@ -68,6 +68,8 @@ def loop(
 
 
 class _Writer:
+    """Writes the nodes of each step that `Program.run` visits."""
+
     def __init__(
         self, b: Builder, program: Program, streams: ir.Value, fn: ir.Value, base: ir.Value
     ) -> None:
@@ -77,7 +79,7 @@ class _Writer:
 
     @cached_property
     def groups(self) -> ir.Value:
-        """The streams as [T, groups, the rest], less each group's mean if the program allows."""
+        """Return the streams as [T, groups, the rest], less their means in a centred program."""
         b, groups = self.outside, self.streams
         if self.program.groups == 1:
             groups = b.Unsqueeze(b.Flatten(groups, axis=1), b.ints(1))
@@ -123,7 +125,7 @@ class _Writer:
         return getattr(b, code.name.title())(*tensors)
 
     def _diagonal_products(self) -> ir.Value:
-        """The products of each stream with its own part of `fn`, which runtimes cut out once."""
+        """Multiply each stream by its own part of `fn`, which runtimes cut out once."""
         b, m, rows = self.b, self.program.m, self.program.rows
         own = np.arange(rows).reshape(-1, m).T * m + np.arange(m)[:, None]
         parts = b.Reshape(self.fn, b.ints(rows * m, -1))
@@ -167,11 +169,11 @@ class _Writer:
         return carried(loop(self.b, self.b.constant("value_int", trips), start, round_))
 
     def flat(self, value: _Value) -> _Value:
-        """With one axis of cells."""
+        """Reshape a value to one axis of cells, before the tokens."""
         return self._reshape(value, (int(np.prod(value.shape)),))
 
     def by_token(self, value: _Value) -> _Value:
-        """With a copy for each token, if they share one."""
+        """Give each token a copy of a value that they share."""
         if value.varies:
             return value
         return _Value(self.b.Expand(value.tensor, self.tokens), value.shape, True)
