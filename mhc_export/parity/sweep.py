@@ -32,7 +32,7 @@ class Sweep:
     """Compares a file with its model at many sizes, and keeps the results."""
 
     def __init__(self, pair: Pair, valid: Contract, effort: Effort, model: ir.Model) -> None:
-        """`model` is the file of `pair`, already read. `run` uses it up."""
+        """Plan the sizes. `model` is the file of `pair`, already read, and `run` uses it up."""
         self._pair, self._effort, self._model = pair, effort, model
         self._title = f"Checking against PyTorch ({pair.backend})"
         self._search = Search(pair.traced, valid)

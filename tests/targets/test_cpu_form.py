@@ -175,6 +175,12 @@ def test_a_packed_model_keeps_its_bytes_and_computes_what_transformers_does(libr
         assert_close(first_output(session(report.path, kernels), *inputs), model(*inputs).logits)
 
 
+def test_a_decoder_with_a_cache_passes_its_check_with_fused_attention(library, tmp_path):
+    folder = released(tmp_path / "model", layer_types=["compressed_sparse_attention"])
+    report = export(folder, None, tmp_path / "m.onnx", LoadOptions(kv_cache=True), target="cpu")
+    assert report.whole.passed and (report.fused.attention, report.fused.unfused) == (1, None)
+
+
 def test_mxfp8_keeps_its_bytes_too(library, tmp_path):
     model = in_mxfp8(tmp_path / "model", {"quant_method": "mxfp8"}, h=64)
     report = export(tmp_path / "model", None, tmp_path / "m.onnx", check=False, target="cpu")

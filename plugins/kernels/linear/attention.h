@@ -1,7 +1,7 @@
 // Attention in which all heads share one key for each position, and that key is also the value.
 //
-// DeepSeek V4's mask leaves a token a few hundred keys, however long the sequence is. Standard ops
-// multiply by all keys and mask afterwards. This kernel reads only the keys that the mask leaves.
+// DeepSeek V4's mask hides most keys of a long prompt from each token. Standard ops multiply by
+// all keys and mask afterwards. This kernel reads only the keys that the mask leaves.
 #pragma once
 
 #include <cstdint>
