@@ -15,12 +15,14 @@ from mhc_export.trace.valid_sizes.search import Search
 
 _LONG = 131  # always run, memory permitting: odd, and past two chunks of 64 tokens
 _MOST_BATCH = 19
+_LARGE_BATCHES = (_LONG, 67, 35)  # the first whose inputs fit in memory is run
 
 # In multiply-adds: what export may spend, and what each run costs before its first token.
 _BUDGET, _BUDGET_PER_NODE, _BUDGET_PER_WEIGHT = 10**9, 16 * 10**6, 16
 _RUN_PER_NODE, _RUN_PER_WEIGHT = 15 * 10**5, 4
 # In elements: export's largest tensor is a share of the weights, between these limits.
 _LEAST_MEMORY, _MOST_MEMORY, _WEIGHTS_SHARE = 1 << 24, 1 << 27, 256
+_MOST_INPUTS = 1 << 27  # the elements of all inputs of one run of export's check
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Effort:
     """The limits of a check: how much it may spend, and which sizes it looks for."""
 
     work: int  # the budget, as a multiple of export's
-    memory: int  # the largest tensor, as a multiple of export's
+    memory: int  # the largest tensor and the sum of the inputs, as a multiple of export's
     reach: int  # the length to try where the graph suggests none that is longer
     around: tuple[int, ...]  # the offsets from each edge
     draws: int  # how many random sizes are run
@@ -121,7 +123,8 @@ def plan_sizes(traced: Traced, search: Search, graph: CostModel, effort: Effort)
         tops = {axis: longest[axis] if axis in lengths else _MOST_BATCH for axis in short}
         take({axis: round(max(top, 1) ** draw.uniform(0.3, 0.8)) for axis, top in tops.items()}, 1)
     if "batch" in short.keys() - lengths:  # what is called a batch may be a sequence
-        take(short | {"batch": _LONG}, 1)
+        fitting = (n for n in _LARGE_BATCHES if budget.holds_inputs(short | {"batch": n}))
+        take(short | {"batch": next(fitting, _MOST_BATCH)}, 1)
     longest = {axis: max(sizes[axis] for sizes in found) for axis in short}
 
     beyond = {axis: [edge for edge in edges[axis] if edge > longest[axis]] for axis in short}
@@ -165,12 +168,16 @@ class _Budget:
         work = _BUDGET + nodes * _BUDGET_PER_NODE + weights * _BUDGET_PER_WEIGHT
         memory = min(max(weights // _WEIGHTS_SHARE, _LEAST_MEMORY), _MOST_MEMORY)
         self.left, self.memory = effort.work * work, effort.memory * memory
+        self.most_inputs = effort.memory * _MOST_INPUTS
 
     def work(self, sizes: Sizes) -> int:
         return self.graph.cost(sizes).work + self.each_run
 
+    def holds_inputs(self, sizes: Sizes) -> bool:
+        return self.graph.cost(sizes).inputs <= self.most_inputs
+
     def allows(self, sizes: Sizes, share: float) -> bool:
-        fits = self.graph.cost(sizes).largest <= self.memory
+        fits = self.graph.cost(sizes).largest <= self.memory and self.holds_inputs(sizes)
         return fits and self.work(sizes) <= share * max(self.left, 1)
 
     def spend(self, sizes: Sizes) -> None:

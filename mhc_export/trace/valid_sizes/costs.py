@@ -23,6 +23,7 @@ class Cost(NamedTuple):
 
     work: int  # multiply-adds
     largest: int  # the elements of the largest tensor that grows with the inputs
+    inputs: int  # the elements of all inputs that grow, such as the cache of every layer
     outputs: int  # the elements of all outputs
 
 
@@ -39,12 +40,17 @@ class CostModel:
         self._dynamic: dict[Any, int] = {}
         self._work: Counter[Factors] = Counter()
         self._largest: Counter[Factors] = Counter()
+        self._inputs: Counter[Factors] = Counter()
         self._outputs: Counter[Factors] = Counter()
         self._costs: dict[frozenset[tuple[str, int]], Cost] = {}
         self._shapes = {node: shapes.shape_of(node) for node in self._graph.nodes}
         for node in self._graph.nodes:
             if node.op == "call_function" and not getattr(node.target, "is_view", False):
                 self._add(node)
+        for node in self._graph.find_nodes(op="placeholder"):
+            factors, number = self._factored(self._shapes[node], {})
+            if factors:
+                self._inputs[factors] += number
         for node in self._graph.output_node().all_input_nodes:
             factors, number = self._factored(self._shapes[node], {})
             self._outputs[factors] += number
@@ -54,14 +60,14 @@ class CostModel:
         key = frozenset(sizes.items())
         if key not in self._costs:
             values = [shapes.estimate(size, self._axes, sizes) for size in self._dynamic]
-            work, largest, outputs = (
+            work, largest, inputs, outputs = (
                 [
                     number * math.prod(values[i] for i in factors)
                     for factors, number in terms.items()
                 ]
-                for terms in (self._work, self._largest, self._outputs)
+                for terms in (self._work, self._largest, self._inputs, self._outputs)
             )
-            self._costs[key] = Cost(sum(work), max(largest, default=0), sum(outputs))
+            self._costs[key] = Cost(sum(work), max(largest, default=0), sum(inputs), sum(outputs))
         return self._costs[key]
 
     def _add(self, node: Node) -> None:
