@@ -52,7 +52,7 @@ def main(
     folder: Path,
     tokens: list[int] = (1, 16, 256),
     seconds: float = 0.15,
-    threads: int = 1,
+    threads: int = 2,
     time: bool = True,
 ) -> None:
     """Export and build what the folder lacks, and then print both comparisons."""
