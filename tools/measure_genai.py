@@ -2,7 +2,7 @@
 
     python -m tools.measure_genai FOLDER [--only int4] [--quality]
 
-It needs `pip install --no-deps onnxruntime-genai`. Whatever is missing in FOLDER (3 GB) is made
+It needs `pip install --no-deps onnxruntime-genai`. Whatever is missing in FOLDER (2.3 GB) is made
 first. All files run in one process, in turns. `--quality` prints how far each is from the model.
 """
 
@@ -52,11 +52,14 @@ def make(folder: Path, name: str, path: Path) -> None:
         snapshot_download(
             MODEL, local_dir=path, allow_patterns=["*.json", "*.txt", "*.safetensors"]
         )
-    elif maker == "checkpoint":  # a file keeps its weights in the checkpoint's dtype
+    elif maker == "checkpoint":
         dtype = torch.float32 if "fp32" in name else torch.bfloat16
         model = transformers.AutoModelForCausalLM.from_pretrained(
             made(folder, "plain"), dtype=dtype
         )
+        if dtype is torch.float32:  # export would store the bf16 numbers in 16 bits again
+            for weight in model.parameters():
+                weight.data *= 1 + 2**-16
         if "grown" in name:
             grow_mhc(model.model.layers, 4, model.config.hidden_size)
         model.save_pretrained(shutil.copytree(folder / "plain", path))
@@ -65,7 +68,7 @@ def make(folder: Path, name: str, path: Path) -> None:
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         subprocess.run([*builder, *options], check=True, stdout=sys.stderr)
     elif kind == "int4":
-        quantize(made(folder, f"{maker}_fp32"), f"{path}/")
+        quantize(made(folder, f"{maker}_bf16"), f"{path}/")
     else:
         checkpoint, options = made(folder, f"checkpoint_{name}"), LoadOptions(kv_cache=True)
         report = export(checkpoint, None, f"{path}/", options, target="cpu")
@@ -101,7 +104,7 @@ def step_times(generator: genai.Generator, length: int) -> list[float]:
     return list(np.diff(marks[1:]))
 
 
-def own_rate(decoder: OnnxDecoder, tokens: np.ndarray) -> float:
+def own_rate(decoder: OnnxDecoder, tokens: np.ndarray, rounds: int) -> float:
     """Measure tokens a second under transformers' `generate`, as `mhc-export generate` runs."""
     marks = []
 
@@ -109,8 +112,9 @@ def own_rate(decoder: OnnxDecoder, tokens: np.ndarray) -> float:
         marks.append(time.perf_counter())
         return scores
 
-    lengths = {"max_new_tokens": 64, "eos_token_id": None}
-    decoder.generate(torch.from_numpy(tokens)[None].long(), logits_processor=[mark], **lengths)
+    ids = torch.from_numpy(tokens)[None].long()
+    for _ in range(rounds):  # the median leaves out the few gaps that hold a prompt
+        decoder.generate(ids, logits_processor=[mark], max_new_tokens=STEPS + 1, eos_token_id=None)
     return 1 / statistics.median(np.diff(marks))
 
 
@@ -130,8 +134,9 @@ def print_speeds(paths: list[Path], text: np.ndarray, threads: int, rounds: int)
     )
     for path, *cells in zip(paths, *columns, prompts, strict=True):
         size = sum(file.stat().st_size for file in path.glob("*.onnx*")) / 2**20
-        ours = not path.name.startswith("builder")
-        own = f"{own_rate(OnnxDecoder(path, threads=threads), text[:15]):.1f}" if ours else ""
+        own = ""
+        if not path.name.startswith("builder"):
+            own = f"{own_rate(OnnxDecoder(path, threads=threads), text[:15], rounds):.1f}"
         print(f"| {path.name} | {size:.0f} | {' | '.join(cells)} | {own} |", flush=True)
 
 
