@@ -72,7 +72,7 @@ def _diagonal_only(fn: Node, spec: Spec) -> Node:
     rows, tracer = spec.op.rows(m), GraphAppendingTracer(graph)
     # Folding may end in an `as_strided` that only reshapes, and has Inductor write all of `fn`.
     folded = fn.all_input_nodes[0] if fn.target is torch.ops.aten.as_strided.default else fn
-    blocks = Proxy(folded, tracer).reshape(rows * m, h)
-    row = Proxy(graph.call_function(torch.arange, (rows,), {"device": "cpu"}), tracer)
+    blocks: Any = Proxy(folded, tracer).reshape(rows * m, h)
+    row: Any = Proxy(graph.call_function(torch.arange, (rows,), {"device": "cpu"}), tracer)
     own = row * m + row % m
     return blocks.new_empty(rows * m, h).index_put((own,), blocks[own]).view(rows, m * h).node
