@@ -1,6 +1,7 @@
 // Prefetching from inside the projection, whose arithmetic then hides the wait for memory.
 //
-// Only AVX-512 does it. With AVX2 it measured no faster.
+// Only AVX-512 does it. With AVX2 it speeds up a cold `fn`, slows down a cached one, and gains
+// nothing on the streams.
 #pragma once
 
 #include "kernels/call.h"
