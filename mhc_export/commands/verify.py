@@ -32,6 +32,7 @@ from mhc_export.parity.size_plan import VERIFY
 from mhc_export.parity.stored_weights import WeightCheck, check_weights
 from mhc_export.parity.whole import WholeCheck, check_whole
 from mhc_export.runtimes import Backend
+from mhc_export.sizes import contract
 from mhc_export.spec import DType
 from mhc_export.trace.programs import with_outputs_of
 
@@ -115,6 +116,10 @@ def verify(
         recorded.pop("input_specs", None)
     with building_graphs():
         traced = trace(model, inputs, replace(options, **recorded))
+    if _has_earlier_cache(file):
+        from mhc_export.hf.kv_cache import with_real_new_tokens
+
+        traced = with_real_new_tokens(traced)
     captured = capture(traced.program)
     kept = replace(captured, sites=tuple(site for site, _ in paired(captured, file, path)))
     if captured.sites and not kept.sites and (library or Backend.CPU in asked):
@@ -160,6 +165,11 @@ def verify(
     )
 
 
+def _has_earlier_cache(file: ir.Model) -> bool:
+    """Say whether the file has a cache, and is from before files stored a contract of sizes."""
+    return bool(provenance.read(file).get("kv_cache")) and contract.KEY not in file.metadata_props
+
+
 def _library(given: Path | None, backend: Backend) -> Path | None:
     if given is None or backend is Backend.PORTABLE:
         return None
@@ -197,6 +207,8 @@ def _notes(
 ) -> Iterator[str]:
     if record.is_unchecked(file):
         yield "The file was exported with --no-check."
+    if _has_earlier_cache(file):
+        yield "An earlier release wrote this cache, so only its earlier tokens were given padding."
     if inlined := len(captured.sites) - len(kept.sites):
         yield (
             f"{inlined} of {len(captured.sites)} mHC nodes were inlined. They run as standard "

@@ -5,8 +5,9 @@ eager run uses the stock cache layers, whose branches on lengths a trace cannot 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ from mhc_export.hf.shape_check import exact_shape
 from mhc_export.hf.translations import TRANSLATIONS
 from mhc_export.torch_internals.symbolic import assume
 from mhc_export.trace.loaded import Loaded, Range
+
+_Step = TypeVar("_Step", bound=Loaded)
 
 
 def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
@@ -66,6 +69,26 @@ def with_cache(model: Any, settings: Mapping[str, Any]) -> Loaded:
         ranges=ranges | dict.fromkeys(("seq", "total"), Range(1, limit)),
         tracing=partial(exportable, model),
         translations=TRANSLATIONS,
+    )
+
+
+def with_real_new_tokens(step: _Step) -> _Step:
+    """Return `step` with sample inputs whose padding lies only among the earlier tokens.
+
+    In a file from before the contract of sizes, padding attends to nothing. Its numbers at padding
+    then differ from ours and mean nothing, so a check must not make it compute any.
+    """
+
+    def unpadded(input_ids: Tensor, mask: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
+        trailing = mask.flip(1).cumsum(1).flip(1) == 0  # would become a hole, which some refuse
+        mask = mask.masked_fill(trailing, 1)
+        mask[:, -input_ids.shape[1] :] = 1
+        return input_ids, mask, *cache
+
+    return replace(
+        step,
+        example=unpadded(*step.example),
+        sampler=lambda sizes, seed: unpadded(*step.sampler(sizes, seed)),
     )
 
 

@@ -4,6 +4,7 @@
 - generated_v1: gate programs of format 1.
 - diagonal_v2: gate programs of format 2, and a contract of sizes with relations.
 - target_cpu_v1: `--target cpu`, with the ops of `mhc.linear`, a cache, and the file's records.
+- cache_v1: `--kv-cache` of `small_llama`, from before the contract of sizes.
 - experts_*_v1: the three forms of experts, which tests/tensorrt/test_rewrite.py reads.
 """
 
@@ -12,7 +13,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
+import transformers
 
+import mhc_export
 from mhc_export.onnx import batch_record, linear_ops, nodes, provenance, storage
 from mhc_export.onnx.axes import InputAxes
 from mhc_export.options import Range, Target
@@ -33,6 +37,25 @@ def test_a_file_gives_pytorchs_results(name, backend):
     assert outputs.keys() == arrays.keys()
     for output, expected in arrays.items():
         np.testing.assert_allclose(outputs[output], expected, rtol=0, atol=1e-5)
+
+
+def small_llama():
+    config = transformers.LlamaConfig(
+        vocab_size=20,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    model, draw = transformers.LlamaForCausalLM(config).eval(), np.random.RandomState(0)
+    for _, weight in sorted(model.named_parameters()):
+        weight.data = torch.tensor(draw.normal(0, 0.3, weight.shape), dtype=torch.float32)
+    return model
+
+
+def test_an_earlier_cache_still_verifies():
+    report = mhc_export.verify(small_llama(), stored("cache_v1"))
+    assert report.passed and any("earlier release" in note for note in report.notes)
 
 
 def test_a_program_of_format_2_is_read_as_diagonal():
