@@ -58,7 +58,8 @@ def emulated_library(sizes, generated=()):
     plan = Plan(Target.CUDA, tuple(sizes), (*OPS.values(), *generated))
     files = project.sources(plan.sizes, generated) | render(plan, parts_of(plan))
     adapter = [name for name in files if re.match(r"plugins/(onnxruntime|common)/.*\.cc", name)]
-    adapter.remove("plugins/onnxruntime/linear.cc")  # its ops are for the CPU
+    for name in ("linear.cc", "attention.cc"):  # their ops are for the CPU
+        adapter.remove(f"plugins/onnxruntime/{name}")
     sources = [*adapter, "generated/op_table.cc", "no_cpu.cc"]
     files["all.cc"] = "".join(f'#include "{name}"\n' for name in sources).encode()
     flags = [*project.FLAGS, "-Ithird_party/onnxruntime", f'-DMHC_DOMAIN="{DOMAIN}"']

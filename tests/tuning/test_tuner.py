@@ -27,7 +27,10 @@ RULES = (Rule(SPEC, 2, EARLY), Rule(SPEC, 2, PLAIN), Rule(SPEC, 8, AUTO), Rule(S
 
 def test_the_fastest_sound_schedule_is_built_in_and_remembered(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuner, "Device", Scripted)
-    monkeypatch.setattr(tuner, "cache_dir", lambda: tmp_path)
+    place = tuner.entry_path  # only the measurements move, so the builds stay shared
+    monkeypatch.setattr(
+        tuner, "entry_path", lambda *key: tmp_path.joinpath(*place(*key).parts[-3:])
+    )
     storage.save(Workload(BOUNDARY, SMALL).onnx(), tmp_path / "model.onnx")
     command = ["kernels", str(tmp_path / "model.onnx"), "--target", "cuda", "--tune", "--no-build"]
     command += ["--out", str(tmp_path / "out")]

@@ -50,7 +50,7 @@ _EXPRESSIONS = {
         "D::kSlices",
         "D::kSlices - 1",
     ),
-    "one round too few": ("gates.cuh", "round < end / 2", "end / 2", "end / 2 - 1"),
+    "one round too few": ("gates.cuh", "for (; round < end / 2", "end / 2", "end / 2 - 1"),
     "gates of one token too many": ("cluster.cuh", "token >= run_.tokens ||", "token", "token - 1"),
     "workspace one token short": ("kernel.cuh", "Max<int64_t>(tokens, 0)", "tokens", "tokens - 1"),
     "C not transposed": ("streams.cuh", "comb[i * D::kM + j]", "i * D::kM + j", "j * D::kM + i"),
