@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code, Packed
+from mhc_export.checkpoint.packed import NumberFormat, Packed
 from mhc_export.onnx.builder import IR_VERSION, OPSET
 from mhc_export.onnx.linear_ops import Storage
 from mhc_export.weights.weight_layout import Weight
@@ -16,7 +16,7 @@ _PLAIN = {Storage.FP32: torch.float32, Storage.BF16: torch.bfloat16, Storage.FP1
 
 def drawn(code, rows, columns, block, powers):
     """A packed matrix, and its numbers as ml_dtypes reads them."""
-    if code is Code.E2M1:
+    if code is NumberFormat.E2M1:
         codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
         halves = np.stack((codes.numpy() & 15, codes.numpy() >> 4), -1).reshape(rows, columns)
         numbers = halves.view(ml_dtypes.float4_e2m1fn)
@@ -36,7 +36,10 @@ def stack_of(storage, count, rows, columns, block, halves=1):
     if storage in _PLAIN:
         tensor = torch.randn(shape).to(_PLAIN[storage])
         return tensor, tensor.float()
-    code, powers = Code.E4M3 if "8" in storage else Code.E2M1, storage.startswith("Mx")
+    code, powers = (
+        NumberFormat.E4M3 if "8" in storage else NumberFormat.E2M1,
+        storage.startswith("Mx"),
+    )
     pairs = [drawn(code, rows, columns, block, powers) for _ in range(count * halves)]
     parts, numbers = zip(*pairs, strict=True)
     return Deferred(parts, shape, torch.float32, True), torch.cat(numbers).view(shape)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mhc_export.capture import algebra
 from mhc_export.capture.algebra import Expr, NoMatchError, Source, Term
-from mhc_export.capture.recorder import Part, Recorder, expression_array
+from mhc_export.capture.recorder import Recorder, RowPart, expression_array
 from mhc_export.gates.program import Code
 from mhc_export.gates.tape import Cells
 from mhc_export.spec import MAX_ROUNDS, SINKHORN, Mix, Recipe, Slot
@@ -117,7 +117,7 @@ class _Reader:
     def parameters(self, groups: Sequence[Sequence[_Logit]]) -> dict[Slot, Tensor]:
         """Build `fn`, `scale` and `base`. A group that the model does not use gets zeros."""
         recorder, m, one = self.recorder, self.recorder.m, algebra.number(1)
-        rows: list[list[Part]] = []
+        rows: list[list[RowPart]] = []
         base, scales = [], []
         for logits, count in zip(groups, (m, m, m * m), strict=False):
             factors = [factor for logit in logits for factor in logit.rows.values()]

@@ -21,7 +21,7 @@ NOT_LINEAR = "it applies a function to each element of the streams, and not to t
 _CENTRED_AND_NOT = "it uses the streams both with and without their mean"
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """The part of a row of `fn` that meets one stream: a number times some stored vectors."""
 
     stream: Stream
@@ -51,8 +51,10 @@ class Recorder:
 
     def __init__(self, m: int, h: int) -> None:
         self.m, self.h, self.tape = m, h, Tape(m)
-        self.rows: dict[int, tuple[Part, ...]] = {}  # each row of `fn`, by the cell of its product
-        self._row_cells: dict[tuple[Part, ...], int] = {}
+        self.rows: dict[
+            int, tuple[RowPart, ...]
+        ] = {}  # each row of `fn`, by the cell of its product
+        self._row_cells: dict[tuple[RowPart, ...], int] = {}
         self._weights: list[Row] = []
         self._weight_numbers: dict[tuple[int, ...], int] = {}
         self._group_sums: dict[Source, list[int]] = {}
@@ -107,7 +109,7 @@ class Recorder:
     def _factors(self, weights: Sequence[int], factor: float = 1.0) -> Product:
         return Product(factor, tuple(self._weights[weight] for weight in weights))
 
-    def fn(self, rows: Sequence[Sequence[Part]], source: Source = Source.STREAM) -> Tensor:
+    def fn(self, rows: Sequence[Sequence[RowPart]], source: Source = Source.STREAM) -> Tensor:
         """Return these rows as [rows, M·H]. `source` says which mean their streams have lost."""
         sums: list[list[Product]] = [[] for _ in range(len(rows) * self.m)]
         for index, parts in enumerate(rows):
@@ -227,7 +229,7 @@ class Recorder:
 
         Sums over h that have the same other factors become one row of `fn`.
         """
-        rows: dict[tuple[int, ...], list[Part]] = defaultdict(list)
+        rows: dict[tuple[int, ...], list[RowPart]] = defaultdict(list)
         squares: dict[tuple[tuple[int, ...], Source, float], list[int]] = defaultdict(list)
         for term, coefficient in x.terms.items():
             if term.varies:
@@ -235,7 +237,7 @@ class Recorder:
             if not term.summed:
                 yield coefficient, list(term.cells)
             elif len(term.streams) == 1:
-                rows[term.cells].append(Part(term.streams[0], term.weights, coefficient))
+                rows[term.cells].append(RowPart(term.streams[0], term.weights, coefficient))
             else:
                 source, index = term.streams[0]
                 squares[term.cells, source, coefficient].append(index)
@@ -247,7 +249,7 @@ class Recorder:
             for cell in self._squares(source, indexes):
                 yield coefficient, [*cells, cell]
 
-    def _row_cell(self, row: tuple[Part, ...]) -> int:
+    def _row_cell(self, row: tuple[RowPart, ...]) -> int:
         """Return the cell for the streams' product with this row of `fn`."""
         if row not in self._row_cells:
             streams = {part.stream for part in row}
@@ -300,8 +302,8 @@ class Recorder:
         if not all(cell in self.rows for cell in rows[len(sums) :]):
             raise NoMatchError("it reads a tensor that was never filled")
         groups = np.arange(self.m).reshape(len(sums), -1).tolist() if sums else []
-        parts: list[Sequence[Part]] = [
-            [Part((Source.STREAM, index), (), 1.0) for index in group] for group in groups
+        parts: list[Sequence[RowPart]] = [
+            [RowPart((Source.STREAM, index), (), 1.0) for index in group] for group in groups
         ]
         parts += [self.rows[cell] for cell in rows[len(sums) :]]
         live = iter(cell for cell in sorted(self.live) if needs[cell])  # in the order of `values`

@@ -13,7 +13,7 @@ _CHUNK = 1 << 18  # elements that are widened at a time, so that the steps stay 
 _SAFE_POWERS = range(10, 246)  # scales at which no code leaves the normal numbers of bf16
 
 
-class Code(Enum):
+class NumberFormat(Enum):
     """A number format that fits in a byte."""
 
     E4M3 = "e4m3"  # FP8
@@ -22,13 +22,13 @@ class Code(Enum):
 
 
 @cache
-def table_of(code: Code) -> Tensor:
+def table_of(code: NumberFormat) -> Tensor:
     """Return the numbers that each byte stands for, as fp32 [256, numbers in a byte]."""
     every = torch.arange(256)
-    if code is Code.E2M1:
+    if code is NumberFormat.E2M1:
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
         return torch.cat((sizes, -sizes))[torch.stack((every % 16, every // 16), 1)]
-    dtype = torch.float8_e4m3fn if code is Code.E4M3 else torch.float8_e8m0fnu
+    dtype = torch.float8_e4m3fn if code is NumberFormat.E4M3 else torch.float8_e8m0fnu
     return every.to(torch.uint8).view(dtype).float().unsqueeze(1)
 
 
@@ -36,7 +36,7 @@ def table_of(code: Code) -> Tensor:
 class Packed:
     """A matrix whose elements are codes times their block's scale, multiplied in fp32."""
 
-    code: Code
+    code: NumberFormat
     codes: Tensor  # uint8 [rows, bytes in a row]
     scales: Tensor  # one for each block: floating point, or uint8 for E8M0
     block: tuple[int, int]  # rows and columns; the last block on an axis may be smaller
@@ -83,7 +83,7 @@ class Packed:
         (rows, columns), run, height = self.shape, self.run, self.block[0]
         scales = self.scales
         if scales.dtype is torch.uint8:
-            scales = _decoded(scales, Code.E8M0, torch.empty(scales.shape))
+            scales = _decoded(scales, NumberFormat.E8M0, torch.empty(scales.shape))
         if run != self.block[1]:
             scales = scales[:, self.scale_places()[1]]
         if height > 1:
@@ -102,7 +102,7 @@ class Packed:
                 place.copy_(values)
 
 
-def _decoded(codes: Tensor, code: Code, out: Tensor) -> Tensor:
+def _decoded(codes: Tensor, code: NumberFormat, out: Tensor) -> Tensor:
     """Write the numbers of `codes` to `out`, in fp32. A lookup takes two bytes where it can."""
     flat = codes.reshape(-1)
     width = 1 if flat.shape[0] % 2 or flat.storage_offset() % 2 else 2
@@ -115,7 +115,7 @@ def _decoded(codes: Tensor, code: Code, out: Tensor) -> Tensor:
 
 
 @cache
-def _words(code: Code, width: int) -> Tensor:
+def _words(code: NumberFormat, width: int) -> Tensor:
     """Return a table that gives all numbers of `width` bytes as one wide element.
 
     Looking up single elements is torch's fastest way to read a table.

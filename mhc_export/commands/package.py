@@ -16,7 +16,7 @@ from mhc_export.options import Target
 from mhc_export.runtimes import Backend
 from mhc_export.serving import fitness, kept_cache, repository
 from mhc_export.serving.layout import engine_spans, lay_out
-from mhc_export.serving.pbtxt import Conversations, Settings, on_gpu
+from mhc_export.serving.pbtxt import Conversations, ServerSettings, on_gpu
 from mhc_export.serving.repository import ENGINE_FILE, ONNX_FILE, VERSION
 from mhc_export.serving.stages import shape_options
 from mhc_export.tensorrt import profile
@@ -104,7 +104,7 @@ def package(
     if engine:
         fitness.check_versions(engine, plan)
     served_library = str(root / folder.name / plan.library_file) if plan else None
-    settings = Settings(
+    settings = ServerSettings(
         name=folder.name,
         backend=backend,
         queue_delay_us=queue_delay_us,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mhc_export.diagnosis.readings import UNCHANGED, Change, Runner
+from mhc_export.diagnosis.readings import UNCHANGED, Change, ObservedModel
 from mhc_export.diagnosis.report import Ablation, SiteSignals
 from mhc_export.diagnosis.settings import Ablations, Settings
 from mhc_export.diagnosis.signals import kept_tokens, number
@@ -43,7 +43,7 @@ class Ablator:
 
     def add(
         self,
-        run: Runner,
+        run: ObservedModel,
         inputs: tuple[Tensor, ...],
         outputs: tuple[Tensor, ...],
         mask: np.ndarray | None,

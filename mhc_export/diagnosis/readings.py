@@ -66,7 +66,7 @@ class Change:
 UNCHANGED = Change()
 
 
-class Runner(Protocol):
+class ObservedModel(Protocol):
     """A model whose sites can be read and changed."""
 
     def __call__(

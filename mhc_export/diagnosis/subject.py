@@ -11,7 +11,7 @@ from torch import Tensor
 from mhc_export.capture.rewrite import capture
 from mhc_export.diagnosis import hooks
 from mhc_export.diagnosis.graph_runner import GraphRunner
-from mhc_export.diagnosis.readings import Runner
+from mhc_export.diagnosis.readings import ObservedModel
 from mhc_export.errors import InputError
 from mhc_export.model_loader import Model, load
 from mhc_export.nn.modules import HyperConnection
@@ -46,11 +46,11 @@ class Subject:
         self.split = False  # whether the inputs were cut into batches
         self.near_misses: Sequence[str] = ()
         self.output_names: Sequence[str] = ()  # known once a batch has run
-        self._graphs: list[tuple[Traced, Runner]] = []
+        self._graphs: list[tuple[Traced, ObservedModel]] = []
         module = self.loaded.module
         self._static = hooks.holds(module, StaticMix) and not hooks.holds(module, HyperConnection)
 
-    def batches(self, rows: int) -> Iterator[tuple[Batch, Runner]]:
+    def batches(self, rows: int) -> Iterator[tuple[Batch, ObservedModel]]:
         """Yield each batch of at most `rows` rows, with a way to run it. Call this only once."""
         loaded = self.loaded
         if self._batched:
@@ -95,7 +95,7 @@ class Subject:
         self.output_names = output_names(list(tensors_in(result)), (), numbers_in(result))
         return result
 
-    def _runner(self, batch: Batch) -> Runner:
+    def _runner(self, batch: Batch) -> ObservedModel:
         """Return a way to run `batch`, and trace the model again if no graph suits its sizes."""
         if self._static:
             return partial(hooks.run_hooked, replace(self.loaded, forward=self._forward))

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code, Packed, table_of
+from mhc_export.checkpoint.packed import NumberFormat, Packed, table_of
 from mhc_export.errors import InputError
 
 _KEY = "quantization_config"
 _CODES = {
-    torch.float8_e4m3fn: Code.E4M3,
-    torch.int8: Code.E2M1,
-    torch.uint8: Code.E2M1,
-    torch.float4_e2m1fn_x2: Code.E2M1,
+    torch.float8_e4m3fn: NumberFormat.E4M3,
+    torch.int8: NumberFormat.E2M1,
+    torch.uint8: NumberFormat.E2M1,
+    torch.float4_e2m1fn_x2: NumberFormat.E2M1,
 }
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _METHODS = ("fp8", "mxfp8", "modelopt FP8", "modelopt MXFP8")

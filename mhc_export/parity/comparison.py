@@ -23,7 +23,7 @@ from mhc_export.parity.oracle import (
     narrow_dtypes,
     outcome_of,
 )
-from mhc_export.parity.running import Opened, open_model
+from mhc_export.parity.running import OpenFile, open_model
 from mhc_export.parity.ties import Choice, Shown, choices_in, show_choices
 from mhc_export.parity.vocabulary import cut_file
 from mhc_export.runtimes import Backend, RuntimeRefusal
@@ -64,7 +64,7 @@ class Results(NamedTuple):
 class Comparison:
     """An open file, and the oracle that judges it."""
 
-    file: Opened
+    file: OpenFile
     oracle: Oracle
     shown: Sequence[Shown]
     beside: KernelsBeside | None = None  # if the file's 16-bit kernels run off its main path

@@ -25,7 +25,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenFile:
     """A file that is ready to run."""
 
     runner: Any
@@ -49,7 +49,7 @@ def open_model(
     widen: bool = True,
     edited: bool = False,
     last_edit: Callable[[ir.Model], None] | None = None,
-) -> Iterator[Opened]:
+) -> Iterator[OpenFile]:
     """Open `model`, which was read from `path` and may since have been `edited`. It is used up.
 
     On the CPU, whose provider has no bf16 arithmetic and computes most of fp16 in fp32 anyway,
@@ -72,7 +72,7 @@ def open_model(
             file = stack.enter_context(storage.variant(model, path))
         with named_as(file, path):
             try:
-                opened = Opened(open_runner(file, backend, library, lean=lean), types, widened)
+                opened = OpenFile(open_runner(file, backend, library, lean=lean), types, widened)
             except UnsupportedOp as error:
                 if (
                     backend is not Backend.PORTABLE
@@ -80,7 +80,7 @@ def open_model(
                 ):
                     raise
                 cause = f"cannot be loaded in ONNX Runtime: {error.cause}"
-                opened = Opened(_Evaluator(file, cause), types, widened, cause)
+                opened = OpenFile(_Evaluator(file, cause), types, widened, cause)
         yield opened
 
 

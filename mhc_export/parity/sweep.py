@@ -28,7 +28,7 @@ _TIMED_WORK = 10**11  # multiply-adds; fewer than these never take long enough t
 _SLOWDOWN = 3.5  # of a run of the file and one of PyTorch together, against a bare product
 
 
-class Sweep:
+class SizeSweep:
     """Compares a file with its model at many sizes, and keeps the results."""
 
     def __init__(self, pair: Pair, valid: Contract, effort: Effort, model: ir.Model) -> None:

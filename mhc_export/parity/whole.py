@@ -12,7 +12,7 @@ from mhc_export.parity.culprit import Culprit, find_culprit
 from mhc_export.parity.distance import Agreement
 from mhc_export.parity.oracle import Outcome
 from mhc_export.parity.size_plan import EXPORT, Effort
-from mhc_export.parity.sweep import Sweep
+from mhc_export.parity.sweep import SizeSweep
 from mhc_export.sizes.contract import Contract
 
 _SHOWN_RUNS = 4
@@ -70,7 +70,7 @@ def check_whole(
     `model` is the file if it has been read already, and is used up. Raises InputError if the file
     does not load, and UnavailableError if nothing here can run it.
     """
-    sweep = Sweep(pair, valid, effort, model or storage.load(pair.path))
+    sweep = SizeSweep(pair, valid, effort, model or storage.load(pair.path))
     sweep.run()
     passed = [run.sizes for run in sweep.runs if run.outcome is Outcome.PASSED]
     failed = next((run for run in sweep.runs if run.outcome is Outcome.FAILED), None)

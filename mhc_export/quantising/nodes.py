@@ -12,7 +12,7 @@ from mhc_export.errors import InputError
 from mhc_export.onnx.builder import RUNTIME_DOMAIN, Builder
 from mhc_export.onnx.linear_ops import EXPERTS, LINEAR, LINEAR_DOMAIN, Storage
 from mhc_export.progress import step
-from mhc_export.quantising.rounding import BLOCK, FP4, INT4, Grid, rounded
+from mhc_export.quantising.rounding import BLOCK, FP4, INT4, Levels, rounded
 from mhc_export.targets import cpu_bodies
 
 _PLAIN = [storage for storage in Storage if not storage.is_packed]
@@ -23,14 +23,14 @@ _LEAST_OUTPUTS = 32  # a narrower layer gives gates or scores, and saves next to
 _INT8_PRODUCTS = 4  # the accuracy level at which MatMulNBits rounds its input too, for speed
 
 
-class Summary(NamedTuple):
+class Rounded(NamedTuple):
     """What was rounded."""
 
     matrices: int
     error: float  # the root mean square of the errors, as a share of that of the weights
 
 
-def quantise(model: ir.Model) -> Summary:
+def quantise(model: ir.Model) -> Rounded:
     """Rewrite `model`. Routers keep their weights, since rounding them changes choices."""
     weights = _Weights(model.graph)
     rewrites = [(node, write) for node in model.graph if (write := _way_to_write(node))]
@@ -43,7 +43,7 @@ def quantise(model: ir.Model) -> Summary:
     cpu_bodies.add_bodies(model)
     RemoveUnusedFunctionsPass()(model)
     model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
-    return Summary(weights.count, (weights.error / (weights.energy or 1)) ** 0.5)
+    return Rounded(weights.count, (weights.error / (weights.energy or 1)) ** 0.5)
 
 
 def _way_to_write(node: Any) -> Any:
@@ -106,7 +106,7 @@ class _Weights:
         codes, scales = map(np.stack, parts)
         return self._stored(stack, codes.reshape(*codes.shape[:2], -1), scales)
 
-    def _rounded(self, weight: ir.Value, matrices: Any, grid: Grid) -> Iterator[tuple[Any, Any]]:
+    def _rounded(self, weight: ir.Value, matrices: Any, grid: Levels) -> Iterator[tuple[Any, Any]]:
         for matrix in matrices:
             if not np.isfinite(matrix).all():
                 raise InputError(

@@ -14,15 +14,15 @@ BLOCK = 32  # numbers that share a scale
 _BLOCKS_AT_ONCE = 4096  # so many blocks fit the processor's cache
 
 
-class Grid(NamedTuple):
+class Levels(NamedTuple):
     """The 16 numbers that a code can stand for."""
 
     numbers: tuple[float, ...]  # by code
     nearest: Callable[[np.ndarray], np.ndarray]  # gives the code for each element
 
 
-INT4 = Grid(tuple(range(-8, 8)), lambda x: np.floor(x + 8.5).clip(0, 15).astype(np.uint8))
-FP4 = Grid(
+INT4 = Levels(tuple(range(-8, 8)), lambda x: np.floor(x + 8.5).clip(0, 15).astype(np.uint8))
+FP4 = Levels(
     tuple(np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)),
     lambda x: x.astype(ml_dtypes.float4_e2m1fn).view(np.uint8),
 )
@@ -37,7 +37,7 @@ class Rounded(NamedTuple):
     energy: float  # the sum of the squared numbers
 
 
-def rounded(matrix: np.ndarray, grid: Grid) -> Rounded:
+def rounded(matrix: np.ndarray, grid: Levels) -> Rounded:
     """Round each number to the nearest multiple of its block's scale that `grid` has."""
     rows, columns = matrix.shape
     blocks = np.zeros((rows, -(-columns // BLOCK) * BLOCK), np.float32)

@@ -14,7 +14,7 @@ from mhc_export.onnx.cache_inputs import cache_inputs
 from mhc_export.onnx.volumes import all_values
 from mhc_export.runtimes import Backend, UnsupportedOp, ort_session, providers
 from mhc_export.serving.batching import first_axis
-from mhc_export.serving.pbtxt import Settings, on_gpu
+from mhc_export.serving.pbtxt import ServerSettings, on_gpu
 from mhc_export.tensorrt import bindings, engine_file, loading
 from mhc_export.tensorrt.profile import BATCH, EngineAxes
 from mhc_export.toolchain import tensorrt_headers
@@ -116,7 +116,7 @@ def limit_of_size(model: ir.Model, path: Path, max_batch_size: int) -> list[str]
     ]
 
 
-def note_on_copies(model: ir.Model, settings: Settings, stages: int) -> str | None:
+def note_on_copies(model: ir.Model, settings: ServerSettings, stages: int) -> str | None:
     """Tell the user how to spare the server needless copies, if it would make any."""
     if cache_inputs(model) and not settings.conversations:
         return "Each request carries the whole cache. With --conversations the server keeps it."

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from mhc_export.errors import InputError
 from mhc_export.runtimes import Backend
 from mhc_export.serving import batching, kept_cache
-from mhc_export.serving.pbtxt import Settings, config_text, ensemble_text, on_gpu
+from mhc_export.serving.pbtxt import ServerSettings, config_text, ensemble_text, on_gpu
 from mhc_export.serving.stages import cut, with_derived
 from mhc_export.tensorrt.profile import BATCH, EngineAxes, Span
 
@@ -18,7 +18,7 @@ class Member(NamedTuple):
     """A model that a backend runs: the whole file, or one stage of it."""
 
     model: ir.Model
-    settings: Settings
+    settings: ServerSettings
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def engine_spans(
 
 def lay_out(
     whole: ir.Model,
-    settings: Settings,
+    settings: ServerSettings,
     stages: int,
     max_batch_size: int | None,
     spans: Mapping[str, Span],
@@ -92,7 +92,7 @@ def _batches(
     return batches
 
 
-def _of_stages(whole: Settings, count: int) -> list[Settings]:
+def _of_stages(whole: ServerSettings, count: int) -> list[ServerSettings]:
     """Return the settings of each stage, which has a name and GPUs of its own."""
     gpus = whole.gpus or (tuple(range(count)) if on_gpu(whole.backend) and count > 1 else ())
     if len(gpus) % count:

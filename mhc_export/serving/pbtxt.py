@@ -28,7 +28,7 @@ class Conversations(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """What a config says, beyond the model's inputs and outputs."""
 
     name: str
@@ -58,7 +58,7 @@ def interface(model: ir.Model) -> dict[str, list[ir.Value]]:
     return {"input": inputs, "output": list(model.graph.outputs)}
 
 
-def config_text(model: ir.Model, settings: Settings) -> str:
+def config_text(model: ir.Model, settings: ServerSettings) -> str:
     """Return the config of `model`. Raises InputError if Triton cannot describe a tensor."""
     config: dict[str, Any] = {
         "name": settings.name,
@@ -89,7 +89,7 @@ def config_text(model: ir.Model, settings: Settings) -> str:
     return "".join(f"{line}\n" for line in _lines(config))
 
 
-def ensemble_text(whole: ir.Model, stages: Mapping[str, ir.Model], settings: Settings) -> str:
+def ensemble_text(whole: ir.Model, stages: Mapping[str, ir.Model], settings: ServerSettings) -> str:
     """Return the config of an ensemble that runs the named `stages` in the place of `whole`."""
     tensors = _tensors(whole, settings)
     for tensor in (*tensors["input"], *tensors["output"]):
@@ -112,7 +112,7 @@ def ensemble_text(whole: ir.Model, stages: Mapping[str, ir.Model], settings: Set
     return "".join(f"{line}\n" for line in _lines(config))
 
 
-def _tensors(model: ir.Model, settings: Settings) -> dict[str, list[dict[str, Any]]]:
+def _tensors(model: ir.Model, settings: ServerSettings) -> dict[str, list[dict[str, Any]]]:
     """Describe the inputs and outputs, but for those that the server keeps."""
     states = states_of(model) if settings.conversations else {}
     kept = {*states, *states.values()}
@@ -126,13 +126,13 @@ def _tensors(model: ir.Model, settings: Settings) -> dict[str, list[dict[str, An
     }
 
 
-def _one_row(settings: Settings) -> Settings:
+def _one_row(settings: ServerSettings) -> ServerSettings:
     """Hold a conversation's inputs to one row. ONNX Runtime's backend allows no such output."""
     fixed = {**settings.fixed, BATCH: 1}
     return replace(settings, fixed=fixed) if settings.conversations else settings
 
 
-def _states(model: ir.Model, settings: Settings) -> list[dict[str, Any]]:
+def _states(model: ir.Model, settings: ServerSettings) -> list[dict[str, Any]]:
     """Describe the cache. It starts as zeros, with the size 1 on each dynamic axis."""
     names, states = states_of(model), []
     for value in model.graph.inputs:
@@ -146,7 +146,7 @@ def _states(model: ir.Model, settings: Settings) -> list[dict[str, Any]]:
     return states
 
 
-def _tensor(value: ir.Value, settings: Settings) -> dict[str, Any]:
+def _tensor(value: ir.Value, settings: ServerSettings) -> dict[str, Any]:
     if value.shape is None or value.dtype is None:
         raise InputError(f"gives no type or shape for {value.name!r}, which Triton needs.")
     if not has_type(value.dtype):

@@ -19,7 +19,7 @@ from mhc_export.options import Range
 from mhc_export.progress import log
 from mhc_export.sizes.contract import Sizes
 from mhc_export.stepping.attention import token_axes
-from mhc_export.stepping.plan import Plan
+from mhc_export.stepping.plan import StepPlan
 from mhc_export.stepping.replay import Replay, WholeGraph
 from mhc_export.stepping.step import step
 from mhc_export.stepping.whole_pass import WholePass
@@ -51,7 +51,7 @@ def with_cache(whole: Traced) -> Loaded:
     if any(mutates(node) or op_name(node) in BLOCKS for node in program.graph.nodes):
         with quiet():
             program = made_functional(program)
-    plan = Plan(WholeGraph(program, whole.module, output))
+    plan = StepPlan(WholeGraph(program, whole.module, output))
     batches, limit = _valid_sizes(whole, plan, output)
     reference = WholePass(whole, output, plan, limit)
 
@@ -97,7 +97,7 @@ def _refuse_other_inputs(whole: Traced) -> None:
     )
 
 
-def _valid_sizes(whole: Traced, plan: Plan, output: int) -> tuple[Range, int | None]:
+def _valid_sizes(whole: Traced, plan: StepPlan, output: int) -> tuple[Range, int | None]:
     """Return the batches, and the longest text, for which the graph equals the model's code."""
     batch, length = map(str, whole.axes[0])
     contract = decide(whole, partial(_agrees, whole, plan.graph, output))
@@ -114,7 +114,7 @@ def _valid_sizes(whole: Traced, plan: Plan, output: int) -> tuple[Range, int | N
     return contract.ranges[batch], upper
 
 
-def _table_ends(plan: Plan) -> Iterator[int]:
+def _table_ends(plan: StepPlan) -> Iterator[int]:
     """Yield the longest text that each stored table of positions allows."""
     for node in plan.tables:
         is_lookup = op_name(node) in ("embedding", "index", "index_select")

@@ -19,7 +19,7 @@ _COPIES = (*row_rules.MOVES, *row_rules.RESHAPES, "expand", "repeat", "repeat_in
 _BROADCASTS = ("where", "masked_fill", "expand_as")
 
 
-class Layout(NamedTuple):
+class TokenAxes(NamedTuple):
     """Where a tensor has its rows and its tokens. Axes are counted from the end."""
 
     rows: int
@@ -28,13 +28,13 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedTensor:
     """The keys or the values of one attention, held in a file as [batch, heads, past, width]."""
 
     name: str  # such as "0.key"
     operand: Operand
     node: Node  # the tensor that is kept. The operand is a copy of it, perhaps with more heads.
-    layout: Layout
+    layout: TokenAxes
 
     @property
     def inner(self) -> list[int]:
@@ -59,7 +59,7 @@ class Entry:
         return held.movedim((0, -2), (self.layout.rows, self.layout.tokens))
 
 
-class Plan:
+class StepPlan:
     """How to compute a graph for new tokens only. Raises InputError if that cannot be done."""
 
     def __init__(self, graph: WholeGraph) -> None:
@@ -89,13 +89,13 @@ class Plan:
         if not self.entries:
             raise refusal(graph.logits, "the model has no attention, so there is nothing to keep")
 
-    def layout(self, node: Node) -> Layout:
+    def layout(self, node: Node) -> TokenAxes:
         """Return the node's layout. Raises InputError unless rows and tokens have separate axes."""
         if (found := self._layout(node)) is None:
             raise refusal(node, "this step needs the batch and the tokens on axes of their own")
         return found
 
-    def table_layout(self, table: Node, user: Node) -> Layout:
+    def table_layout(self, table: Node, user: Node) -> TokenAxes:
         """Return the layout that `user` needs a table in, once each row has its own positions."""
         if own := self._layout(table):
             return own
@@ -103,7 +103,7 @@ class Plan:
             raise refusal(user, "positions must be added to tokens, or multiply them, one by one")
         return self.layout(user)
 
-    def _layout(self, node: Node) -> Layout | None:
+    def _layout(self, node: Node) -> TokenAxes | None:
         state, tokens = self._rows.states.get(node), token_axes(self.graph, node)
         if not (isinstance(state, Rows) and tokens):
             return None
@@ -111,15 +111,15 @@ class Plan:
         rows, lengths = self._rows.axis(self._rows.shape(value)), self._tokens.shape(value)
         if rows is None or rows - value.ndim in tokens or any(lengths[a] != ROWS for a in tokens):
             return None
-        return Layout(rows - value.ndim, int(state.run), tokens[0])
+        return TokenAxes(rows - value.ndim, int(state.run), tokens[0])
 
-    def _entry(self, name: str, operand: Operand) -> Entry:
+    def _entry(self, name: str, operand: Operand) -> CachedTensor:
         """Keep the smallest tensor that the operand is a copy of, so grouped heads stay grouped."""
         copies = [operand.node]
         while op_name(copies[-1]) in _COPIES:
             copies.append(copies[-1].all_input_nodes[0])
         entries = [
-            Entry(name, operand, node, layout)
+            CachedTensor(name, operand, node, layout)
             for node in copies
             if node in self.graph.of_ids
             and (layout := self._layout(node))

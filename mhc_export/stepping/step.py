@@ -15,12 +15,12 @@ from mhc_export.aliasing import named_arguments
 from mhc_export.graphs import op_name
 from mhc_export.hf.shape_check import exact_shape
 from mhc_export.stepping.attention import SDPA, operands
-from mhc_export.stepping.plan import Layout, Plan
+from mhc_export.stepping.plan import StepPlan, TokenAxes
 from mhc_export.stepping.replay import Replay, Values, inputs_of
 from mhc_export.torch_internals.symbolic import assume, expression
 
 
-def step(plan: Plan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
+def step(plan: StepPlan, input_ids: Tensor, mask: Tensor, *cache: Tensor) -> dict[str, Any]:
     """Compute the logits of the new tokens, and the cache with those tokens added."""
     batch, length = input_ids.shape
     assume(mask.shape[0] == batch)
@@ -49,7 +49,7 @@ class _Step(_Recorded):
     """Replays the graph on the new tokens, and gives each attention the cached ones too."""
 
     def __init__(
-        self, plan: Plan, batch: Any, length: Any, mask: Tensor, cache: Sequence[Tensor]
+        self, plan: StepPlan, batch: Any, length: Any, mask: Tensor, cache: Sequence[Tensor]
     ) -> None:
         super().__init__(plan.graph, batch, length)
         self.plan, self.total, self.real = plan, mask.shape[1], mask != 0
@@ -59,7 +59,7 @@ class _Step(_Recorded):
         self.masks = {mask: own for a in plan.attentions for mask, own in a.masks.items()}
         self.sdpa_nodes = {a.value.user for a in plan.attentions if not a.steps}
         self.steps = {node for a in plan.attentions for node in a.steps}
-        self.looked_up: dict[tuple[Node, Layout, Any], Tensor] = {}
+        self.looked_up: dict[tuple[Node, TokenAxes, Any], Tensor] = {}
         # A slice of the last tokens would make the trace compare the two lengths.
         self.places = torch.arange(self.total - length, self.total)
         self.padding = mask.index_select(1, self.places) == 0
@@ -133,7 +133,7 @@ class _Step(_Recorded):
             self.looked_up[key] = _at(self.whole.run([table], {})[0], positions, layout)
         return self.looked_up[key]
 
-    def _by_row(self, tensor: Tensor, like: Node, layout: Layout) -> Tensor:
+    def _by_row(self, tensor: Tensor, like: Node, layout: TokenAxes) -> Tensor:
         """Repeat the rows of `tensor` for a node that has heads or streams in its batch axis."""
         size = like.meta["val"].shape[layout.rows]
         if expression(size) == self.graph.batch:
@@ -141,10 +141,10 @@ class _Step(_Recorded):
         return tensor.index_select(0, torch.arange(self.size(size)) // layout.run % self.batch)
 
 
-def _at(table: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def _at(table: Tensor, positions: Tensor, layout: TokenAxes) -> Tensor:
     """Look up each row's entries of a table, at its `positions` [rows, seq]."""
     if table.is_complex():
-        pairs = Layout(layout.rows - 1, layout.run, layout.tokens - 1)
+        pairs = TokenAxes(layout.rows - 1, layout.run, layout.tokens - 1)
         return torch.view_as_complex(_at(torch.view_as_real(table), positions, pairs))
     table = table[(None,) * max(-layout.rows - table.ndim, 0)]
     table = table.movedim((layout.rows, layout.tokens), (0, 1))

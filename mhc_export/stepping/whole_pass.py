@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mhc_export.stepping.plan import Plan
+from mhc_export.stepping.plan import StepPlan
 from mhc_export.stepping.replay import Replay, Values
 from mhc_export.trace.tracing import Traced
 from mhc_export.trees import tensors_in
@@ -24,7 +24,7 @@ _EXACT = 1e-5  # of a cache's largest entry; a cache that is further off was rou
 class WholePass:
     """Draws the inputs of steps, and gives their right results."""
 
-    def __init__(self, whole: Traced, output: int, plan: Plan, limit: int | None) -> None:
+    def __init__(self, whole: Traced, output: int, plan: StepPlan, limit: int | None) -> None:
         self.whole, self.output, self.plan, self.limit = whole, output, plan, limit
         self._texts = self._drawn(_TEXTS, min(limit or _PERIOD, _PERIOD), seed=0)
         self._held: list[Tensor] = []  # the cache of each text, as far as it was needed
@@ -115,7 +115,7 @@ class WholePass:
 class _Overwriting(Replay):
     """A whole pass in which the first tokens have the `given` keys and values, if any."""
 
-    def __init__(self, plan: Plan, text: Tensor, given: Sequence[Tensor]) -> None:
+    def __init__(self, plan: StepPlan, text: Tensor, given: Sequence[Tensor]) -> None:
         super().__init__(plan.graph, *text.shape)
         self.given = {e.node: (e, held) for e, held in zip(plan.entries, given, strict=False)}
 

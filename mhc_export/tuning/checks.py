@@ -9,7 +9,7 @@ from mhc_export.parity.bounds import judge
 from mhc_export.parity.cases import DISTINCT_RECIPE, TYPICAL, Case, hard_cases, make_inputs
 from mhc_export.spec import NEXT_INPUT, Slot, Spec
 from mhc_export.tuning.target_gpu import Device, Tensors
-from mhc_export.tuning.workers import NOT_ON_THIS_GPU, Outcome
+from mhc_export.tuning.workers import NOT_ON_THIS_GPU, TaskResult
 
 _GUARD = 256
 _POISON = 0xFF  # NaN in every dtype
@@ -17,7 +17,7 @@ _POISON = 0xFF  # NaN in every dtype
 PERIOD = 11
 
 
-def qualify(device: Device, spec: Spec, schedule: str) -> Outcome:
+def qualify(device: Device, spec: Spec, schedule: str) -> TaskResult:
     """Run every check, with the op's own attributes and with ones that all differ."""
     if schedule not in device.schedules(spec):
         return NOT_ON_THIS_GPU
@@ -35,11 +35,11 @@ def qualify(device: Device, spec: Spec, schedule: str) -> Outcome:
     return outcome_of(faults)
 
 
-def outcome_of(faults: list[str], remark: str = "") -> Outcome:
+def outcome_of(faults: list[str], remark: str = "") -> TaskResult:
     """Return an outcome that has passed if there are no faults."""
     if not faults:
-        return Outcome("passed", remark)
-    return Outcome("failed", f"{len(faults)} faults; the first: {faults[0]}", {"faults": faults})
+        return TaskResult("passed", remark)
+    return TaskResult("failed", f"{len(faults)} faults; the first: {faults[0]}", {"faults": faults})
 
 
 def accuracy(device: Device, spec: Spec, schedule: str, inputs: Tensors) -> list[str]:

@@ -13,7 +13,7 @@ import torch
 from mhc_export.parity.cases import make_inputs
 from mhc_export.spec import Slot, Spec
 from mhc_export.tuning.target_gpu import Device, Tensors, Work
-from mhc_export.tuning.workers import Outcome, SkipError
+from mhc_export.tuning.workers import SkipError, TaskResult
 
 _MOST_COPIES = 256
 # The GEMM that stands for a sublayer is short, so that subtracting its time adds little noise.
@@ -38,7 +38,7 @@ class TimedOp:
         clones = ({s: t.clone() for s, t in self.inputs.items()} for _ in range(1, copies))
         self._sets = [self.inputs, *clones]
 
-    def time(self, prepare: Callable[[Tensors], Work], behind_gemm: bool = False) -> Outcome:
+    def time(self, prepare: Callable[[Tensors], Work], behind_gemm: bool = False) -> TaskResult:
         """Time the work that `prepare` makes for a set of inputs, in microseconds.
 
         Launches back to back overlap as they never do in a model. With `behind_gemm`, each follows
@@ -50,7 +50,7 @@ class TimedOp:
             seconds = self._seconds(pairs, _CAREFUL_BATCH) - self._gemm_seconds
         else:
             seconds = self._seconds(works, _QUICK_BATCH)
-        return Outcome("passed", data={"microseconds": 1e6 * seconds / len(works)})
+        return TaskResult("passed", data={"microseconds": 1e6 * seconds / len(works)})
 
     @cached_property
     def _gemms(self) -> list[Work]:
@@ -86,7 +86,7 @@ def timed_op(device: Device, spec: Spec, tokens: int) -> TimedOp:
 
 def time_schedule(
     device: Device, spec: Spec, tokens: int, schedule: str, behind_gemm: bool = False
-) -> Outcome:
+) -> TaskResult:
     """Time one of our schedules."""
     cell = timed_op(device, spec, tokens)
     return cell.time(lambda inputs: partial(device.launch, spec, inputs, schedule), behind_gemm)

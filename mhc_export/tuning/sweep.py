@@ -12,14 +12,14 @@ from mhc_export.spec import Spec
 from mhc_export.tuning.checks import qualify
 from mhc_export.tuning.graph_timing import time_schedule
 from mhc_export.tuning.target_gpu import Device
-from mhc_export.tuning.workers import Outcome, Task, Worker
+from mhc_export.tuning.workers import Task, TaskResult, Worker
 
 # A cluster for each tile loads `fn` for each, so beyond this it is no contest.
 _MOST_SINGLE_TOKENS = 256
 # Of each family, with early weights and without, so many are timed again behind a GEMM.
 _FINALISTS = 2
 _LOSSES_TO_GIVE_UP = 3
-OUT_OF_TIME = Outcome("skipped", "time ran out")
+OUT_OF_TIME = TaskResult("skipped", "time ran out")
 
 Schedule = Shape | str
 # Microseconds, by number of tokens and then by the name of a schedule.
@@ -30,7 +30,7 @@ Times = dict[int, dict[str, float]]
 class Findings:
     """What a sweep found for one op."""
 
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by schedule: the worst it had
+    outcomes: dict[str, TaskResult] = field(default_factory=dict)  # by schedule: the worst it had
     back_to_back: Times = field(default_factory=dict)
     behind_gemm: Times = field(default_factory=dict)  # only `auto` and the finalists
 
@@ -64,7 +64,7 @@ class Sweep:
         self._survivors: set[str] = set()
         self._late_losses: Counter[str] = Counter()  # by family
 
-    def run(self, worker: Worker, task: Task, patience: float | None = None) -> Outcome:
+    def run(self, worker: Worker, task: Task, patience: float | None = None) -> TaskResult:
         """Run a task. One that the deadline cuts off counts as skipped, and not as failed."""
         if (left := self.deadline - time.monotonic()) > 0:
             outcome = worker.run(task, min(patience or self.device.patience, left))
@@ -77,7 +77,7 @@ class Sweep:
         name, traits = name_of(schedule), _traits(schedule)
         hopeless = (t for t in traits if self._losses[t] >= _LOSSES_TO_GIVE_UP)
         if trait := next((t for t in hopeless if t not in self._survivors), None):
-            outcome = Outcome("skipped", f"every {trait} so far hung or crashed")
+            outcome = TaskResult("skipped", f"every {trait} so far hung or crashed")
         else:
             outcome = self.run(worker, partial(qualify, spec=spec, schedule=name))
         if outcome.status == "lost":
@@ -96,7 +96,7 @@ class Sweep:
             if not found.passed(name):
                 return
             if isinstance(schedule, Shape) and self._late_losses[family] >= _LOSSES_TO_GIVE_UP:
-                found.outcomes[name] = Outcome("skipped", f"too many {family}s hung or crashed")
+                found.outcomes[name] = TaskResult("skipped", f"too many {family}s hung or crashed")
                 return
             behind_gemm = times is found.behind_gemm
             task = partial(time_schedule, spec=spec, tokens=tokens, schedule=name)

@@ -18,7 +18,7 @@ from mhc_export.toolchain.gpu import parse_archs
 from mhc_export.tuning.rules import rules_for
 from mhc_export.tuning.sweep import Findings, Schedule, Sweep, contenders, name_of
 from mhc_export.tuning.target_gpu import Device
-from mhc_export.tuning.workers import Outcome, Worker
+from mhc_export.tuning.workers import TaskResult, Worker
 
 # Each takes about a minute, and a model's time goes to the few that it repeats.
 MOST_OPS = 4
@@ -146,7 +146,7 @@ def _read(stored: Path, specs: Sequence[Spec]) -> dict[Spec, Findings]:
         findings = {}
         for spec in specs:
             own = content[_label(spec)]
-            outcomes = {name: Outcome(**fields) for name, fields in own["outcomes"].items()}
+            outcomes = {name: TaskResult(**fields) for name, fields in own["outcomes"].items()}
             quick, final = (
                 {int(tokens): times for tokens, times in own[name].items()}
                 for name in ("back_to_back", "behind_gemm")

@@ -25,7 +25,7 @@ _END_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResult:
     """How a task ended. A `lost` one failed, and took its process with it."""
 
     status: Literal["passed", "failed", "lost", "skipped"]
@@ -39,7 +39,7 @@ class Outcome:
         return self.status in ("failed", "lost")
 
 
-NOT_ON_THIS_GPU = Outcome("skipped", "this GPU does not run it", applies=False)
+NOT_ON_THIS_GPU = TaskResult("skipped", "this GPU does not run it", applies=False)
 
 
 class SkipError(Exception):
@@ -47,7 +47,7 @@ class SkipError(Exception):
 
 
 # It is pickled, so it is a function of a module, or a `partial` of one.
-Task = Callable[[Device], Outcome]
+Task = Callable[[Device], TaskResult]
 
 
 class Worker:
@@ -59,7 +59,7 @@ class Worker:
         self._device, self._wrapper, self._output = device, wrapper, output
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def run(self, task: Task, patience: float) -> Outcome:
+    def run(self, task: Task, patience: float) -> TaskResult:
         """Run a task and return its outcome. It is lost if it takes over `patience` seconds.
 
         Raises UnavailableError if no process can use the device.
@@ -108,16 +108,16 @@ class Worker:
         if (outcome := self._ask(self._device, _START_SECONDS)).failed:
             raise UnavailableError(f"A process could not start on the GPU: {outcome.detail}")
 
-    def _ask(self, message: object, patience: float) -> Outcome:
+    def _ask(self, message: object, patience: float) -> TaskResult:
         assert self._running
         connection = self._running[1]
-        outcome = Outcome("lost", f"it hung: no answer came in {patience:.3g} s")
+        outcome = TaskResult("lost", f"it hung: no answer came in {patience:.3g} s")
         try:
             connection.send(message)
             if connection.poll(patience):
                 outcome = connection.recv()
         except (EOFError, OSError):
-            outcome = Outcome("lost", "its process crashed")
+            outcome = TaskResult("lost", "its process crashed")
         finally:  # also on Ctrl-C, which does not reach the process
             if outcome.status == "lost":
                 self.kill()
@@ -134,16 +134,16 @@ def serve(descriptor: int) -> None:
             outcome = task(device)
             device.synchronize()
         except SkipError as error:
-            outcome = Outcome("skipped", str(error))
+            outcome = TaskResult("skipped", str(error))
         except torch.OutOfMemoryError:
-            outcome = Outcome("skipped", "the GPU has too little free memory")
+            outcome = TaskResult("skipped", "the GPU has too little free memory")
         except Exception as error:
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
-            outcome = Outcome("lost", summary, {"traceback": traceback.format_exc()})
+            outcome = TaskResult("lost", summary, {"traceback": traceback.format_exc()})
         connection.send(outcome)
         task = connection.recv()
 
 
-def _warm_up(device: Device) -> Outcome:
+def _warm_up(device: Device) -> TaskResult:
     device.warm_up()
-    return Outcome("passed")
+    return TaskResult("passed")

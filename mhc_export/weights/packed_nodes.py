@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code, Packed, table_of
+from mhc_export.checkpoint.packed import NumberFormat, Packed, table_of
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.waiting import after
 from mhc_export.weights.weight_layout import Weight
@@ -89,7 +89,7 @@ def decoded(b: Builder, codes: ir.Value, scales: ir.Value, like: Packed) -> list
     """
     rows, runs = like.scale_places()
     if like.scales.dtype is torch.uint8:
-        (scales,) = _looked_up(b, scales, Code.E8M0, like.scales.shape)
+        (scales,) = _looked_up(b, scales, NumberFormat.E8M0, like.scales.shape)
     else:
         scales = b.Cast(scales, to=ir.DataType.FLOAT)
     for axis, places in ((1, runs), (0, rows)):
@@ -114,7 +114,9 @@ def is_rounding(node: ir.Node) -> bool:
     return node.op_type == "Cast" and (node.name or "").endswith(_ROUNDING)
 
 
-def _looked_up(b: Builder, codes: ir.Value, code: Code, shape: Sequence[int]) -> list[ir.Value]:
+def _looked_up(
+    b: Builder, codes: ir.Value, code: NumberFormat, shape: Sequence[int]
+) -> list[ir.Value]:
     """Look each byte up in the table of `code`, once for each number that a byte holds.
 
     ONNX Runtime's GatherElements is 4 times as fast as its Gather, and quantisers leave it alone.

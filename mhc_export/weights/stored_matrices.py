@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from mhc_export.checkpoint.deferred import Deferred, pieces, row_of
-from mhc_export.checkpoint.packed import Code, Packed
+from mhc_export.checkpoint.packed import NumberFormat, Packed
 from mhc_export.onnx.linear_ops import Storage
 
 _PLAIN = {torch.bfloat16: Storage.BF16, torch.float16: Storage.FP16, torch.float32: Storage.FP32}
-_PACKED = {Code.E4M3: (Storage.FP8, Storage.MXFP8), Code.E2M1: (Storage.FP4, Storage.MXFP4)}
+_PACKED = {
+    NumberFormat.E4M3: (Storage.FP8, Storage.MXFP8),
+    NumberFormat.E2M1: (Storage.FP4, Storage.MXFP4),
+}
 _SMALL = 1 << 16  # elements; an fp32 weight this small is not worth narrowing
 _FIRST_LOOK = 256  # elements, which tell most fp32 weights at once
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from mhc_export.checkpoint import bands, deferred, packed
 from mhc_export.checkpoint.deferred import Deferred, pieces
-from mhc_export.checkpoint.packed import Code, Packed, table_of
+from mhc_export.checkpoint.packed import NumberFormat, Packed, table_of
 from mhc_export.hf.experts import expert_linear
 from mhc_export.onnx.linear_ops import Storage
 from mhc_export.parity.distance import worst_error
@@ -59,7 +59,7 @@ def test_a_write_is_refused_because_it_would_be_lost():
 @st.composite
 def packed_stacks(draw):
     """Three experts of two packed parts each, and their numbers, worked out the plain way."""
-    code, dtype = draw(st.sampled_from([Code.E4M3, Code.E2M1])), draw(DTYPES)
+    code, dtype = draw(st.sampled_from([NumberFormat.E4M3, NumberFormat.E2M1])), draw(DTYPES)
     rows, width = draw(st.integers(1, 7)), draw(st.integers(1, 9))
     per_byte, generator = table_of(code).shape[1], torch.Generator().manual_seed(rows * width)
     block = draw(st.integers(1, rows)), per_byte * draw(st.integers(1, width))

@@ -25,7 +25,7 @@ from mhc_export.onnx import batch_record, storage
 from mhc_export.onnx.metadata import Key
 from mhc_export.options import Target
 from mhc_export.runtimes import Backend, open_runner
-from mhc_export.serving.pbtxt import Settings, config_text
+from mhc_export.serving.pbtxt import ServerSettings, config_text
 from mhc_export.tensorrt import bindings, engine_file
 from mhc_export.toolchain import gpu, tensorrt_headers
 from tests import tensorrt_needs as needs
@@ -363,6 +363,6 @@ def test_a_repository_gains_models_and_loses_none(tmp_path):
 def test_names_and_paths_stay_text(text, dtype):
     value = ir.val(text, ir.DataType[dtype], [3])
     model = ir.Model(ir.Graph([value], [value], nodes=[]), ir_version=10)
-    config = parsed(config_text(model, Settings("m", Backend.CPU, 0, 1, (), text)))
+    config = parsed(config_text(model, ServerSettings("m", Backend.CPU, 0, 1, (), text)))
     assert config.input[0].name == text and config.input[0].data_type
     assert list(config.model_operations.op_library_filename) == [text]

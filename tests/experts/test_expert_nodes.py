@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mhc_export import engine
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code
+from mhc_export.checkpoint.packed import NumberFormat
 from mhc_export.experts import expert_nodes
 from mhc_export.onnx.builder import Builder
 from mhc_export.onnx.waiting import drop_waits
@@ -18,7 +18,7 @@ from testkit.matrices import assert_product, drawn, model_of, weight
 from tests import tensorrt_needs
 
 SEEDS = st.integers(0, 1000)
-CODES = st.sampled_from([Code.E4M3, Code.E2M1])
+CODES = st.sampled_from([NumberFormat.E4M3, NumberFormat.E2M1])
 # Rows and columns that these blocks do not divide leave smaller blocks at the edges.
 BLOCKS = st.tuples(st.integers(1, 4), st.sampled_from([2, 4, 8]))
 
@@ -90,7 +90,7 @@ def test_a_packed_matrix_is_exact_in_torch_and_in_onnx(seed, code, rows, pairs, 
 
 
 def test_opening_a_file_widens_no_large_matrix(tmp_path):
-    matrix, numbers = drawn(Code.E4M3, 300, 256, (128, 128), True)
+    matrix, numbers = drawn(NumberFormat.E4M3, 300, 256, (128, 128), True)
     b, x = Builder("n"), torch.randn(2, 256)
     stored = weight(Deferred([matrix], matrix.shape, torch.float32, False))
     product = b.MatMul(ir.val("x", ir.DataType.FLOAT, [2, 256]), b.Transpose(stored, perm=[1, 0]))
@@ -114,7 +114,9 @@ def test_opening_a_file_widens_no_large_matrix(tmp_path):
 def test_tensorrt_builds_packed_experts(tmp_path):
     """Plain experts are built within a whole model, in the tests of `engine`."""
     tensorrt_needs.rtx()
-    parts, numbers = zip(*(drawn(Code.E2M1, 16, 32, (1, 8), True) for _ in range(8)), strict=True)
+    parts, numbers = zip(
+        *(drawn(NumberFormat.E2M1, 16, 32, (1, 8), True) for _ in range(8)), strict=True
+    )
     numbers = torch.cat(numbers).view(4, 32, 32)
     stack = Deferred(parts, numbers.shape, torch.float32, True)
     model = check_mixture(stack, numbers, 9, 1, 1)

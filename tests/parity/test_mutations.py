@@ -18,7 +18,7 @@ from mhc_export.options import LoadOptions
 from mhc_export.parity import beside
 from mhc_export.parity.comparison import Pair
 from mhc_export.parity.oracle import FP32_TOLERANCE
-from mhc_export.parity.running import Opened
+from mhc_export.parity.running import OpenFile
 from mhc_export.parity.whole import check_whole
 from mhc_export.sizes.contract import read_contract
 from mhc_export.translator.convert import convert
@@ -172,21 +172,21 @@ def test_16_bit_kernels_leave_the_rest_as_closely_checked_as_in_fp32(mode, verif
 
 
 def test_a_16_bit_kernel_that_is_wrong_in_one_late_token_fails(exported, verify, monkeypatch):
-    def run(self, feeds, stock=Opened.run):
+    def run(self, feeds, stock=OpenFile.run):
         arrays = stock(self, feeds)
         if (hidden := arrays["beside_0_layer_input"]).shape[1] == POSITIONS:
             hidden[-1, -1] *= hidden.dtype.type(1.03)
         return arrays
 
     exported("bf16")  # before its own check could meet the patch
-    monkeypatch.setattr(Opened, "run", run)
+    monkeypatch.setattr(OpenFile, "run", run)
     whole = verify("bf16", lambda model: None, "cpu").backends[0].whole
     assert not whole.passed and whole.culprit.node == "mhc_0"
     assert f"seq={POSITIONS}: failed, mhc_0 is off in layer_input" in whole.lines()[1]
 
 
 def test_a_long_input_shows_its_kernels_in_turn_and_all_are_judged(exported, verify, monkeypatch):
-    def run(self, feeds, stock=Opened.run):
+    def run(self, feeds, stock=OpenFile.run):
         arrays = stock(self, feeds)
         if feeds["input_ids"].shape[1] == POSITIONS:
             shown.append([i for i in range(3) if arrays[f"beside_{i}_shown"]])
@@ -202,7 +202,7 @@ def test_a_long_input_shows_its_kernels_in_turn_and_all_are_judged(exported, ver
 
     shown = []
     exported("bf16")
-    monkeypatch.setattr(Opened, "run", run)
+    monkeypatch.setattr(OpenFile, "run", run)
     monkeypatch.setattr(beside, "_SHOWN_BYTES", 1 << 17)
     whole = verify("bf16", lambda model: None, "cpu").backends[0].whole
     assert shown[:3] == [[0], [1], [2]]

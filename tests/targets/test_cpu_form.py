@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mhc_export import InputError, export
 from mhc_export.checkpoint.deferred import Deferred, row_of
-from mhc_export.checkpoint.packed import Code, Packed
+from mhc_export.checkpoint.packed import NumberFormat, Packed
 from mhc_export.codegen import build
 from mhc_export.codegen.libraries import plan_in
 from mhc_export.codegen.plan import Plan
@@ -121,7 +121,7 @@ def test_each_form_of_linear_layer(library, kind, sizes, form):
 def every_fp8(nan):
     codes = torch.arange(256, dtype=torch.uint8)
     codes = torch.where(codes % 128 == 127, nan, codes).to(torch.uint8).view(8, 32)
-    matrix = Packed(Code.E4M3, codes, torch.ones(1, 1), (8, 32))
+    matrix = Packed(NumberFormat.E4M3, codes, torch.ones(1, 1), (8, 32))
     return experts(Deferred([matrix] * 32, (32, 8, 32), torch.float32, True), "Fp8Experts"), codes
 
 

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mhc_export.checkpoint.deferred import Deferred
-from mhc_export.checkpoint.packed import Code, Packed
+from mhc_export.checkpoint.packed import NumberFormat, Packed
 from mhc_export.experts import expert_nodes, fixed_blocks
 from mhc_export.onnx import storage, volumes
 from mhc_export.onnx.builder import IR_VERSION, OPSET
@@ -34,7 +34,7 @@ def weight(code, *shape):
         parts = []
         for numbers in tensor.view(-1, rows, columns):
             codes = numbers.to(torch.float8_e4m3fn).view(torch.uint8)
-            codes = codes[:, ::2].contiguous() if code is Code.E2M1 else codes
+            codes = codes[:, ::2].contiguous() if code is NumberFormat.E2M1 else codes
             scales = torch.randint(124, 130, (rows, -(-columns // 32)), dtype=torch.uint8)
             parts.append(Packed(code, codes, scales, (1, 32)))
         tensor = Deferred(parts, shape, torch.float32, bool(stack))
@@ -82,14 +82,14 @@ def assert_rewritten(model):
     choices=st.integers(1, 9),
     count=st.integers(1, 400),
     skew=st.sampled_from([0, 1, 8]),
-    code=st.sampled_from([None, Code.E4M3, Code.E2M1]),
+    code=st.sampled_from([None, NumberFormat.E4M3, NumberFormat.E2M1]),
     transpose=st.integers(0, 1),
     block=st.sampled_from([1, 3, 128]),
 )
 @example(seed=0, choices=64, count=6, skew=1, code=None, transpose=1, block=128)
 @example(seed=0, choices=256, count=900, skew=8, code=None, transpose=1, block=128)
-@example(seed=0, choices=256, count=900, skew=8, code=Code.E2M1, transpose=0, block=128)
-@example(seed=0, choices=384, count=900, skew=1, code=Code.E4M3, transpose=1, block=128)
+@example(seed=0, choices=256, count=900, skew=8, code=NumberFormat.E2M1, transpose=0, block=128)
+@example(seed=0, choices=384, count=900, skew=1, code=NumberFormat.E4M3, transpose=1, block=128)
 def test_experts_hold_any_routing(seed, choices, count, skew, code, transpose, block):
     """Stacks are cut into bands here, and an expert's bytes do not fill their last word."""
     torch.manual_seed(seed)
@@ -176,7 +176,12 @@ def test_the_copy_has_data_of_its_own_only_for_stacks(form, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "code, shape", [(Code.E4M3, (2048, 2048)), (Code.E2M1, (256, 128, 256)), (None, (256, 64, 64))]
+    "code, shape",
+    [
+        (NumberFormat.E4M3, (2048, 2048)),
+        (NumberFormat.E2M1, (256, 128, 256)),
+        (None, (256, 64, 64)),
+    ],
 )
 def test_an_engine_is_no_larger_than_its_weights(code, shape, tmp_path, caplog):
     """And at 49,152 rows, which is the default profile's, it plans little more than the result."""

@@ -16,7 +16,7 @@ from mhc_export.spec import OPS, DType, Size, Slot, Spec
 from mhc_export.toolchain.gpu import gpu_archs
 from mhc_export.toolchain.nvcc import find_nvcc
 from mhc_export.tuning.space import H100, shapes_for
-from mhc_export.tuning.workers import Outcome, SkipError
+from mhc_export.tuning.workers import SkipError, TaskResult
 from testkit.cuda.emulator import build
 from testkit.cuda.project import SCHEDULES
 from testkit.problems import BOUNDARY
@@ -132,10 +132,10 @@ def test_the_defaults_come_first_and_a_peer_cannot_fail_the_run(bench, monkeypat
         function = getattr(task, "func", task)
         asked.append(getattr(task, "keywords", {}).get("schedule", function.__name__))
         if function is peer.check:
-            return Outcome("lost", "its process crashed")
+            return TaskResult("lost", "its process crashed")
         if function.__name__ == "tensorrt_plugins":
-            return Outcome("skipped", "no headers")
-        return Outcome("passed", data={"microseconds": 1.0})
+            return TaskResult("skipped", "no headers")
+        return TaskResult("passed", data={"microseconds": 1.0})
 
     monkeypatch.setattr(run.Worker, "run", answer)
     monkeypatch.setattr(sanitizer, "find", lambda bench: None)

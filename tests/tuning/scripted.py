@@ -4,7 +4,7 @@ import os
 import time
 
 from mhc_export.codegen.cuda_candidates import AUTO, Ring, Single
-from mhc_export.tuning.workers import Outcome
+from mhc_export.tuning.workers import TaskResult
 from testkit.cuda.emulator.device import Emulated
 
 GRID, EARLY = Ring(blocks=2, clustered=False), Single(blocks=2, early=True)
@@ -58,4 +58,4 @@ def raises(device):
 
 
 def process_id(device):
-    return Outcome("passed", data={"pid": os.getpid()})
+    return TaskResult("passed", data={"pid": os.getpid()})

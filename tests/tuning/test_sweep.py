@@ -14,7 +14,7 @@ from mhc_export.spec import OPS, DType, Size, Spec
 from mhc_export.tuning.rules import rules_for
 from mhc_export.tuning.space import H100, Gpu, shapes_for
 from mhc_export.tuning.sweep import OUT_OF_TIME, Findings, Sweep, contenders, name_of
-from mhc_export.tuning.workers import Outcome, Worker
+from mhc_export.tuning.workers import TaskResult, Worker
 from testkit.cuda.emulator.device import Emulated
 from testkit.problems import BOUNDARY, RELEASED
 from tests.tuning import scripted
@@ -32,7 +32,7 @@ class Standin:
     def run(self, task, patience):
         lost = self.is_lost(task.keywords)
         self.losses += lost
-        return Outcome("lost" if lost else "passed", data={"microseconds": 1.0})
+        return TaskResult("lost" if lost else "passed", data={"microseconds": 1.0})
 
 
 def test_a_worker_is_replaced_after_a_hang_and_after_an_error():
@@ -97,7 +97,7 @@ _FEW = [AUTO, "split", Single(blocks=8, early=True), Ring(blocks=8), Ring(blocks
     constant=st.booleans(),
 )
 def test_a_timed_call_gets_a_sound_schedule_near_the_fastest(times, failed, constant):
-    outcomes = {name_of(s): Outcome("failed" if s in failed else "passed") for s in _FEW}
+    outcomes = {name_of(s): TaskResult("failed" if s in failed else "passed") for s in _FEW}
     rules = list(rules_for(SPEC, Findings(outcomes, {}, times), _FEW))
     allowed = [s for s in _FEW if s not in failed and (constant or not getattr(s, "early", False))]
     for tokens, row in times.items():

@@ -7,12 +7,12 @@ import torch
 from mhc_export.runtimes import torch_kernels
 from mhc_export.spec import OPS, Spec
 from mhc_export.tuning import checks
-from mhc_export.tuning.workers import NOT_ON_THIS_GPU, Outcome, SkipError
+from mhc_export.tuning.workers import NOT_ON_THIS_GPU, SkipError, TaskResult
 from testkit.problems import BOUNDARY, FAMILIES, FAULTS, Problem, failures
 from tools.gpu.suite import Bench, label
 
 
-def accuracy(bench: Bench, schedule: str) -> Outcome:
+def accuracy(bench: Bench, schedule: str) -> TaskResult:
     """Every family of ops and known fault, at every size of the suite."""
     problems = {op: Problem(op) for op in FAMILIES} | FAULTS
 
@@ -28,7 +28,7 @@ def accuracy(bench: Bench, schedule: str) -> Outcome:
     return _outcome(list(cases()))
 
 
-def large_offsets(bench: Bench, spec: Spec, schedule: str) -> Outcome:
+def large_offsets(bench: Bench, spec: Spec, schedule: str) -> TaskResult:
     """Past unsigned 32-bit offsets where that fits in memory, and else past signed ones."""
     if schedule not in bench.schedules(spec):
         return NOT_ON_THIS_GPU
@@ -40,7 +40,7 @@ def large_offsets(bench: Bench, spec: Spec, schedule: str) -> Outcome:
     return checks.outcome_of(faults, f"T·M·H above {elements:,}")
 
 
-def torch_ops(bench: Bench) -> Outcome:
+def torch_ops(bench: Bench) -> TaskResult:
     """The call behind `torch.ops.mhc.*`, on a stream of the caller's."""
     with torch.cuda.stream(torch.cuda.Stream()):
         spec, inputs = Problem().make(bench.suite.sizes[0], 35, device=bench.name)
@@ -48,7 +48,7 @@ def torch_ops(bench: Bench) -> Outcome:
     return _outcome([list(map(str, wrong))])
 
 
-def tensorrt_plugins(bench: Bench) -> Outcome:
+def tensorrt_plugins(bench: Bench) -> TaskResult:
     """The plugins' life cycle, driven as TensorRT drives it, under graph capture."""
     try:
         from mhc_export.toolchain import tensorrt_headers
@@ -70,7 +70,7 @@ def standard_launches(bench: Bench, schedules: Sequence[str]) -> list[tuple[Spec
     return [(Spec(OPS[op], bench.suite.sizes[0]), name) for op in ops for name in schedules]
 
 
-def exercise(bench: Bench, launches: Sequence[tuple[Spec, str]]) -> Outcome:
+def exercise(bench: Bench, launches: Sequence[tuple[Spec, str]]) -> TaskResult:
     """One launch of each op and schedule, for a sanitizer to watch."""
     cases = []
     for spec, schedule in launches:
@@ -87,7 +87,7 @@ def exercise(bench: Bench, launches: Sequence[tuple[Spec, str]]) -> Outcome:
     return _outcome(cases)
 
 
-def _outcome(cases: list[list[str]]) -> Outcome:
+def _outcome(cases: list[list[str]]) -> TaskResult:
     if not cases:
         return NOT_ON_THIS_GPU
     return checks.outcome_of([fault for faults in cases for fault in faults], f"{len(cases)} cases")

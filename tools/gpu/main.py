@@ -15,7 +15,7 @@ from pathlib import Path
 from mhc_export.errors import InputError, MhcError, UnavailableError
 from mhc_export.files import output_file, scratch_dir
 from mhc_export.tuning.space import H100, shapes_for
-from mhc_export.tuning.workers import Outcome
+from mhc_export.tuning.workers import TaskResult
 from testkit.cuda.emulator import build as emulator
 from tools.gpu import libraries, peer, report
 from tools.gpu.run import Options, Run
@@ -59,7 +59,7 @@ def check(bench: Bench, given: argparse.Namespace) -> int:
         out, deadline, given.workers, sglang, given.compile, given.tensorrt, given.sweep
     )
     run = Run(bench, shapes, options)
-    run.outcomes |= {name: Outcome("skipped", why) for name, why in rejected.items()}
+    run.outcomes |= {name: TaskResult("skipped", why) for name, why in rejected.items()}
     run.execute()
     run.save(finished=True)
     outcomes = run.all_outcomes()

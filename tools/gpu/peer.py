@@ -19,7 +19,7 @@ from mhc_export import reference
 from mhc_export.spec import Slot, Spec
 from mhc_export.tuning.graph_timing import timed_op
 from mhc_export.tuning.target_gpu import Tensors
-from mhc_export.tuning.workers import Outcome, SkipError
+from mhc_export.tuning.workers import SkipError, TaskResult
 from tools.gpu.suite import Bench
 
 # It rounds more than we do. This only shows that it was asked for the same thing.
@@ -34,7 +34,7 @@ def installed_folder() -> Path | None:
     return Path(places[0], "kernels/ops/layernorm") if places else None
 
 
-def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> Outcome:
+def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> TaskResult:
     """Compare each of its outputs with the reference. That also fills its caches of kernels."""
     cell = timed_op(bench, spec, tokens)
     # Tokens are independent, and the reference of thousands would take many times their memory.
@@ -50,10 +50,12 @@ def check(bench: Bench, folder: Path | None, spec: Spec, tokens: int) -> Outcome
         off = float((output[some].float().reshape(exact.shape) - exact).norm() / exact.norm())
         if not off <= _TOLERANCE:
             raise SkipError(f"its {slot.value} is off by {off:.1%}")
-    return Outcome("passed")
+    return TaskResult("passed")
 
 
-def time(bench: Bench, folder: Path | None, spec: Spec, tokens: int, behind_gemm: bool) -> Outcome:
+def time(
+    bench: Bench, folder: Path | None, spec: Spec, tokens: int, behind_gemm: bool
+) -> TaskResult:
     """Its time, on the tensors that ours were timed on."""
     return timed_op(bench, spec, tokens).time(partial(_prepare, bench, folder, spec), behind_gemm)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mhc_export.codegen.cuda_candidates import AUTO
-from mhc_export.tuning.workers import Outcome
+from mhc_export.tuning.workers import TaskResult
 
 # Contenders beside our schedules. ONE_ROUND is the winner with one Sinkhorn round, which shows the
 # most that moving Sinkhorn out of the op could gain.
@@ -58,7 +58,7 @@ def targets(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def text(
-    rows: Sequence[Row], outcomes: Mapping[str, Outcome], judged: Sequence[Mapping[str, Any]]
+    rows: Sequence[Row], outcomes: Mapping[str, TaskResult], judged: Sequence[Mapping[str, Any]]
 ) -> str:
     """The table, and last what matters most: the failures and the targets."""
     lines = _table([row for row in rows if row.back_to_back])

@@ -21,7 +21,7 @@ from mhc_export.tuning.checks import qualify
 from mhc_export.tuning.graph_timing import time_schedule
 from mhc_export.tuning.rules import winner
 from mhc_export.tuning.sweep import OUT_OF_TIME, Findings, Sweep, contenders, name_of
-from mhc_export.tuning.workers import Outcome, Task, Worker
+from mhc_export.tuning.workers import Task, TaskResult, Worker
 from testkit.problems import BOUNDARY
 from tools.gpu import baselines, checks, peer, report, sanitizer
 from tools.gpu.report import Row
@@ -53,7 +53,7 @@ class Run:
 
     def __init__(self, bench: Bench, shapes: Mapping[Spec, list[Shape]], options: Options) -> None:
         self.bench, self.suite, self.options = bench, bench.suite, options
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, TaskResult] = {}
         self._schedules = {spec: contenders(shapes[spec]) for spec in self.suite.swept}
         self._sweep = Sweep(bench)
         self._sweep.findings = {spec: Findings() for spec in self.suite.swept}
@@ -83,7 +83,7 @@ class Run:
             for spec in self.suite.others:
                 self._guarded(partial(self._time, spec=spec), worker)
 
-    def all_outcomes(self) -> dict[str, Outcome]:
+    def all_outcomes(self) -> dict[str, TaskResult]:
         """Of every check, by name."""
         swept = {
             f"{label(spec)}, {name}": outcome
@@ -161,18 +161,18 @@ class Run:
         try:
             job(worker)
         except UnavailableError as error:
-            self._note("starting a worker", Outcome("failed", str(error)))
+            self._note("starting a worker", TaskResult("failed", str(error)))
 
-    def _note(self, name: str, outcome: Outcome) -> Outcome:
+    def _note(self, name: str, outcome: TaskResult) -> TaskResult:
         if outcome.failed and report.PEER in name.split():  # which says nothing about our kernels
-            outcome = Outcome("skipped", f"{report.PEER} failed: {outcome.detail}", outcome.data)
+            outcome = TaskResult("skipped", f"{report.PEER} failed: {outcome.detail}", outcome.data)
         with self._lock:
             self.outcomes[name] = outcome
         if outcome.failed:
             print(f"failed: {name}: {outcome.detail[:200]}", file=sys.stderr)
         return outcome
 
-    def _task(self, name: str, task: Task, worker: Worker) -> Outcome:
+    def _task(self, name: str, task: Task, worker: Worker) -> TaskResult:
         return self._note(name, self._sweep.run(worker, task, _LONG_PATIENCE))
 
     def _default_tasks(self) -> dict[str, Task]:

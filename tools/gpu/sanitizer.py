@@ -9,7 +9,7 @@ from functools import partial
 from mhc_export.errors import UnavailableError
 from mhc_export.spec import Spec
 from mhc_export.toolchain.nvcc import find_nvcc
-from mhc_export.tuning.workers import Outcome, Task, Worker
+from mhc_export.tuning.workers import Task, TaskResult, Worker
 from tools.gpu.checks import exercise
 from tools.gpu.suite import Bench
 
@@ -29,11 +29,11 @@ def watch(
     program: str | None,
     tool: str,
     launches: Sequence[tuple[Spec, str]],
-    run: Callable[[Worker, Task], Outcome],
-) -> Outcome:
+    run: Callable[[Worker, Task], TaskResult],
+) -> TaskResult:
     """Passed only if the launches were right and the tool found nothing. `run` limits the time."""
     if not program:
-        return Outcome("skipped", "it needs a GPU and compute-sanitizer")
+        return TaskResult("skipped", "it needs a GPU and compute-sanitizer")
     # Without torch's pool, each tensor is an allocation whose ends the sanitizer knows.
     wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, "--tool", tool]
     wrapper += ["--error-exitcode", "9", "--kernel-name", "kns=3mhc4cuda"]
@@ -44,14 +44,14 @@ def watch(
         try:
             outcome = run(worker, partial(exercise, launches=launches))
         except UnavailableError as error:
-            outcome = Outcome("failed", str(error))
+            outcome = TaskResult("failed", str(error))
         status = worker.close()
         output.seek(0)
         said = output.read().decode(errors="replace")
     if "Device not supported" in said:
-        return Outcome("skipped", "compute-sanitizer does not support this device")
+        return TaskResult("skipped", "compute-sanitizer does not support this device")
     if outcome.status == "skipped":
         return outcome
     summary = [line.strip("= ") for line in said.splitlines() if "SUMMARY" in line]
     verdict = "passed" if status == 0 and not outcome.failed else "failed"
-    return Outcome(verdict, "; ".join([*summary, outcome.detail]), {"output": said[:20_000]})
+    return TaskResult(verdict, "; ".join([*summary, outcome.detail]), {"output": said[:20_000]})

@@ -16,7 +16,7 @@ from mhc_export.trace.loaded import Loaded, Origin, named_sizes, shape_at
 from mhc_export.trees import flat_name, map_tensors, tensors_in
 
 
-class Call(NamedTuple):
+class ForwardCall(NamedTuple):
     """The arguments of one call of `forward`."""
 
     args: tuple[Any, ...]
@@ -24,18 +24,18 @@ class Call(NamedTuple):
 
 
 def bind(module: nn.Module, inputs: Any) -> inspect.BoundArguments:
-    """Match a tensor, a tuple of arguments, a dict of keywords or a `Call` to `forward`."""
+    """Match a tensor, a tuple of arguments, a dict of keywords or a `ForwardCall` to `forward`."""
     signature = inspect.signature(module.forward)
-    if isinstance(inputs, Call):
+    if isinstance(inputs, ForwardCall):
         calls = [inputs]
     elif isinstance(inputs, Mapping):
-        calls = [Call((), dict(inputs)), Call((inputs,), {})]
+        calls = [ForwardCall((), dict(inputs)), ForwardCall((inputs,), {})]
     elif isinstance(inputs, tuple | list):
-        calls = [Call(tuple(inputs), {}), Call((inputs,), {})]
+        calls = [ForwardCall(tuple(inputs), {}), ForwardCall((inputs,), {})]
         if len(inputs) == 2 and isinstance(inputs[0], tuple) and isinstance(inputs[1], Mapping):
-            calls.insert(0, Call(inputs[0], dict(inputs[1])))
+            calls.insert(0, ForwardCall(inputs[0], dict(inputs[1])))
     else:
-        calls = [Call((inputs,), {})]
+        calls = [ForwardCall((inputs,), {})]
     errors = []
     for call in calls:
         try:
@@ -119,7 +119,7 @@ def blank(module: nn.Module, specs: Sequence[InputSpec]) -> Loaded:
             break
         if name in keywords and (spread or parameter.kind is parameter.POSITIONAL_ONLY):
             positional.append(keywords.pop(name))
-    return from_example(module, Call(tuple(positional), keywords), "random", specs)
+    return from_example(module, ForwardCall(tuple(positional), keywords), "random", specs)
 
 
 def _with_tuples(tree: Any) -> Any:
