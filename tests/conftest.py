@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -30,3 +31,13 @@ def shared_folder(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     in_worker = "PYTEST_XDIST_WORKER" in os.environ
     os.environ["MHC_TEST_SHARED_FOLDER"] = str(own.parent if in_worker else own)
+
+
+# The garbage collector would spend an eighth of the tests' time walking the libraries' objects.
+gc.set_threshold(20_000, 10, 10)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _hide_lasting_objects_from_the_collector():
+    gc.collect()
+    gc.freeze()
