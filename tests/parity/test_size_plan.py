@@ -10,8 +10,8 @@ from mhc_export.parity import size_plan
 class Summed(torch.nn.Module):
     """Takes many inputs, as a decoder takes the cache of each layer."""
 
-    def forward(self, s0, s1, s2, s3, s4, s5, s6, s7):
-        return s0 + s1 + s2 + s3 + s4 + s5 + s6 + s7
+    def forward(self, *states):
+        return sum(states)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ class Summed(torch.nn.Module):
 )
 def test_the_large_batch_shrinks_until_all_inputs_fit(most, batch, monkeypatch, tmp_path):
     monkeypatch.setattr(size_plan, "_MOST_INPUTS", most)
-    options = mhc_export.LoadOptions(input_specs=tuple(f"s{i}:float32[batch,4]" for i in range(8)))
-    report = mhc_export.export(Summed(), None, tmp_path / "m.onnx", options)
+    states = tuple(torch.randn(3, 4) for _ in range(8))
+    report = mhc_export.export(Summed(), states, tmp_path / "m.onnx")
     assert report.whole.passed
     assert max(run.sizes["batch"] for run in report.whole.runs) == batch

@@ -77,9 +77,10 @@ def test_every_op(native, size):
 @pytest.mark.parametrize("size", NARROW + WIDE, ids=str)
 def test_every_size(native, size):
     for op in FAMILIES:
-        # Three whole groups and a part of one, on one thread: every kind of slice.
+        # Two or three whole groups and a part of one, on one thread: every kind of slice.
         with torch_threads(1):
-            _check(native, *Problem(op).make(size, 15))
+            for tokens in (11, 15):
+                _check(native, *Problem(op).make(size, tokens))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
